@@ -1,0 +1,1 @@
+"""Back ends translate the loop IR. They decide nothing."""

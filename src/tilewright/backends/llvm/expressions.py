@@ -1,0 +1,306 @@
+"""Translates expressions, loads and stores.
+
+Inside a vector loop, an expression that depends on the lane is a vector and any other stays a
+scalar. Each value is computed once, and index arithmetic in the outermost loop that can hold it,
+so LLVM needs hardly any passes of its own.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from tilewright import dtypes
+from tilewright.backends.llvm.operations import convert, intrinsic, translate_call
+from tilewright.backends.llvm.text import (
+    ModuleText,
+    Value,
+    Writer,
+    intrinsic_suffix,
+    literal,
+    stored_dtype,
+    vector_literal,
+)
+from tilewright.dtypes import BOOL, INDEX
+from tilewright.loops import arithmetic, index
+from tilewright.loops.arithmetic import TRUE
+from tilewright.loops.expr import Buffer, Call, Const, Expr, Load, Sum, Var
+from tilewright.loops.rewrite import is_select, select_sides
+from tilewright.runtime.abi import Context
+from tilewright.target import Machine
+
+# A load that must not happen reads from here, which costs less than a branch or a mask.
+_ZEROS = "@zeros = private constant [512 x i8] zeroinitializer, align 64"
+_SINK = "%sink = alloca i64"
+CONTEXT = Value("%context", "ptr")
+
+
+@dataclass
+class Level:
+    """The instructions of one loop body or branch, with the values that they define."""
+
+    lines: list[str] = field(default_factory=list)
+    values: dict[Hashable, Value] = field(default_factory=dict)
+
+
+class ExpressionWriter(Writer):
+    def __init__(self, module: ModuleText, machine: Machine) -> None:
+        super().__init__(module)
+        self.machine = machine
+        self.levels = [Level(self.lines)]
+        self.bindings: dict[Var | Buffer, tuple[Value, int]] = {}  # with the level of each
+        self.stack_slots: list[str] = []
+        self.on_stack: set[Buffer] = set()
+        self.lane: Var | None = None
+        # Values that depend on memory last until a store to it, or the end of straight-line code.
+        self.loaded: dict[tuple[Expr, Expr], Value] = {}
+        self.loaded_from: dict[Buffer, list[tuple[Expr, Expr]]] = {}
+
+    @property
+    def lanes(self) -> int | None:
+        return None if self.lane is None else int(self.lane.high) + 1
+
+    def bind(self, named: Var | Buffer, value: Value) -> None:
+        self.bindings[named] = value, len(self.levels) - 1
+
+    @contextmanager
+    def nested_level(self) -> Iterator[list[str]]:
+        """Collect a body's lines, while its invariant values go to the levels around it."""
+        self.levels.append(Level())
+        self.lines = self.levels[-1].lines
+        self.loaded.clear()
+        yield self.lines
+        self.levels.pop()
+        self.lines = self.levels[-1].lines
+        self.loaded.clear()
+
+    def value(self, expression: Expr, guard: Expr = TRUE) -> Value:
+        """The expression's value. It reads memory only where `guard` holds."""
+        if isinstance(expression, Const):
+            return literal(expression.value, expression.dtype)
+        if isinstance(expression, Var):
+            if expression is self.lane:
+                return vector_literal(list(range(int(expression.high) + 1)), INDEX)
+            return self.bindings[expression][0]
+        if not expression.buffers:
+            return self._hoisted(
+                expression, self._depth(expression), lambda: self._compute(expression, TRUE)
+            )
+        key = (expression, guard)
+        if (result := self.loaded.get(key)) is None:
+            result = self.loaded[key] = self._compute(expression, guard)
+            for buffer in expression.buffers | guard.buffers:
+                self.loaded_from.setdefault(buffer, []).append(key)
+        return result
+
+    def store(self, element: Load, source: Expr, guard: Expr) -> None:
+        dtype = stored_dtype(element.dtype)
+        value = convert(self, self.value(source, guard), dtype)
+        stride = self._stride(element)
+        if stride == 0 and value.lanes is None and guard is TRUE:
+            self.do(f"store {value}, {self.address(element, guard)}")
+        else:
+            value = self.broadcast(value, self.lanes)
+            if stride == 1 and guard is TRUE and not self._needs_widening(element):
+                self.do(f"store {value}, {self.address(element, guard)}, align 1")
+            else:
+                self._store_lanes(element, value, guard)
+        for key in self.loaded_from.pop(element.buffer, ()):
+            self.loaded.pop(key, None)
+
+    def address(self, element: Load, guard: Expr = TRUE) -> Value:
+        """The element's address; in a vector loop, without the terms that depend on the lane."""
+        terms, constant = index.terms_of(element.operands[0])
+        base, base_depth = self.bindings[element.buffer]
+        pointer = base
+        groups: dict[int, index.Terms] = {}
+        for term, scale in terms.items():
+            if self.lane not in term.variables:
+                groups.setdefault(max(self._depth(term), base_depth), {})[term] = scale
+        for depth in sorted(groups):
+            pointer = self._advance(
+                pointer, index.from_terms(groups[depth]), element.dtype, depth, guard
+            )
+        return (
+            self.element_pointer(pointer, literal(constant), element.dtype) if constant else pointer
+        )
+
+    def _advance(self, pointer: Value, offset: Expr, dtype: str, depth: int, guard: Expr) -> Value:
+        def build() -> Value:
+            return self.element_pointer(pointer, self.value(offset, guard), dtype)
+
+        return build() if offset.buffers else self._hoisted((pointer, offset), depth, build)
+
+    def _depth(self, expression: Expr) -> int:
+        if expression.buffers:
+            return len(self.levels) - 1
+        variables = (v for v in expression.variables if v is not self.lane)
+        return max((self.bindings[variable][1] for variable in variables), default=0)
+
+    def _hoisted(self, key: Hashable, depth: int, build: Callable[[], Value]) -> Value:
+        level = self.levels[depth]
+        if (result := level.values.get(key)) is None:
+            current, self.lines = self.lines, level.lines
+            result = level.values[key] = build()
+            self.lines = current
+        return result
+
+    def _uniform(self, values: list[Value]) -> list[Value]:
+        lanes = self.lanes if any(value.lanes for value in values) else None
+        return [self.broadcast(value, lanes) for value in values]
+
+    def _compute(self, expression: Expr, guard: Expr) -> Value:
+        if isinstance(expression, Load):
+            return convert(self, self._load(expression, guard), expression.dtype)
+        if isinstance(expression, Sum):
+            return self._sum(expression, guard)
+        assert isinstance(expression, Call)
+        if is_select(expression):
+            return self._select(expression, guard)
+        if expression.function == "checked":
+            return self._checked(expression, guard)
+        if mask := self._lane_comparison(expression, guard):
+            return mask
+        operands = [self.value(operand, guard) for operand in expression.operands]
+        return translate_call(self, expression, self._uniform(operands))
+
+    def _checked(self, call: Call, guard: Expr) -> Value:
+        position, size, code = call.operands
+        is_outside = arithmetic.any_of([position < 0, position >= size])
+        fails = self._any_lane(self.value(arithmetic.all_of([guard, is_outside]), guard))
+        # A store that goes nowhere when all is well keeps the code free of branches.
+        error = self.element_pointer(CONTEXT, literal(Context.error.offset))
+        self.do(f"store {self.value(code)}, {self.select(fails, error, self.sink())}")
+        return self.value(arithmetic.select(is_outside, 0, position), guard)
+
+    def sink(self) -> Value:
+        if _SINK not in self.stack_slots:
+            self.stack_slots.append(_SINK)
+        return Value("%sink", "ptr")
+
+    def _any_lane(self, test: Value) -> Value:
+        if test.lanes is None:
+            return test
+        return self.call(f"llvm.vector.reduce.or.v{test.lanes}i1", test, dtype=BOOL)
+
+    def _sum(self, total: Sum, guard: Expr) -> Value:
+        """Adds the fastest-changing term last, so that the rest can be hoisted."""
+        terms, constant = index.terms_of(total)
+        term = max(terms, key=lambda t: (self.lane in t.variables, self._depth(t)))
+        scale = terms.pop(term)
+        result = self.value(term, guard)
+        if scale != 1:
+            result = self.binary("mul", result, literal(scale, INDEX, result.lanes))
+        if not terms and not constant:
+            return result
+        rest = self.value(index.from_terms(terms, constant), guard)
+        return self.binary("add", *self._uniform([rest, result]))
+
+    def _lane_comparison(self, call: Call, guard: Expr) -> Value | None:
+        """`base + stride * lane < 0` in 32-bit lanes, which is half the work of 64-bit ones."""
+        difference, lane = call.operands[0], self.lane
+        if call.function != "lt" or difference.dtype != INDEX or lane is None:
+            return None
+        stride, limit = index.stride_of(difference, lane), 1 << 30
+        if not isinstance(stride, int) or not 0 < abs(stride) * (lane.high + 1) < limit:
+            return None
+        base = self.value(lane * stride - difference, guard)
+        base = intrinsic(
+            self, "smin", intrinsic(self, "smax", base, literal(-limit)), literal(limit)
+        )
+        steps = vector_literal([i * stride for i in range(int(lane.high) + 1)], "int32")
+        return self.binary(
+            "icmp slt", steps, self.broadcast(convert(self, base, "int32"), steps.lanes)
+        )
+
+    def _select(self, choice: Call, guard: Expr) -> Value:
+        condition, when_true, when_false = choice.operands
+        first, second = (
+            self.value(
+                side, guard if all(map(_is_inside, loads)) else arithmetic.all_of([guard, test])
+            )
+            for side, test, loads in select_sides(choice)
+        )
+        reads_zero = (
+            isinstance(when_true, Load) and not _is_inside(when_true) and not condition.buffers
+        )
+        if reads_zero and when_false is arithmetic.constant(0, choice.dtype):
+            if first.lanes or self.lane not in condition.variables:
+                return first
+        test = self.value(condition, guard)
+        return (
+            self.select(*self._uniform([test, first, second]))
+            if test.lanes
+            else self.select(test, *self._uniform([first, second]))
+        )
+
+    def _stride(self, element: Load) -> int | None:
+        stride = 0 if self.lane is None else index.stride_of(element.operands[0], self.lane)
+        return stride if isinstance(stride, int) else None
+
+    def _needs_widening(self, element: Load) -> bool:
+        """LLVM would access an odd number of lanes in pieces; one masked access is faster."""
+        is_odd = self.lanes is not None and self.lanes.bit_count() > 1
+        return is_odd and self.machine.vector_unit.has_masks and element.buffer not in self.on_stack
+
+    def _load(self, element: Load, guard: Expr) -> Value:
+        """Gives zero where the guard fails, unless the element is known to exist."""
+        dtype, stride = stored_dtype(element.dtype), self._stride(element)
+        if _is_inside(element):
+            guard = TRUE
+        is_masked = self.lane in guard.variables
+        if stride == 0 or (stride == 1 and not is_masked and not self._needs_widening(element)):
+            pointer = self.address(element, guard)
+            if guard is not TRUE:
+                test = self._any_lane(self.value(guard))
+                self.module.declarations[_ZEROS] = None
+                pointer = self.select(test, pointer, Value("@zeros", "ptr"))
+            loaded = Value("", dtype, self.lanes if stride else None)
+            return self.let(f"load {loaded.type}, {pointer}, align 1", dtype, loaded.lanes)
+        function, place, mask = self._masked_access(element, guard, "load", "gather")
+        zeros = Value("zeroinitializer", dtype, mask.lanes)
+        result = self.call(
+            function, place, _alignment(dtype), mask, zeros, dtype=dtype, lanes=mask.lanes
+        )
+        return self._resized(result, self.lanes)
+
+    def _store_lanes(self, element: Load, value: Value, guard: Expr) -> None:
+        function, place, mask = self._masked_access(element, guard, "store", "scatter")
+        self.call(function, self._resized(value, mask.lanes), place, _alignment(value.dtype), mask)
+
+    def _masked_access(
+        self, element: Load, guard: Expr, contiguous: str, scattered: str
+    ) -> tuple[str, Value, Value]:
+        """The intrinsic, the address or addresses, and the mask."""
+        assert self.lane is not None and self.lanes is not None
+        mask, stride = self.broadcast(self.value(guard), self.lanes), self._stride(element)
+        pointer, dtype = self.address(element, guard), stored_dtype(element.dtype)
+        if stride == 1:
+            mask = self._resized(mask, 1 << (self.lanes - 1).bit_length())
+            return (
+                f"llvm.masked.{contiguous}.{intrinsic_suffix(dtype, mask.lanes)}.p0",
+                pointer,
+                mask,
+            )
+        if stride is not None:
+            offsets = vector_literal([stride * i for i in range(self.lanes)], INDEX)
+        else:
+            terms = index.terms_of(element.operands[0])[0]
+            varying = {term: scale for term, scale in terms.items() if self.lane in term.variables}
+            offsets = self.value(index.from_terms(varying), guard)
+        function = f"llvm.masked.{scattered}.{intrinsic_suffix(dtype, self.lanes)}.v{self.lanes}p0"
+        return function, self.element_pointer(pointer, offsets, dtype), mask
+
+    def _resized(self, vector: Value, lanes: int | None) -> Value:
+        assert vector.lanes is not None and lanes is not None
+        if lanes == vector.lanes:
+            return vector
+        return self.shuffle(vector, [min(lane, vector.lanes) for lane in range(lanes)])
+
+
+def _alignment(dtype: str) -> Value:
+    return literal(dtypes.byte_width(dtype), "int32")
+
+
+def _is_inside(element: Load) -> bool:
+    (position,), (length,) = element.operands, element.buffer.shape
+    return not position.buffers and position.low >= 0 and index.less(position, length) is TRUE

@@ -1,0 +1,243 @@
+"""Translates statements and functions.
+
+A kernel is `void name(context, buffers..., sizes...)`. An entry point has the one signature that
+the runtime calls, `void name(context, buffers[], sizes[])`. `runtime.abi` describes the context.
+"""
+
+from collections.abc import Sequence
+
+from tilewright import dtypes
+from tilewright.backends.llvm.expressions import CONTEXT, ExpressionWriter
+from tilewright.backends.llvm.text import ModuleText, Value, literal
+from tilewright.dtypes import INDEX
+from tilewright.loops import arithmetic, index
+from tilewright.loops.arithmetic import TRUE
+from tilewright.loops.expr import Buffer, Expr, Var
+from tilewright.loops.stmt import (
+    Allocate,
+    Block,
+    For,
+    Function,
+    If,
+    Invoke,
+    LoopKind,
+    Memory,
+    Prefetch,
+    Stmt,
+    Store,
+    own_expressions,
+    statements_in,
+)
+from tilewright.runtime.abi import Context
+from tilewright.target import Machine
+
+_WORD = 8
+
+# Counts the step, notes the time for the profiler, if it is on, and tells whether the kernel failed.
+_AFTER_KERNEL = f"""
+define internal i1 @after_kernel(ptr %context) #0 {{
+  %counter = getelementptr i8, ptr %context, i64 {Context.step.offset}
+  %step = load i64, ptr %counter
+  %next_step = add i64 %step, 1
+  store i64 %next_step, ptr %counter
+  %slot = getelementptr i8, ptr %context, i64 {Context.ticks.offset}
+  %ticks = load ptr, ptr %slot
+  %is_off = icmp eq ptr %ticks, null
+  br i1 %is_off, label %check, label %note
+note:
+  %now = call i64 @llvm.readcyclecounter()
+  %tick = getelementptr i64, ptr %ticks, i64 %step
+  store i64 %now, ptr %tick
+  br label %check
+check:
+  %field = getelementptr i8, ptr %context, i64 {Context.error.offset}
+  %error = load i64, ptr %field
+  %failed = icmp ne i64 %error, 0
+  ret i1 %failed
+}}
+declare i64 @llvm.readcyclecounter()
+"""
+
+
+def translate_kernel(function: Function, machine: Machine) -> str:
+    module = _new_module(machine)
+    writer = _FunctionWriter(module, machine, function.name)
+    parameters = writer.parameters([*function.buffers, *function.sizes])
+    writer.statement(function.body)
+    writer.finish(f"void @{function.name}({CONTEXT}{parameters})")
+    return str(module)
+
+
+def translate_entries(functions: Sequence[Function], machine: Machine) -> str:
+    module = _new_module(machine)
+    module.definitions.append(_AFTER_KERNEL)
+    buffers, sizes = Value("%buffers", "ptr"), Value("%sizes", "ptr")
+    for function in functions:
+        writer = _FunctionWriter(module, machine, function.name)
+        for number, buffer in enumerate(function.buffers):
+            writer.bind(buffer, writer.read(buffers, number * _WORD, "ptr"))
+        for number, size in enumerate(function.sizes):
+            writer.bind(size, writer.read(sizes, number * _WORD, INDEX))
+        if any(isinstance(statement, Invoke) for statement in statements_in(function.body)):
+            writer.after_kernel()  # starts the profiler's clock
+        writer.statement(function.body)
+        writer.finish(f"void @{function.name}({CONTEXT}, {buffers}, {sizes})")
+    return str(module)
+
+
+def _new_module(machine: Machine) -> ModuleText:
+    # Without the minimum width, LLVM cuts 512-bit vectors in two on CPUs that it deems to prefer so.
+    width = 8 * machine.vector_unit.vector_bytes
+    return ModuleText(f'nounwind "min-legal-vector-width"="{width}" "tune-cpu"="{machine.cpu}"')
+
+
+class _FunctionWriter(ExpressionWriter):
+    def __init__(self, module: ModuleText, machine: Machine, name: str) -> None:
+        super().__init__(module, machine)
+        self.name = name
+        self.mask: Expr = TRUE
+
+    def parameters(self, names: Sequence[Var | Buffer]) -> str:
+        text = ""
+        for named in names:
+            is_buffer = isinstance(named, Buffer)
+            value = Value(self.fresh("%p"), "ptr" if is_buffer else INDEX)
+            self.bind(named, value)
+            text += f", ptr noalias {value.name}" if is_buffer else f", {value}"
+        return text
+
+    def finish(self, signature: str) -> None:
+        lines = [*self.stack_slots, *self.lines, "br label %done", "done:", "ret void"]
+        body = "\n".join(line if line.endswith(":") else f"  {line}" for line in lines)
+        self.module.definitions.append(f"define {signature} #0 {{\n{body}\n}}")
+
+    def statement(self, statement: Stmt) -> None:
+        match statement:
+            case Block():
+                for child in statement.statements:
+                    self.statement(child)
+            case Store():
+                self.store(statement.element, statement.value, self.mask)
+            case For(kind=LoopKind.VECTOR):
+                self.lane = statement.variable
+                self.statement(statement.body)
+                self.lane = None
+            case For(kind=LoopKind.PARALLEL):
+                self.launch(statement)
+            case For():
+                self.loop(statement, literal(0), self.value(index.of(statement.extent)))
+            case If() if self.lane in statement.condition.variables:
+                self.masked(statement.condition, statement.body)
+                self.masked(arithmetic.logical_not(statement.condition), statement.otherwise)
+            case If():
+                self.branch(statement)
+            case Allocate():
+                self.allocate(statement)
+            case Prefetch():
+                # A read, into the level 2 cache, of data.
+                hints = [literal(hint, "int32") for hint in (0, 2, 1)]
+                self.call("llvm.prefetch.p0", self.address(statement.element), *hints)
+            case Invoke():
+                arguments = [
+                    *map(self.address, statement.elements),
+                    *map(self.value, statement.sizes),
+                ]
+                self.call(statement.function, CONTEXT, *arguments)
+                self.after_kernel()
+
+    def after_kernel(self) -> None:
+        failed = self.let(f"call i1 @after_kernel({CONTEXT})", dtypes.BOOL)
+        label = self.fresh("next")
+        self.do(f"br {failed}, label %done, label %{label}", f"{label}:")
+        self.loaded.clear()
+
+    def masked(self, condition: Expr, body: Stmt) -> None:
+        outer, self.mask = self.mask, arithmetic.all_of([self.mask, condition])
+        self.statement(body)
+        self.mask = outer
+
+    def branch(self, statement: If) -> None:
+        test, label = self.value(statement.condition, self.mask), self.fresh("if")
+        lines = [f"br {test}, label %{label}.then, label %{label}.else"]
+        for side, body in (("then", statement.body), ("else", statement.otherwise)):
+            with self.nested_level() as inside:
+                self.statement(body)
+            lines += [f"{label}.{side}:", *inside, f"br label %{label}.end"]
+        self.do(*lines, f"{label}.end:")
+
+    def loop(self, loop: For, start: Value, stop: Value) -> None:
+        label = self.fresh("loop")
+        with self.nested_level() as body:
+            self.bind(loop.variable, Value(f"%{label}.i", INDEX))
+            self.statement(loop.body)
+            del self.bindings[loop.variable]
+        runs = self.binary("icmp slt", start, stop)
+        self.do(
+            f"br {runs}, label %{label}.enter, label %{label}.end",
+            f"{label}.enter:",
+            f"br label %{label}",
+            f"{label}:",
+            f"%{label}.i = phi i64 [{start.name}, %{label}.enter], [%{label}.next, %{label}.latch]",
+            *body,
+            f"br label %{label}.latch",
+            f"{label}.latch:",
+            f"%{label}.next = add nuw nsw i64 %{label}.i, 1",
+            f"%{label}.more = icmp ne i64 %{label}.next, {stop.name}",
+            f"br i1 %{label}.more, label %{label}, label %{label}.end",
+            f"{label}.end:",
+        )
+
+    def allocate(self, statement: Allocate) -> None:
+        buffer = statement.buffer
+        if statement.memory is Memory.STACK:
+            pointer = Value(self.fresh("%stack"), "ptr")
+            size = buffer.length * dtypes.byte_width(buffer.dtype)
+            self.stack_slots.append(f"{pointer.name} = alloca [{size} x i8], align 64")
+            self.on_stack.add(buffer)
+        else:
+            if statement.memory is Memory.SHARED:
+                area = self.read(CONTEXT, Context.shared_scratch.offset, "ptr")
+            else:
+                stride = self.read(CONTEXT, Context.thread_scratch_stride.offset, INDEX)
+                areas = self.read(CONTEXT, Context.thread_scratch.offset, "ptr")
+                area = self.element_pointer(
+                    areas, self.binary("mul", Value("%thread", INDEX), stride)
+                )
+            pointer = self.element_pointer(area, self.value(index.of(statement.offset)))
+        self.bind(buffer, pointer)
+        self.statement(statement.body)
+        del self.bindings[buffer]
+
+    def launch(self, loop: For) -> None:
+        """Move the loop into a task, and hand it to the pool with the values that it uses."""
+        used: set[Var | Buffer] = set()
+        for statement in statements_in(loop.body):
+            for expression in own_expressions(statement):
+                used |= expression.variables | expression.buffers
+        captured = [named for named in self.bindings if named in used]
+        values = [self.bindings[named][0] for named in captured]
+        task = f"{self.name}.{self.fresh('task')}"
+        self._define_task(task, loop, captured, values)
+        closure = Value(self.fresh("%closure"), "ptr")
+        self.stack_slots.append(f"{closure.name} = alloca [{len(values)} x i64]")
+        for number, value in enumerate(values):
+            self.write(closure, number * _WORD, value)
+        count = self.value(index.of(loop.extent))
+        parallel = self.read(CONTEXT, Context.parallel.offset, "ptr")
+        self.do(f"call void {parallel.name}({CONTEXT}, ptr @{task}, {closure}, {count})")
+        self.loaded.clear()
+
+    def _define_task(
+        self, task: str, loop: For, captured: list[Var | Buffer], values: list[Value]
+    ) -> None:
+        # Only parameters can be marked noalias, so the task unpacks its closure into a call.
+        share = "i64 %begin, i64 %end, i64 %thread"
+        body = _FunctionWriter(self.module, self.machine, task)
+        parameters = body.parameters(captured)
+        body.loop(loop, Value("%begin", INDEX), Value("%end", INDEX))
+        body.finish(f"internal void @{task}.body({CONTEXT}, {share}{parameters})")
+        entry = _FunctionWriter(self.module, self.machine, task)
+        closure = Value("%closure", "ptr")
+        unpacked = [entry.read(closure, n * _WORD, value.dtype) for n, value in enumerate(values)]
+        entry.do(f"call void @{task}.body({', '.join(map(str, [CONTEXT, share, *unpacked]))})")
+        entry.finish(f"internal void @{task}({CONTEXT}, {closure}, {share})")

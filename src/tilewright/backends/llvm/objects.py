@@ -1,0 +1,50 @@
+"""LLVM IR to object code."""
+
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from tilewright.target import Machine
+
+
+@cache
+def _target_machine(triple: str, features: frozenset[str], effort: int) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple(triple)
+    # A baseline CPU plus named features: the code can need nothing that the loader does not check.
+    return target.create_target_machine(
+        cpu="x86-64" if target.name == "x86-64" else "generic",
+        features=",".join(f"+{feature}" for feature in sorted(features)),
+        opt=effort,
+        reloc="pic",
+        codemodel="small",
+    )
+
+
+def _optimised(
+    source: str, machine: Machine, effort: int
+) -> tuple[llvm.TargetMachine, llvm.ModuleRef]:
+    generator = _target_machine(machine.triple, machine.vector_unit.features, effort)
+    module = llvm.parse_assembly(source, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(generator.target_data)
+    module.verify()
+    if effort:
+        # The IR arrives vectorised and unrolled. The full pipeline is far slower and no better.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(
+            module, llvm.create_pass_builder(generator, llvm.create_pipeline_tuning_options())
+        )
+    return generator, module
+
+
+def object_code(source: str, machine: Machine, *, optimise: bool = True) -> bytes:
+    generator, module = _optimised(source, machine, 2 if optimise else 0)
+    return bytes(generator.emit_object(module))
+
+
+def assembly(source: str, machine: Machine) -> str:
+    generator, module = _optimised(source, machine, 2)
+    return str(generator.emit_assembly(module))

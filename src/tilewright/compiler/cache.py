@@ -1,0 +1,62 @@
+"""A disk cache of object code. It only ever saves time, so every failure counts as a miss."""
+
+import hashlib
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import llvmlite
+import platformdirs
+
+from tilewright.backends.llvm import objects
+from tilewright.errors import Error
+from tilewright.files import replacing
+from tilewright.target import Machine
+
+MOST_BYTES = 256 << 20
+_DIGEST_BYTES = hashlib.sha256().digest_size
+# Raise this when `objects` changes what it makes of the same text.
+_PIPELINE_VERSION = 1
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("TILEWRIGHT_CACHE") or platformdirs.user_cache_dir("tilewright"))
+
+
+def object_code(source: str, machine: Machine) -> bytes:
+    """Each file holds a digest of its key and its code, and then the code."""
+    key = _digest(f"{_PIPELINE_VERSION} {llvmlite.__version__} {machine}\n{source}".encode())
+    path = cache_folder() / f"{key.hex()}.kernel"
+    with suppress(OSError):
+        content = path.read_bytes()
+        digest, code = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
+        if digest == _digest(key + code):
+            with suppress(OSError):
+                path.touch()
+            return code
+    code = objects.object_code(source, machine)
+    with suppress(OSError, Error):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with replacing(path) as file:
+            file.write(_digest(key + code) + code)
+        # Listing the folder is slow, so only about one write in 256 does it.
+        if key[0] == 0:
+            trim()
+    return code
+
+
+def trim(most_bytes: int = MOST_BYTES) -> None:
+    """Delete the entries that were used longest ago, until the rest fit."""
+    entries = []
+    for path in cache_folder().glob("*.kernel"):
+        with suppress(OSError):
+            status = path.stat()
+            entries.append((status.st_mtime, status.st_size, path))
+    for _, size, path in sorted(entries, reverse=True):
+        most_bytes -= size
+        if most_bytes < 0:
+            path.unlink(missing_ok=True)
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()

@@ -1,0 +1,31 @@
+"""What a compilation is asked for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tilewright.errors import Error
+from tilewright.target import Machine
+
+# Called with an activity, how many of its parts are done, and how many there are if that is known.
+Progress = Callable[[str, int, int | None], None]
+
+# The forms that code takes on its way through the compiler.
+CODE_LEVELS = ("graph", "te", "loops", "ll", "asm")
+
+
+@dataclass(frozen=True)
+class Options:
+    machine: Machine
+    opt_level: int = 3
+    threads: int = 1
+    progress: Progress = lambda activity, done, total: None
+    # The text of each of the `CODE_LEVELS` that is a key here is appended to its list.
+    dumps: dict[str, list[str]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.opt_level not in range(4):
+            raise Error(f"opt_level must be 0, 1, 2 or 3, not {self.opt_level!r}.")
+
+    def dump(self, level: str, text: Callable[[], str]) -> None:
+        if level in self.dumps:
+            self.dumps[level].append(text())

@@ -1,0 +1,84 @@
+"""Collects the constants that kernels read, and computes them in the layouts that they want."""
+
+import zlib
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.compiler.entries import byte_buffer
+from tilewright.compiler.options import Progress
+from tilewright.graph.ir import Node
+from tilewright.loops import index
+from tilewright.loops.expr import Buffer
+from tilewright.runtime.memory import Array, allocate, allocate_all
+from tilewright.tensors.evaluate import evaluate
+from tilewright.tensors.tensor import Tensor, compute, in_dependency_order, placeholder
+
+
+@dataclass(frozen=True, eq=False)
+class _Recipe:
+    buffer: Buffer
+    formula: Tensor
+    arrays: Mapping[Tensor, Any]
+
+    @property
+    def byte_count(self) -> int:
+        return int(index.of(index.product(self.formula.shape)).high) * dtypes.byte_width(
+            self.formula.dtype
+        )
+
+
+class Weights:
+    """The weights of one program, in the order of their first use."""
+
+    def __init__(self) -> None:
+        self._recipes: dict[Hashable, _Recipe] = {}
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [recipe.buffer for recipe in self._recipes.values()]
+
+    def plain(self, node: Node) -> Buffer:
+        if node not in self._recipes:
+            source = placeholder(node.shape, node.dtype)
+            self._add(node, compute(node.shape, lambda *i: source[i]), {source: node.data})
+        return self._recipes[node].buffer
+
+    def packed(self, formula: Tensor, nodes: Mapping[Tensor, Node]) -> Buffer:
+        """`nodes` has the constant behind each placeholder of the formula."""
+        sources = [tensor for tensor in in_dependency_order([formula]) if tensor.is_placeholder]
+        key = (formula, *(nodes[source] for source in sources))
+        if key not in self._recipes:
+            self._add(key, formula, {source: nodes[source].data for source in sources})
+        return self._recipes[key].buffer
+
+    def _add(self, key: Hashable, formula: Tensor, arrays: Mapping[Tensor, Any]) -> None:
+        self._recipes[key] = _Recipe(byte_buffer(f"weight{len(self._recipes)}"), formula, arrays)
+
+    def compute(self, progress: Progress) -> tuple[Array, ...]:
+        recipes = list(self._recipes.values())
+        blocks = allocate_all([recipe.byte_count for recipe in recipes], "The model's weights")
+        for number, (recipe, block) in enumerate(zip(recipes, blocks, strict=True)):
+            progress("Packing weights", number, len(recipes))
+            shape: Any = recipe.formula.shape
+            evaluate(recipe.formula, recipe.arrays, block.view(recipe.formula.dtype).reshape(shape))
+        return tuple(blocks)
+
+
+class WeightPool:
+    """Keeps one copy of each weight for all the programs of a model."""
+
+    def __init__(self, weights: tuple[Array, ...] = ()) -> None:
+        self._by_checksum = {zlib.crc32(weight.data): weight for weight in weights}
+
+    def shared(self, weight: Array) -> Array:
+        checksum = zlib.crc32(weight.data)
+        known = self._by_checksum.get(checksum)
+        if known is None or not np.array_equal(known, weight):
+            # A copy, since the weight would keep its whole block alive.
+            known = self._by_checksum[checksum] = allocate(len(weight), "A weight")
+            known[...] = weight
+        return known

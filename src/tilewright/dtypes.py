@@ -1,0 +1,48 @@
+"""Element types, spelled as NumPy spells them."""
+
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import Error
+
+# Sizes and positions. They never overflow, so unlike int64 data they obey ordinary algebra.
+INDEX = "index"
+BOOL = "bool"
+FLOATS = ("float32", "float64")
+SIGNED = ("int8", "int16", "int32", "int64")
+UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
+STORABLE = (BOOL, *SIGNED, *UNSIGNED, *FLOATS)
+
+
+def canonical(dtype: Any) -> str:
+    """The name of an element type that tensors may hold."""
+    try:
+        name = np.dtype(dtype).name
+    except TypeError:
+        name = str(dtype)
+    if name not in STORABLE:
+        raise Error(f"The element type {name} is not supported. Use one of {', '.join(STORABLE)}.")
+    return name
+
+
+def is_float(dtype: str) -> bool:
+    return dtype in FLOATS
+
+
+def to_numpy(dtype: str) -> np.dtype[Any]:
+    return np.dtype("int64" if dtype == INDEX else dtype)
+
+
+def byte_width(dtype: str) -> int:
+    return to_numpy(dtype).itemsize
+
+
+def value_range(dtype: str) -> tuple[float, float]:
+    """The least and the greatest value, which for floats are the infinities."""
+    if is_float(dtype):
+        return -np.inf, np.inf
+    if dtype == BOOL:
+        return False, True
+    limits = np.iinfo(to_numpy(dtype))
+    return limits.min, limits.max

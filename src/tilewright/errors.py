@@ -1,0 +1,18 @@
+"""The errors that Tilewright raises on purpose."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class Error(Exception):
+    """A request that Tilewright refuses. The message names the cause and the way out."""
+
+
+class ScheduleError(Error):
+    """A schedule that is illegal, or that would change a kernel's result."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to a message about a misspelt word, or nothing."""
+    matches = get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {matches[0]!r}?" if matches else ""

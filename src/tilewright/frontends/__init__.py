@@ -1,0 +1,1 @@
+"""Importers, each from one model format to a graph."""

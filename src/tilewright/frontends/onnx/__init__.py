@@ -1,0 +1,1 @@
+"""Imports ONNX models. Opset versions end here."""

@@ -1,0 +1,181 @@
+"""Arithmetic, comparisons, activations and casts."""
+
+from functools import partial, reduce
+
+from tilewright import dtypes
+from tilewright.errors import Error
+from tilewright.frontends.onnx.builder import Builder
+from tilewright.frontends.onnx.registry import converts
+from tilewright.frontends.onnx.tensors import dtype_name
+from tilewright.graph.ir import Node
+from tilewright.operators import elementwise
+from tilewright.operators.elementwise import (
+    add,
+    divide,
+    maximum,
+    minimum,
+    multiply,
+    subtract,
+    where,
+)
+from tilewright.operators.operator import Operator
+
+# Beyond this, repeated squaring loses more accuracy than a call of pow.
+_MOST_SQUARED_EXPONENT = 16
+
+_DIRECT = {
+    "Abs": elementwise.absolute,
+    "Add": add,
+    "And": elementwise.logical_and,
+    "Ceil": elementwise.ceil,
+    "Cos": elementwise.cos,
+    "Div": divide,
+    "Equal": elementwise.equal,
+    "Erf": elementwise.erf,
+    "Exp": elementwise.exp,
+    "Floor": elementwise.floor,
+    "IsNaN": elementwise.is_nan,
+    "Less": elementwise.less,
+    "LessOrEqual": elementwise.less_equal,
+    "Log": elementwise.log,
+    "Mul": multiply,
+    "Neg": elementwise.negate,
+    "Not": elementwise.logical_not,
+    "Or": elementwise.logical_or,
+    "PRelu": elementwise.leaky_relu,
+    "Relu": elementwise.relu,
+    "Round": elementwise.round_to_even,
+    "Sigmoid": elementwise.sigmoid,
+    "Sign": elementwise.sign,
+    "Sin": elementwise.sin,
+    "Sqrt": elementwise.sqrt,
+    "Sub": subtract,
+    "Tanh": elementwise.tanh,
+    "Where": where,
+    "Xor": elementwise.not_equal,
+}
+
+
+def _direct(operator: Operator, build: Builder, *inputs: Node) -> Node:
+    return build(operator, *inputs)
+
+
+def _variadic(operator: Operator, build: Builder, *inputs: Node) -> Node:
+    return reduce(partial(build, operator), inputs)
+
+
+for _name, _operator in _DIRECT.items():
+    converts(_name)(partial(_direct, _operator))
+for _name, _operator in {"Max": maximum, "Min": minimum, "Sum": add}.items():
+    converts(_name)(partial(_variadic, _operator))
+
+
+def cast(build: Builder, x: Node, dtype: str) -> Node:
+    return x if x.dtype == dtype else build(elementwise.cast, x, dtype=dtypes.canonical(dtype))
+
+
+@converts("Cast")
+def _cast(build: Builder, x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node:
+    # The last two attributes apply only to 8-bit floats, which are refused.
+    return cast(build, x, dtype_name(to))
+
+
+@converts("CastLike")
+def _cast_like(
+    build: Builder, x: Node, like: Node, *, saturate: int = 1, round_mode: str = "up"
+) -> Node:
+    return cast(build, x, like.dtype)
+
+
+@converts("Greater")
+def _greater(build: Builder, left: Node, right: Node) -> Node:
+    return build(elementwise.less, right, left)
+
+
+@converts("GreaterOrEqual")
+def _greater_or_equal(build: Builder, left: Node, right: Node) -> Node:
+    return build(elementwise.less_equal, right, left)
+
+
+@converts("Mean")
+def _mean(build: Builder, *inputs: Node) -> Node:
+    return build(divide, _variadic(add, build, *inputs), len(inputs))
+
+
+@converts("Mod")
+def _mod(build: Builder, left: Node, right: Node, *, fmod: int = 0) -> Node:
+    return build(elementwise.remainder if fmod else elementwise.floor_modulo, left, right)
+
+
+@converts("Reciprocal")
+def _reciprocal(build: Builder, x: Node) -> Node:
+    return build(divide, 1, x)
+
+
+@converts("Pow")
+def _power(build: Builder, x: Node, exponent: Node) -> Node:
+    if exponent.rank <= x.rank and exponent.scalar in range(1, _MOST_SQUARED_EXPONENT + 1):
+        return build(elementwise.integer_power, x, exponent=int(exponent.scalar))
+    if not dtypes.is_float(x.dtype):
+        raise Error("an integer can only be raised to a small, constant power")
+    return build(elementwise.power, x, cast(build, exponent, x.dtype))
+
+
+@converts("Clip")
+def _clip_by_attributes(
+    build: Builder, x: Node, *, min: float = -3.4028235e38, max: float = 3.4028235e38
+) -> Node:
+    return build(minimum, build(maximum, x, min), max)
+
+
+@converts("Clip", since=11)
+def _clip(build: Builder, x: Node, low: Node | None = None, high: Node | None = None) -> Node:
+    x = x if low is None else build(maximum, x, build.reshape(low, ()))
+    return x if high is None else build(minimum, x, build.reshape(high, ()))
+
+
+@converts("LeakyRelu")
+def _leaky_relu(build: Builder, x: Node, *, alpha: float = 0.01) -> Node:
+    return build(elementwise.leaky_relu, x, alpha)
+
+
+@converts("HardSigmoid")
+def _hard_sigmoid(build: Builder, x: Node, *, alpha: float = 0.2, beta: float = 0.5) -> Node:
+    return build(minimum, build(maximum, build(add, build(multiply, x, alpha), beta), 0), 1)
+
+
+@converts("HardSwish")
+def _hard_swish(build: Builder, x: Node) -> Node:
+    return build(multiply, x, _hard_sigmoid(build, x, alpha=1 / 6))
+
+
+@converts("Gelu")
+def _gelu(build: Builder, x: Node, *, approximate: str = "none") -> Node:
+    if approximate not in ("none", "tanh"):
+        raise Error(f"approximate={approximate!r} is unknown")
+    return build(elementwise.gelu if approximate == "none" else elementwise.gelu_tanh, x)
+
+
+@converts("Identity")
+def _identity(build: Builder, x: Node) -> Node:
+    return x
+
+
+@converts("Dropout")
+def _dropout_by_attribute(build: Builder, x: Node, *, ratio: float = 0.5) -> Node:
+    return x
+
+
+@converts("Dropout", since=12)
+def _dropout(
+    build: Builder,
+    x: Node,
+    ratio: Node | None = None,
+    training: Node | None = None,
+    *,
+    seed: int = 0,
+) -> Node:
+    if training is not None and build.number(training, "training mode"):
+        if ratio is None or build.number(ratio, "ratio") != 0:
+            raise Error("it is in training mode. Export the model for inference")
+    return x

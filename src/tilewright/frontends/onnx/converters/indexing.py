@@ -1,0 +1,243 @@
+"""Operators that pick, cut, join or pad."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from tilewright.errors import Error
+from tilewright.frontends.onnx.builder import Builder, normal_axes, normal_axis
+from tilewright.frontends.onnx.converters.shapes import squeeze
+from tilewright.frontends.onnx.registry import converts
+from tilewright.graph.ir import Node
+from tilewright.loops import arithmetic, index
+from tilewright.loops.expr import Expr, Size
+from tilewright.operators import elementwise, movement
+from tilewright.operators.operator import replace_at
+
+# Exporters write the largest 32-bit or 64-bit integer for "to the end".
+_BEYOND_ANY_SIZE = 2**31 - 1
+
+
+def take(build: Builder, x: Node, axis: int, start: Size, size: Size, step: int = 1) -> Node:
+    """`size` elements along one axis, which must all exist."""
+    return build(
+        movement.slice_,
+        x,
+        starts=replace_at((0,) * x.rank, axis, start),
+        steps=replace_at((1,) * x.rank, axis, step),
+        sizes=replace_at(x.shape, axis, size),
+    )
+
+
+@converts("Slice")
+def _slice_by_attributes(
+    build: Builder,
+    x: Node,
+    *,
+    starts: Sequence[int],
+    ends: Sequence[int],
+    axes: Sequence[int] | None = None,
+) -> Node:
+    return _slice(build, x, starts, ends, axes, None)
+
+
+@converts("Slice", since=10)
+def _slice_by_inputs(
+    build: Builder,
+    x: Node,
+    starts: Node,
+    ends: Node,
+    axes: Node | None = None,
+    steps: Node | None = None,
+) -> Node:
+    return _slice(
+        build,
+        x,
+        build.values(starts, "starts"),
+        build.values(ends, "ends"),
+        None if axes is None else build.integers(axes, "axes"),
+        None if steps is None else build.integers(steps, "steps"),
+    )
+
+
+def _slice(
+    build: Builder,
+    x: Node,
+    starts: Sequence[Size],
+    ends: Sequence[Size],
+    axes: Sequence[int] | None,
+    steps: Sequence[int] | None,
+) -> Node:
+    axes = normal_axes(range(len(starts)) if axes is None else axes, x.rank)
+    steps = [1] * len(starts) if steps is None else steps
+    if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
+        raise Error("it needs a start, an end and a step other than 0 for each axis")
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        size = x.shape[axis]
+        if step > 0:
+            first, stop = _clamped(start, size, 0, size), _clamped(end, size, 0, size)
+        else:
+            first, stop = _clamped(start, size, 0, size - 1), _clamped(end, size, -1, size - 1)
+        span = index.plain(index.maximum(stop - first if step > 0 else first - stop, 0))
+        step = max(-_BEYOND_ANY_SIZE, min(step, _BEYOND_ANY_SIZE))
+        x = take(build, x, axis, first, index.ceil_divide(span, abs(step)), step)
+    return x
+
+
+def _clamped(position: Size, size: Size, least: Size, most: Size) -> Expr:
+    if (
+        isinstance(position, int)
+        and abs(position) >= _BEYOND_ANY_SIZE
+        and not isinstance(size, int)
+    ):
+        return index.of(most) if position > 0 else index.minimum(least, most)
+    forward = arithmetic.select(index.less(position, 0), position + size, position)
+    return index.minimum(index.maximum(forward, least), most)
+
+
+@converts("Split")
+def _split(
+    build: Builder, x: Node, *, axis: int = 0, split: Sequence[Size] | None = None
+) -> list[Node]:
+    axis = normal_axis(axis, x.rank)
+    if split is None:
+        split = [index.plain(x.shape[axis] // build.output_count)] * build.output_count
+    if len(split) != build.output_count:
+        raise Error(f"it has {len(split)} parts for {build.output_count} outputs")
+    sizes = [build.natural(size, "part") for size in split]
+    build.require_equal(
+        index.plain(index.total(sizes)), x.shape[axis], "the parts' sum and the size,"
+    )
+    starts = accumulate(sizes, initial=0)
+    return [take(build, x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
+
+
+@converts("Split", since=13)
+def _split_by_input(
+    build: Builder,
+    x: Node,
+    split: Node | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
+) -> list[Node]:
+    parts: Sequence[Size] | None = None if split is None else build.values(split, "split")
+    if parts is None and num_outputs:
+        size = x.shape[normal_axis(axis, x.rank)]
+        part = index.ceil_divide(size, num_outputs)
+        parts = [part] * (num_outputs - 1) + [index.plain(size - part * (num_outputs - 1))]
+    return _split(build, x, axis=axis, split=parts)
+
+
+@converts("Concat")
+def concatenate(build: Builder, *parts: Node, axis: int) -> Node:
+    first = parts[0]
+    axis = normal_axis(axis, first.rank)
+    if any(part.rank != first.rank for part in parts):
+        raise Error("its inputs must have the same number of axes")
+    filled = [part for part in parts if part.shape[axis] != 0] or [first]
+    # An open size gives way to a constant one.
+    shape = [
+        min(sizes, key=lambda s: not isinstance(s, int))
+        for sizes in zip(*(p.shape for p in filled), strict=True)
+    ]
+    fitted = [build.assume_shape(p, replace_at(shape, axis, p.shape[axis])) for p in filled]
+    return build(movement.concatenate, *fitted, axis=axis)
+
+
+@converts("Gather")
+def _gather(build: Builder, x: Node, indices: Node, *, axis: int = 0) -> Node:
+    axis = normal_axis(axis, x.rank)
+    size = x.shape[axis]
+    if indices.rank or indices.data is None or "int" not in indices.dtype:
+        return build(movement.gather, x, indices, axis=axis)
+    position = indices.scalar
+    is_inside = index.less(position if position >= 0 else -position - 1, size)
+    build.require(
+        is_inside, f"the index {position} to be in range for a size of {build.text(size)}"
+    )
+    picked = take(build, x, axis, position if position >= 0 else size + position, 1)
+    return squeeze(build, picked, axes=[axis])
+
+
+@converts("GatherElements")
+def _gather_elements(build: Builder, x: Node, indices: Node, *, axis: int = 0) -> Node:
+    return build(movement.gather_elements, x, indices, axis=normal_axis(axis, x.rank))
+
+
+@converts("GatherND")
+def _gather_tuples(build: Builder, x: Node, indices: Node, *, batch_dims: int = 0) -> Node:
+    indices = build.assume_shape(indices, (*x.shape[:batch_dims], *indices.shape[batch_dims:]))
+    return build(movement.gather_tuples, x, indices, batch_axes=batch_dims)
+
+
+@converts("Pad")
+def _pad_by_attributes(
+    build: Builder, x: Node, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0
+) -> Node:
+    return _pad(build, x, pads, range(x.rank), mode, build.scalar(value, x.dtype))
+
+
+@converts("Pad", since=11)
+def _pad_by_inputs(
+    build: Builder,
+    x: Node,
+    pads: Node,
+    value: Node | None = None,
+    axes: Node | None = None,
+    *,
+    mode: str = "constant",
+) -> Node:
+    chosen = range(x.rank) if axes is None else normal_axes(build.integers(axes, "axes"), x.rank)
+    fill = (
+        build.scalar(0, x.dtype) if value is None or value.size == 0 else build.reshape(value, ())
+    )
+    return _pad(build, x, build.values(pads, "pads"), chosen, mode, fill)
+
+
+def _pad(
+    build: Builder, x: Node, pads: Sequence[Size], axes: Sequence[int], mode: str, fill: Node
+) -> Node:
+    if len(pads) != 2 * len(axes):
+        raise Error(f"it needs {2 * len(axes)} pads, not {len(pads)}")
+    amounts = dict(zip(axes, zip(pads, pads[len(axes) :], strict=False), strict=True))
+    padding = tuple(amounts.get(axis, (0, 0)) for axis in range(x.rank))
+    for size, (before, after) in zip(x.shape, padding, strict=True):
+        build.natural(before + size + after, "padded size")
+    if mode in ("edge", "reflect", "wrap"):
+        return _extend(build, x, padding, mode)
+    if mode != "constant":
+        raise Error(f"mode={mode!r} is unknown")
+    if fill.scalar is not None:
+        return build(movement.pad, x, padding=padding, fill=fill.scalar)
+    everywhere = build(movement.broadcast, build.scalar(True, "bool"), shape=x.shape)
+    is_inside = build(movement.pad, everywhere, padding=padding, fill=False)
+    return build(
+        elementwise.where, is_inside, build(movement.pad, x, padding=padding, fill=0), fill
+    )
+
+
+def _extend(build: Builder, x: Node, padding: movement.Padding, mode: str) -> Node:
+    """Negative amounts cut first, and the rest then repeats what is left."""
+    cuts, growth = (
+        tuple((index.plain(pick(a, 0)), index.plain(pick(b, 0))) for a, b in padding)
+        for pick in (index.minimum, index.maximum)
+    )
+    x = build(movement.pad, x, padding=cuts, fill=0)
+    for size, pair in zip(x.shape, growth, strict=True):
+        if pair != (0, 0):
+            build.require(index.less(0, size), "elements to pad with")
+    return build(movement.extend, x, padding=growth, mode=mode)
+
+
+@converts("Trilu")
+def _triangle(build: Builder, x: Node, k: Node | None = None, *, upper: int = 1) -> Node:
+    if x.rank < 2:
+        raise Error("it needs at least two axes")
+    rows, columns = (build(movement.positions, size=size, dtype="int64") for size in x.shape[-2:])
+    diagonal = build.reshape(rows, (*rows.shape, 1))
+    if k is not None:
+        diagonal = build(elementwise.add, diagonal, build.reshape(k, ()))
+    is_kept = build(
+        elementwise.less_equal, *((diagonal, columns) if upper else (columns, diagonal))
+    )
+    return build(elementwise.where, is_kept, x, 0)

@@ -1,0 +1,52 @@
+"""Matrix products."""
+
+from tilewright import dtypes
+from tilewright.errors import Error
+from tilewright.frontends.onnx.builder import Builder
+from tilewright.frontends.onnx.converters.shapes import squeeze, unsqueeze
+from tilewright.frontends.onnx.registry import converts
+from tilewright.graph.ir import Node
+from tilewright.operators import reductions
+from tilewright.operators.elementwise import add, multiply
+from tilewright.operators.operator import replace_at
+
+
+@converts("MatMul")
+def matmul(build: Builder, left: Node, right: Node) -> Node:
+    if not left.rank or not right.rank:
+        raise Error("it cannot multiply scalars")
+    if right.rank == 1:
+        return squeeze(build, matmul(build, left, unsqueeze(build, right, axes=(1,))), axes=[-1])
+    if left.rank == 1:
+        return squeeze(build, matmul(build, unsqueeze(build, left, axes=(0,)), right), axes=[-2])
+    depth = right.shape[-2] if isinstance(right.shape[-2], int) else left.shape[-1]
+    left = build.assume_shape(left, replace_at(left.shape, left.rank - 1, depth))
+    right = build.assume_shape(right, replace_at(right.shape, right.rank - 2, depth))
+    return build(reductions.matmul, *build.broadcastable([left, right], skipped=2))
+
+
+@converts("Gemm")
+def _gemm(
+    build: Builder,
+    left: Node,
+    right: Node,
+    bias: Node | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Node:
+    if left.rank != 2 or right.rank != 2:
+        raise Error("it needs two matrices")
+    if not dtypes.is_float(left.dtype) and (alpha % 1 or beta % 1):
+        raise Error("integers cannot be scaled by a fraction")
+    left, right = (
+        build.transpose(x, (1, 0)) if flip else x for x, flip in ((left, transA), (right, transB))
+    )
+    result = matmul(build, left, right)
+    if alpha != 1:
+        result = build(multiply, result, alpha)
+    if bias is None or beta == 0:
+        return result
+    return build(add, result, bias if beta == 1 else build(multiply, bias, beta))

@@ -1,0 +1,154 @@
+"""Constants, and operators that read or change a shape."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.errors import Error
+from tilewright.frontends.onnx.builder import Builder, normal_axes, normal_axis
+from tilewright.frontends.onnx.converters.elementwise import cast
+from tilewright.frontends.onnx.registry import converts
+from tilewright.graph.ir import Node, constant
+from tilewright.graph.sizes import tensor_of_sizes
+from tilewright.loops import arithmetic, index
+from tilewright.loops.expr import Size
+from tilewright.operators import movement
+from tilewright.operators.elementwise import add, multiply
+from tilewright.operators.operator import replace_at
+
+
+@converts("Constant")
+def _constant(
+    build: Builder,
+    *,
+    value: Any = None,
+    sparse_value: Any = None,
+    value_float: Any = None,
+    value_floats: Any = None,
+    value_int: Any = None,
+    value_ints: Any = None,
+) -> Node:
+    given = [np.asarray(v) for v in (value, sparse_value) if v is not None]
+    given += [np.array(v, np.float32) for v in (value_float, value_floats) if v is not None]
+    given += [np.array(v, np.int64) for v in (value_int, value_ints) if v is not None]
+    if len(given) != 1:
+        raise Error("it needs exactly one value")
+    return constant(given[0], build.name)
+
+
+@converts("ConstantOfShape")
+def _constant_of_shape(build: Builder, shape: Node, *, value: Any = None) -> Node:
+    fill = constant(np.float32(0) if value is None else value, build.name)
+    sizes = tuple(build.natural(size, "size") for size in build.values(shape, "shape"))
+    return build(movement.broadcast, build.reshape(fill, ()), shape=sizes)
+
+
+@converts("Shape")
+def _shape(build: Builder, x: Node, *, start: int = 0, end: int | None = None) -> Node:
+    sizes = x.shape[start:end]
+    return tensor_of_sizes(sizes, (len(sizes),), "int64", build.name)
+
+
+@converts("Size")
+def _size(build: Builder, x: Node) -> Node:
+    return tensor_of_sizes((x.size,), (), "int64", build.name)
+
+
+@converts("Range")
+def _range(build: Builder, start: Node, limit: Node, delta: Node) -> Node:
+    start, limit, delta = (build.reshape(node, ()) for node in (start, limit, delta))
+    step = build.number(delta, "step")
+    if step == 0:
+        raise Error("its step is 0")
+    if dtypes.is_float(start.dtype):
+        span = np.array(build.number(limit, "limit") - build.number(start, "start"), start.dtype)
+        if not np.isfinite(steps := np.ceil(span / step)):
+            raise Error("its range is not finite")
+        count: Size = int(steps)
+    else:
+        (first,), (stop,) = build.values(start, "start"), build.values(limit, "limit")
+        count = index.ceil_divide(
+            index.plain(stop - first if step > 0 else first - stop), abs(step)
+        )
+    positions = build(movement.positions, size=index.plain(index.maximum(count, 0)), dtype="int64")
+    return build(add, build(multiply, cast(build, positions, start.dtype), delta), start)
+
+
+@converts("Reshape")
+def _reshape(build: Builder, x: Node, shape: Node, *, allowzero: int = 0) -> Node:
+    wanted = build.values(shape, "shape")
+    if wanted.count(-1) > 1 or (not allowzero and 0 in wanted[x.rank :]):
+        raise Error(f"{list(wanted)} is not a valid shape")
+    sizes = [x.shape[n] if size == 0 and not allowzero else size for n, size in enumerate(wanted)]
+    known = index.product(build.natural(size, "size") for size in sizes if size != -1)
+    if -1 in sizes:
+        if known == 0:
+            raise Error(f"-1 could be any size in {list(sizes)}")
+        sizes[sizes.index(-1)] = index.plain(index.floor_divide(x.size, known))
+    if not isinstance(x.size, int) or not isinstance(known, int):
+        build.require_equal(x.size, index.product(sizes), "the element counts")
+    return build.reshape(x, sizes)
+
+
+@converts("Flatten")
+def _flatten(build: Builder, x: Node, *, axis: int = 1) -> Node:
+    axis = axis if axis == x.rank else normal_axis(axis, x.rank)
+    return build.reshape(x, (index.product(x.shape[:axis]), index.product(x.shape[axis:])))
+
+
+@converts("Squeeze")
+def squeeze(build: Builder, x: Node, *, axes: Iterable[int] | None = None) -> Node:
+    if axes is None:
+        axes = [axis for axis, size in enumerate(x.shape) if size == 1]
+        for size in (size for size in x.shape if size != 1):
+            build.require(arithmetic.not_equal(size, 1), f"{build.text(size)} not to be 1")
+    dropped = normal_axes(axes, x.rank)
+    for axis in dropped:
+        build.require_equal(x.shape[axis], 1)
+    return build.reshape(x, (size for axis, size in enumerate(x.shape) if axis not in dropped))
+
+
+@converts("Squeeze", since=13)
+def _squeeze_by_input(build: Builder, x: Node, axes: Node | None = None) -> Node:
+    return squeeze(build, x, axes=None if axes is None else build.integers(axes, "axes"))
+
+
+@converts("Unsqueeze")
+def unsqueeze(build: Builder, x: Node, *, axes: tuple[int, ...]) -> Node:
+    rank, sizes = x.rank + len(axes), iter(x.shape)
+    added = normal_axes(axes, rank)
+    return build.reshape(x, [1 if axis in added else next(sizes) for axis in range(rank)])
+
+
+@converts("Unsqueeze", since=13)
+def _unsqueeze_by_input(build: Builder, x: Node, axes: Node) -> Node:
+    return unsqueeze(build, x, axes=build.integers(axes, "axes"))
+
+
+@converts("Transpose")
+def _transpose(build: Builder, x: Node, *, perm: tuple[int, ...] | None = None) -> Node:
+    return build.transpose(x, reversed(range(x.rank)) if perm is None else perm)
+
+
+@converts("Expand")
+def _expand(build: Builder, x: Node, shape: Node) -> Node:
+    sizes = tuple(build.natural(size, "size") for size in build.values(shape, "shape"))
+    model = build(movement.broadcast, build.scalar(0, x.dtype), shape=sizes)
+    model, x = build.broadcastable([model, x])
+    return build(movement.broadcast, x, shape=model.shape)
+
+
+@converts("Tile")
+def _tile(build: Builder, x: Node, repeats: Node) -> Node:
+    counts = build.values(repeats, "repeats")
+    if len(counts) != x.rank:
+        raise Error(f"it needs {x.rank} repeats, not {len(counts)}")
+    for axis, count in enumerate(counts):
+        if count != 1:
+            shape, size = x.shape, x.shape[axis]
+            copies = replace_at(shape, axis, build.natural(count, "repeat"), size)
+            x = build(movement.broadcast, unsqueeze(build, x, axes=(axis,)), shape=copies)
+            x = build.reshape(x, replace_at(shape, axis, count * size))
+    return x

@@ -1,0 +1,154 @@
+"""Reads an ONNX file into plain Python data, so that its protobuf can be freed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto
+
+from tilewright.errors import Error
+from tilewright.files import reading
+from tilewright.frontends.onnx.tensors import dtype_name, read_sparse_tensor, read_tensor
+from tilewright.runtime.memory import Array
+from tilewright.runtime.program import TensorInfo
+
+# Protobuf's limit. Larger models keep their weights in external files.
+_MOST_FILE_BYTES = 2**31 - 1
+_OTHER_FILES = {
+    b"version https://git-lfs": "a Git LFS pointer, not the model. Fetch that with `git lfs pull`",
+    b"PK\x03\x04": "a ZIP archive. Open a saved model with `load`, and export a checkpoint to ONNX",
+    b"<": "a web page, not the model. Download the raw file",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class OnnxNode:
+    operator: str  # with its domain in front, unless that is the standard one
+    name: str
+    inputs: tuple[str, ...]  # an optional one that is left out is ""
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class OnnxGraph:
+    nodes: tuple[OnnxNode, ...]
+    inputs: tuple[TensorInfo, ...]  # without those that have an initialiser
+    outputs: tuple[TensorInfo, ...]
+    constants: Mapping[str, Array]
+    unranked: frozenset[str]  # the inputs for which the model gives no shape at all
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    graph: OnnxGraph
+    opset: int
+
+
+def read_model(source: Any) -> Model:
+    if isinstance(source, onnx.ModelProto):
+        return _Reader(source, "The model", None).model()
+    if not isinstance(source, str | os.PathLike):
+        raise Error(f"A model is a path or an onnx.ModelProto, not {type(source).__name__}.")
+    return _Reader(_parse(source), str(source), Path(source).parent).model()
+
+
+def _parse(path: str | os.PathLike[str]) -> onnx.ModelProto:
+    with reading(path) as file:
+        if os.fstat(file.fileno()).st_size > _MOST_FILE_BYTES:
+            raise Error(f"{path} is over 2 GB, which no ONNX file is. Save it with external data.")
+        content = file.read(_MOST_FILE_BYTES)
+    if not content:
+        raise Error(f"{path} is empty.")
+    try:
+        return onnx.ModelProto.FromString(content)
+    except DecodeError:
+        start = content[:64].lstrip()
+        kinds = (kind for magic, kind in _OTHER_FILES.items() if start.startswith(magic))
+        default = "not an ONNX model, or it is cut off. Download or export it again"
+        raise Error(f"{path} is {next(kinds, default)}.") from None
+
+
+class _Reader:
+    def __init__(self, proto: onnx.ModelProto, title: str, folder: Path | None) -> None:
+        self.proto, self.title, self.folder = proto, title, folder
+        self.opsets = {_domain(entry.domain): entry.version for entry in proto.opset_import}
+        self.context = onnx.checker.C.CheckerContext()
+        self.context.ir_version = onnx.IR_VERSION
+        self.context.opset_imports = self.opsets
+
+    def model(self) -> Model:
+        if not self.proto.graph.output or not self.opsets:
+            raise Error(
+                f"{self.title} has no outputs or no opset, so it is cut off or not an ONNX model. "
+                "Download or export it again."
+            )
+        return Model(self.graph(self.proto.graph), self.opsets.get("", 0))
+
+    def graph(self, graph: onnx.GraphProto) -> OnnxGraph:
+        constants = {tensor.name: read_tensor(tensor, self.folder) for tensor in graph.initializer}
+        for sparse in graph.sparse_initializer:
+            constants[sparse.values.name] = read_sparse_tensor(sparse, self.folder)
+        inputs = [value for value in graph.input if value.name not in constants]
+        return OnnxGraph(
+            tuple(map(self.node, graph.node)),
+            tuple(map(_described, inputs)),
+            tuple(map(_described, graph.output)),
+            constants,
+            frozenset(v.name for v in inputs if not v.type.tensor_type.HasField("shape")),
+        )
+
+    def node(self, node: onnx.NodeProto) -> OnnxNode:
+        domain = _domain(node.domain)
+        name = node.name or next(filter(None, node.output), node.op_type)
+        attributes = {attribute.name: self.attribute(attribute) for attribute in node.attribute}
+        # The checker would copy a tensor, and cannot see the names around a subgraph.
+        is_plain = not any(a.type in (a.TENSOR, a.GRAPH) for a in node.attribute)
+        if is_plain and not node.domain and onnx.defs.has(node.op_type, self.opsets.get("", 0)):
+            try:
+                onnx.checker.check_node(node, self.context)
+            except onnx.checker.ValidationError as error:
+                reason = str(error).splitlines()[0]
+                raise Error(f"Node {name!r} ({node.op_type}) is not valid ONNX: {reason}") from None
+        operator = f"{domain}.{node.op_type}" if domain else node.op_type
+        return OnnxNode(operator, name, tuple(node.input), tuple(node.output), attributes)
+
+    def attribute(self, attribute: AttributeProto) -> Any:
+        match attribute.type:
+            case AttributeProto.TENSOR:
+                return read_tensor(attribute.t, self.folder)
+            case AttributeProto.SPARSE_TENSOR:
+                return read_sparse_tensor(attribute.sparse_tensor, self.folder)
+            case AttributeProto.GRAPH:
+                return self.graph(attribute.g)
+            case AttributeProto.STRING:
+                return attribute.s.decode(errors="replace")
+            case AttributeProto.STRINGS:
+                return tuple(text.decode(errors="replace") for text in attribute.strings)
+        value = onnx.helper.get_attribute_value(attribute)
+        return tuple(value) if isinstance(value, list) else value
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _described(value: onnx.ValueInfoProto) -> TensorInfo:
+    tensor = value.type.tensor_type
+
+    def size(axis: int, dimension: onnx.TensorShapeProto.Dimension) -> int | str:
+        if dimension.HasField("dim_value") and dimension.dim_value >= 0:
+            return dimension.dim_value
+        # Converters write "?" and the like for sizes that have nothing to do with each other.
+        is_anonymous = dimension.dim_param in ("", "?", "-1", "None")
+        return f"{value.name}[{axis}]" if is_anonymous else dimension.dim_param
+
+    kind = (value.type.WhichOneof("value") or "tensor_type").removesuffix("_type")
+    shape = tuple(size(*entry) for entry in enumerate(tensor.shape.dim))
+    return TensorInfo(value.name, shape, dtype_name(tensor.elem_type) if kind == "tensor" else kind)

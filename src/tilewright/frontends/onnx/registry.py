@@ -1,0 +1,56 @@
+"""The table of converters, each of which builds one version of an ONNX operator.
+
+A converter takes a `Builder`, then the node's inputs in order, then its attributes by keyword. Its
+signature therefore says which attributes it understands, and any other is refused.
+"""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import onnx
+
+from tilewright.graph.ir import Node
+
+OLDEST_OPSET = 7
+NEWEST_OPSET = 29
+
+Convert = Callable[..., Node | Sequence[Node]]
+AnyConvert = TypeVar("AnyConvert", bound=Convert)
+
+
+@dataclass(frozen=True)
+class Converter:
+    since: int
+    convert: Convert
+    signature: inspect.Signature
+
+
+CONVERTERS: dict[str, list[Converter]] = defaultdict(list)
+
+
+def converts(*operators: str, since: int = OLDEST_OPSET) -> Callable[[AnyConvert], AnyConvert]:
+    """Register a converter for the opsets from `since` until the next one's."""
+
+    def register(convert: AnyConvert) -> AnyConvert:
+        for operator in operators:
+            CONVERTERS[operator].append(Converter(since, convert, inspect.signature(convert)))
+        return convert
+
+    return register
+
+
+def find_converter(operator: str, opset: int) -> Converter | None:
+    if operator not in CONVERTERS or not onnx.defs.has(operator, opset):
+        return None
+    version = onnx.defs.get_schema(operator, opset).since_version
+    if version > NEWEST_OPSET:
+        return None
+    # In an older opset, an operator may already have the meaning that it has in the oldest.
+    if onnx.defs.has(operator, OLDEST_OPSET):
+        if version == onnx.defs.get_schema(operator, OLDEST_OPSET).since_version:
+            opset = max(opset, OLDEST_OPSET)
+    fitting = (converter for converter in CONVERTERS[operator] if converter.since <= opset)
+    return max(fitting, key=lambda converter: converter.since, default=None)

@@ -1,0 +1,84 @@
+"""ONNX's tensors as NumPy arrays. Data in an external file is mapped, not read."""
+
+import math
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from tilewright.errors import Error
+from tilewright.runtime.memory import Array, check_fits
+
+
+def dtype_name(element_type: int) -> str:
+    if element_type == onnx.TensorProto.STRING:
+        return "string"
+    try:
+        return onnx.helper.tensor_dtype_to_np_dtype(element_type).name
+    except KeyError:
+        return "undefined"
+
+
+def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Array:
+    try:
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            return _map_external(tensor, folder)
+        return numpy_helper.to_array(tensor)
+    except (KeyError, TypeError, ValueError) as error:
+        raise Error(f"The tensor {tensor.name!r} is damaged: {error}") from None
+
+
+def read_sparse_tensor(sparse: onnx.SparseTensorProto, folder: Path | None) -> Array:
+    values, positions = read_tensor(sparse.values, folder), read_tensor(sparse.indices, folder)
+    check_fits(math.prod(sparse.dims) * values.itemsize, f"The tensor {sparse.values.name!r}")
+    try:
+        dense = np.zeros(sparse.dims, values.dtype)
+        np.put(
+            dense,
+            positions
+            if positions.ndim == 1
+            else np.ravel_multi_index(tuple(positions.T), dense.shape),
+            values,
+        )
+    except (IndexError, TypeError, ValueError) as error:
+        raise Error(f"The tensor {sparse.values.name!r} is damaged: {error}") from None
+    return dense
+
+
+def _map_external(tensor: onnx.TensorProto, folder: Path | None) -> Array:
+    fields = {entry.key: entry.value for entry in tensor.external_data}
+    location = Path(fields["location"])
+    subject = f"The data of {tensor.name!r} is in the file {str(location)!r}"
+    if folder is None:
+        raise Error(
+            f"{subject}, which was not loaded. Pass the model's path in place of its proto."
+        )
+    if location.anchor or ".." in location.parts:
+        raise Error(f"{subject}, outside the model's folder. ONNX does not allow that.")
+    path, offset = folder / location, int(fields.get("offset", 0))
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    length = math.prod(tensor.dims) * dtype.itemsize
+    if int(fields.get("length", length)) != length:
+        raise ValueError(f"it has {fields['length']} bytes, where its shape needs {length}")
+    if length == 0:
+        return np.empty(tensor.dims, dtype)
+    try:
+        if path.stat().st_size < offset + length:
+            raise Error(f"{subject}, which is cut off. Download or export the model again.")
+        return _mapped(path)[offset : offset + length].view(dtype).reshape(tensor.dims)
+    except OSError as error:
+        raise Error(f"{subject}, but {path}: {error.strerror}. Put it beside the model.") from None
+
+
+_mappings: WeakValueDictionary[tuple[int, ...], Array] = WeakValueDictionary()
+
+
+def _mapped(path: Path) -> Array:
+    """One mapping for all the tensors of a file, since each mapping holds a file descriptor."""
+    status = path.stat()
+    key = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
+    if (mapping := _mappings.get(key)) is None:
+        mapping = _mappings[key] = np.memmap(path, np.uint8, "r")
+    return np.asarray(mapping)

@@ -1,0 +1,1 @@
+"""The typed graph of a model, and the passes over it."""

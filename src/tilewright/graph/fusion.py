@@ -1,0 +1,97 @@
+"""Divides a graph into the groups of nodes that become kernels.
+
+A group has one result and at most one anchor. Elementwise work after the anchor runs on each of
+its elements while that is still in a register; data movement before it becomes index arithmetic.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from tilewright.graph.ir import Graph, Node
+from tilewright.operators.movement import broadcast
+from tilewright.operators.operator import Kind
+
+# Bounds the depth of a kernel's expression, and with it the time to compile one.
+MOST_FUSED_NODES = 24
+
+
+@dataclass(eq=False)
+class Group:
+    nodes: list[Node] = field(default_factory=list)  # each after its inputs; the result is last
+    anchor: Node | None = None
+
+    @property
+    def result(self) -> Node:
+        return self.nodes[-1]
+
+    @property
+    def inputs(self) -> list[Node]:
+        members = set(self.nodes)
+        sources = (source for node in self.nodes for source in node.inputs)
+        return list(dict.fromkeys(source for source in sources if source not in members))
+
+    @property
+    def is_view(self) -> bool:
+        return all(node.operator.kind is Kind.VIEW for node in self.nodes)
+
+
+class _Reading(Enum):
+    """How a group reads one of its nodes, from the most welcoming way to the least."""
+
+    IN_STEP = auto()  # element i, for element i of the result
+    ONCE = auto()  # each element about once, in some other order
+    REPEATEDLY = auto()  # so it must cost nothing to compute
+
+
+def fuse(graph: Graph, most_nodes: int = MOST_FUSED_NODES) -> list[Group]:
+    """The groups, in an order in which they can run."""
+    groups: list[Group] = []
+    membership: dict[Node | None, Group] = {}
+    readings: dict[Node, _Reading] = {}
+    for node in reversed(graph.nodes):
+        if node.operator.kind is Kind.SOURCE:
+            continue
+        users = graph.users[node]
+        group = membership.get(users[0])
+        reading = _Reading.REPEATEDLY
+        if (
+            group
+            and len(group.nodes) < most_nodes
+            and all(membership.get(u) is group for u in users)
+        ):
+            ways = (_reading_through(user, readings[user], node) for user in users if user)
+            reading = max(ways, key=lambda way: way.value)
+        else:
+            group = None
+        if group is None or not _may_join(node, reading, group):
+            group, reading = Group(), _Reading.IN_STEP
+            groups.append(group)
+        group.nodes.append(node)
+        if node.operator.kind is Kind.ANCHOR:
+            group.anchor = node
+        membership[node], readings[node] = group, reading
+    for group in groups:
+        group.nodes.reverse()
+    return groups[::-1]
+
+
+def _reading_through(user: Node, reading: _Reading, node: Node) -> _Reading:
+    match user.operator.kind:
+        case Kind.VIEW:
+            return reading
+        case Kind.ELEMENTWISE if node.size == user.size:
+            return reading
+        case Kind.MOVEMENT if reading is not _Reading.REPEATEDLY and user.operator is not broadcast:
+            return _Reading.ONCE
+    return _Reading.REPEATEDLY
+
+
+def _may_join(node: Node, reading: _Reading, group: Group) -> bool:
+    match node.operator.kind:
+        case Kind.ANCHOR:
+            return group.anchor is None and reading is _Reading.IN_STEP
+        case Kind.VIEW | Kind.MOVEMENT:
+            return True
+    return reading is not _Reading.REPEATEDLY or not node.inputs

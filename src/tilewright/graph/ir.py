@@ -1,0 +1,157 @@
+"""The graph IR: an immutable network of typed nodes, each of which is one tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.loops import index
+from tilewright.loops.expr import Expr, Shape, Size, Var
+from tilewright.loops.notation import format_expression
+from tilewright.operators.operator import Attributes, Kind, Operator
+from tilewright.tensors.evaluate import Array
+from tilewright.tensors.tensor import Tensor, placeholder
+
+
+def _no_formula() -> NoReturn:
+    raise AssertionError("Inputs and constants have no formula.")
+
+
+INPUT = Operator("input", Kind.SOURCE, _no_formula)
+CONSTANT = Operator("constant", Kind.SOURCE, _no_formula)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    operator: Operator
+    shape: Shape
+    dtype: str
+    name: str  # of what it came from in the user's model, for messages only
+    inputs: tuple[Node, ...] = ()
+    attributes: Attributes = field(default_factory=dict)
+    data: Array | None = None
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Size:
+        return index.product(self.shape)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.data is not None
+
+    @property
+    def scalar(self) -> Any:
+        """The value of a constant with one element, or None."""
+        return self.data.item() if self.data is not None and self.data.size == 1 else None
+
+    def __repr__(self) -> str:
+        return f"{self.operator} {self.name!r}: {self.dtype}{list(self.shape)}"
+
+
+def constant(data: Any, name: str = "") -> Node:
+    array = np.asarray(data)
+    return Node(CONSTANT, array.shape, dtypes.canonical(array.dtype), name, data=array)
+
+
+def apply(operator: Operator, /, *inputs: Node, name: str = "", **attributes: Any) -> Node:
+    """A new node, typed by its operator's formula."""
+    result, _ = instantiate(operator, inputs, attributes)
+    name = name or next((node.name for node in inputs if not node.is_constant), "")
+    return Node(operator, result.shape, result.dtype, name, inputs, attributes)
+
+
+def instantiate(
+    operator: Operator, inputs: Iterable[Node], attributes: Attributes
+) -> tuple[Tensor, list[Tensor]]:
+    """The operator's formula, and the placeholders that stand for its inputs there."""
+    types = tuple((node.shape, node.dtype) for node in inputs)
+    return _instantiate(operator, types, tuple(attributes.items()), repr(attributes))
+
+
+@lru_cache(maxsize=4096)
+def _instantiate(
+    operator: Operator,
+    types: tuple[tuple[Shape, str], ...],
+    attributes: tuple[tuple[str, Any], ...],
+    _spelling: str,  # tells -0.0 from 0.0
+) -> tuple[Tensor, list[Tensor]]:
+    placeholders = [placeholder(shape, dtype) for shape, dtype in types]
+    return operator.formula(*placeholders, **dict(attributes)), placeholders
+
+
+def labelled(size: Size, labels: Mapping[Any, str]) -> int | str:
+    """A size in the model's own words."""
+    size = index.plain(size)
+    return size if isinstance(size, int) else format_expression(size, labels.__getitem__)
+
+
+@dataclass(frozen=True, eq=False)
+class Requirement:
+    """A condition on run-time sizes that the graph relies on."""
+
+    condition: Expr
+    message: str
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[Node, ...]
+    outputs: Mapping[str, Node]
+    sizes: Mapping[Var, str] = field(default_factory=dict)  # with the model's name for each
+    requirements: tuple[Requirement, ...] = ()
+
+    def labelled(self, shape: Shape) -> tuple[int | str, ...]:
+        return tuple(labelled(size, self.sizes) for size in shape)
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """Every node that an output needs, each after its inputs."""
+        ordered: dict[Node, None] = {}
+        pending = [(node, False) for node in reversed(list(self.outputs.values()))]
+        while pending:
+            node, is_ready = pending.pop()
+            if is_ready:
+                ordered[node] = None
+            elif node not in ordered:
+                pending.append((node, True))
+                pending.extend((source, False) for source in reversed(node.inputs))
+        return list(ordered)
+
+    @cached_property
+    def users(self) -> dict[Node, list[Node | None]]:
+        """The nodes that read each node. None stands for the caller, who reads the outputs."""
+        users: dict[Node, list[Node | None]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for source in dict.fromkeys(node.inputs):
+                users[source].append(node)
+        for node in self.outputs.values():
+            users[node].append(None)
+        return users
+
+    def __str__(self) -> str:
+        labels = {node: f"%{node.name!r}" for node in self.inputs}
+        lines = [f"input {labels[node]}: {node.dtype}{list(node.shape)}" for node in self.inputs]
+        lines += [f"require {requirement.condition}" for requirement in self.requirements]
+        for node in self.nodes:
+            if node.is_constant:
+                is_scalar = node.scalar is not None
+                labels[node] = str(node.scalar) if is_scalar else f"{node.dtype}{list(node.shape)}"
+            elif node.operator is not INPUT:
+                labels[node] = f"%{len(lines)}"
+                arguments = [labels[source] for source in node.inputs]
+                arguments += [f"{key}={value!r}" for key, value in node.attributes.items()]
+                call = f"{node.operator}({', '.join(arguments)})"
+                lines.append(
+                    f"{labels[node]}: {node.dtype}{list(node.shape)} = {call}  # {node.name!r}"
+                )
+        lines += [f"output {name!r} = {labels[node]}" for name, node in self.outputs.items()]
+        return "\n".join(lines)

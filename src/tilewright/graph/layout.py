@@ -1,0 +1,56 @@
+"""Layout choice.
+
+Convolutions and pools work with their channels last, so a front end wraps each in transposes.
+This pass moves transposes downstream, where they meet and cancel:
+
+    conv -> transpose -> relu -> transpose -> conv   becomes   conv -> relu -> conv
+"""
+
+from tilewright.graph.fold import fold_constant
+from tilewright.graph.ir import Graph, Node, apply
+from tilewright.graph.rewrite import Rewriter, rewrite
+from tilewright.graph.simplify import SIMPLIFICATIONS
+from tilewright.operators.movement import inverse_order, reshape, transpose
+from tilewright.operators.operator import Attributes, Kind
+
+
+def sink_transpose(node: Node, rewriter: Rewriter) -> Node | None:
+    """f(transpose(x), y) -> transpose(f(x, y transposed back))."""
+    operator = node.operator
+    is_elementwise = operator.kind is Kind.ELEMENTWISE
+    if not (is_elementwise or operator.axis_attributes or operator.per_axis_attributes):
+        return None
+    # A transposed operand that is broadcast is too small to be worth following.
+    large = [n for n in node.inputs if n.shape == node.shape or not is_elementwise]
+    leader = next((source for source in large if source.operator is transpose), None)
+    if leader is None:
+        return None
+    order = leader.attributes["order"]
+    orders = {source.attributes["order"] for source in large if source.operator is transpose}
+    if len(orders) > 1:
+        return None
+    inputs = [_untransposed(source, order, rewriter) for source in node.inputs]
+    # The rules are not tried on it again, or it would follow the transposes just put on its inputs.
+    moved = apply(operator, *inputs, name=node.name, **_untransposed_attributes(node, order))
+    return rewriter.apply(transpose, moved, order=order)
+
+
+def _untransposed(node: Node, order: tuple[int, ...], rewriter: Rewriter) -> Node:
+    if node.size == 1:
+        return node
+    full_rank = rewriter.apply(reshape, node, shape=(1,) * (len(order) - node.rank) + node.shape)
+    return rewriter.apply(transpose, full_rank, order=inverse_order(order))
+
+
+def _untransposed_attributes(node: Node, order: tuple[int, ...]) -> Attributes:
+    attributes = dict(node.attributes)
+    for key in node.operator.axis_attributes:
+        value = attributes[key]
+        attributes[key] = order[value] if isinstance(value, int) else tuple(order[a] for a in value)
+    for key in node.operator.per_axis_attributes:
+        attributes[key] = tuple(attributes[key][place] for place in inverse_order(order))
+    return attributes
+
+
+def choose_layouts(graph: Graph) -> Graph:
+    return rewrite(graph, fold_constant, *SIMPLIFICATIONS, sink_transpose)

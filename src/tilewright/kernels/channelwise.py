@@ -1,0 +1,73 @@
+"""Depthwise convolution and pooling: windows that never mix channels, so channels fill the lanes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.kernels.tiles import even_step, typical
+from tilewright.kernels.workload import Workload
+from tilewright.loops import index
+from tilewright.loops.expr import Expr
+from tilewright.operators import windows
+from tilewright.schedule.schedule import Schedule
+from tilewright.tensors.tensor import Reduction, Tensor, compute, reduce
+
+_MOST_UNROLLED_TAPS = 9
+
+
+@dataclass(frozen=True)
+class Channelwise:
+    tile_ow: int  # pixels in a register tile; neighbours share most of their loads
+    unroll_kw: bool
+
+    @classmethod
+    def default(cls, workload: Workload) -> Channelwise:
+        window = workload.attributes["window"]
+        most = workload.machine.vector_unit.registers // 4
+        unroll_kw = window.shape[-1] <= _MOST_UNROLLED_TAPS
+        return cls(even_step(typical(workload.anchor.shape[-2]), most), unroll_kw)
+
+    def schedule(self, workload: Workload) -> Schedule:
+        sums = _depthwise(workload) if workload.operator is windows.convolution else workload.anchor
+        output = workload.output(sums.shape, sums)
+        schedule = workload.schedule(output)
+        schedule[sums.op.input_tensors[0]].compute_inline()
+
+        stage = schedule[output]
+        *rows, x, channel = output.op.axis
+        tile, x = stage.split(x, self.tile_ow)
+        vector, channel = stage.split(channel, workload.lanes)
+        stage.reorder(*rows, tile, vector, x, channel)
+        stage.parallel(stage.fuse(*rows))
+        stage.unroll(x)
+        stage.vectorize(channel)
+
+        inner = schedule[sums]
+        *rows, x, channel = sums.op.axis
+        taps = sums.op.reduce_axis
+        inner.compute_at(stage, vector)
+        inner.reorder(*rows, *taps, x, channel)
+        is_small = typical(index.product(tap.size for tap in taps)) <= _MOST_UNROLLED_TAPS
+        for tap in (taps if is_small else taps[-1:]) if self.unroll_kw else ():
+            inner.unroll(tap)
+        inner.unroll(x)
+        inner.vectorize(channel)
+        return schedule
+
+
+def _depthwise(workload: Workload) -> Tensor:
+    data, weight = workload.operands
+    window = workload.attributes["window"]
+    outputs = weight.shape[0]
+    filters = workload.prepared(
+        compute((*window.shape, outputs), lambda *i: weight[(i[-1], 0, *i[:-1])], "filters")
+    )
+    padded, taps = window.padded(data), window.taps()
+    copies = outputs // workload.attributes["groups"]
+
+    def element(image: Expr, *i: Expr) -> Reduction:
+        *position, channel = i
+        tap = padded[(image, *window.source(position, taps), channel // copies)]
+        return reduce("sum", tap * filters[(*taps, channel)], taps)
+
+    return compute(workload.anchor.shape, element, "sums")

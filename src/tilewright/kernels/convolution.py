@@ -1,0 +1,140 @@
+"""Direct convolution, plain or grouped: a matrix product whose rows are output pixels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.kernels.pointwise import is_at_most, schedule_pointwise
+from tilewright.kernels.tiles import (
+    WANTED_TASKS,
+    best_register_tile,
+    even_step,
+    pack_panels,
+    schedule_tiles,
+    typical,
+)
+from tilewright.kernels.workload import Workload
+from tilewright.loops import index
+from tilewright.loops.expr import Expr
+from tilewright.operators.movement import transpose
+from tilewright.operators.windows import Window
+from tilewright.schedule.schedule import Schedule
+from tilewright.tensors.tensor import Reduction, compute, reduce, reduce_axis
+
+
+@dataclass(frozen=True)
+class DirectConvolution:
+    tile_ic: int | None  # input channels summed in registers at a time; None is all
+    tile_oc: int  # output channels in a register tile
+    tile_ow: int  # pixels in a register tile, which may run on into the next row
+    tile_oh: int  # output rows in a task's band
+    unroll_kw: bool
+    is_panel_major: bool  # whether neighbouring tasks share weights, or else pixels
+
+    @classmethod
+    def default(cls, workload: Workload) -> DirectConvolution:
+        batch, *sizes, channels = workload.anchor.shape
+        *layers, height, width = 1, *sizes
+        groups, window = workload.attributes["groups"], workload.attributes["window"]
+        outputs, inputs = typical(channels) // groups, typical(workload.operands[1].shape[1])
+        planes = 1 if isinstance(batch, Expr) else typical(index.product([batch, *layers]))
+        is_panel_major = outputs > typical(index.product([planes, height, width]))
+        rows = 1
+        if isinstance(width, int):
+            panels = -(-outputs // (4 * workload.lanes))
+            for_balance = (
+                typical(height)
+                * planes
+                * groups
+                * (panels if is_panel_major else 1)
+                // WANTED_TASKS
+            )
+            rows = even_step(typical(height), max(for_balance, -(-48 // typical(width))))
+        tile = best_register_tile(rows * width, outputs, workload.lanes, workload.machine)
+        unroll_kw = inputs * window.shape[-1] <= 32
+        return cls(None, tile.columns, tile.rows, rows, unroll_kw, is_panel_major)
+
+    def schedule(self, workload: Workload) -> Schedule:
+        data, weight = workload.operands
+        window: Window = workload.attributes["window"]
+        groups, rank = workload.attributes["groups"], len(window.shape)
+        batch, *sizes, channels = workload.anchor.shape
+        # A 1-D convolution has a single row, and a 3-D one has layers of rows.
+        *layers, height, width = [1] * (rank == 1) + sizes
+        outputs, inputs = index.plain(channels // groups), weight.shape[1]
+        band_rows, panel_width = self.tile_oh, self.tile_oc
+
+        panels = workload.prepared(
+            pack_panels(
+                (groups,),
+                (*window.shape, inputs),
+                outputs,
+                panel_width,
+                lambda group, *i: weight[(group * outputs + i[-1], i[-2], *i[:-2])],
+            )
+        )
+        padded = window.padded(data)
+        # A few channels, as in an image, are copied plane by plane, so that the copy is vectorised.
+        is_planar = is_at_most(data.shape[-1], workload.lanes // 2)
+        order = (0, rank + 1, *range(1, rank + 1)) if is_planar else tuple(range(rank + 2))
+        staged = transpose.formula(padded, order=order)
+        taps, channel = window.taps(), reduce_axis(inputs, "ic")
+
+        def element(image: Expr, *i: Expr) -> Reduction:
+            *layer, band, group, pixel, column = i
+            row, x = index.unravel(pixel, (band_rows, width))
+            position = [*layer, band * band_rows + row, x][-rank:]
+            source = (image, *window.source(position, taps), group * inputs + channel)
+            factor = panels[(group, column // panel_width, *taps, channel, column % panel_width)]
+            return reduce(
+                "sum", staged[[source[axis] for axis in order]] * factor, [*taps, channel]
+            )
+
+        bands = index.ceil_divide(height, band_rows)
+        sums = compute((batch, *layers, bands, groups, band_rows * width, outputs), element, "sums")
+
+        def result(*i: Expr) -> Expr:
+            *outer, y, x, group, column = i
+            return sums[(*outer, y // band_rows, group, y % band_rows * width + x, column)]
+
+        output = workload.output((batch, *layers, height, width, groups, outputs), result)
+        schedule = workload.schedule(output)
+        stage = schedule[output]
+        *outer, y, x, group, column = output.op.axis
+        band, y = stage.split(y, band_rows)
+        panel, column = stage.split(column, panel_width)
+        pixels, weights = [*outer, band], [group, panel]
+        stage.reorder(
+            *(weights + pixels if self.is_panel_major else pixels + weights), y, x, column
+        )
+        band_count = typical(index.product(axis.size for axis in pixels))
+        stages_each_band = not self.is_panel_major and band_count >= WANTED_TASKS // 2
+        if stages_each_band:
+            task = stage.fuse(*pixels)
+        else:
+            task = stage.fuse(*stage.leaves[: len(pixels) + 2])
+        stage.parallel(task)
+        schedule_tiles(
+            schedule,
+            output,
+            sums,
+            stage.fuse(y, x),
+            column,
+            self.tile_ow,
+            depth_step=self.tile_ic,
+            panels=panels if self.is_panel_major else None,
+            panel_loop=task,
+            unrolled=[taps[-1]] if self.unroll_kw else [],
+        )
+
+        schedule[padded].compute_inline()
+        copy = schedule[staged]
+        if not window.is_padded and data.is_placeholder:
+            copy.compute_inline()
+        elif stages_each_band:
+            copy.compute_at(stage, task)
+            copy.vectorize(staged.op.axis[-1])
+        else:
+            copy.parallel(copy.fuse(*staged.op.axis[:2]))
+            copy.vectorize(staged.op.axis[-1])
+        return schedule

@@ -1,0 +1,141 @@
+"""Matrix products, and the 1x1 convolutions that are nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tilewright import dtypes
+from tilewright.kernels.tiles import (
+    WANTED_TASKS,
+    best_register_tile,
+    even_step,
+    pack_panels,
+    schedule_tiles,
+    typical,
+)
+from tilewright.kernels.workload import Workload
+from tilewright.loops import index
+from tilewright.loops.expr import Expr, Shape, Size
+from tilewright.operators import windows
+from tilewright.operators.operator import broadcast_indices
+from tilewright.schedule.schedule import Schedule
+from tilewright.tensors.tensor import Reduction, compute, reduce, reduce_axis
+
+
+@dataclass(frozen=True)
+class _Product:
+    """out[*batch, row, column] = sum of left(*batch, row, k) * right(*right_batch, k, column)."""
+
+    batch: Shape
+    right_batch: Shape
+    rows: Size
+    depth: Size
+    columns: Size
+    left: Callable[..., Expr]
+    right: Callable[..., Expr]
+
+    @classmethod
+    def of(cls, workload: Workload) -> _Product:
+        left, right = workload.operands
+        *outer, columns = workload.anchor.shape
+        depth = left.shape[-1]
+        if workload.operator is windows.convolution:
+            window, taps = workload.attributes["window"], [0] * (right.ndim - 2)
+
+            def pixel(row: Expr, k: Expr) -> Expr:
+                image, *position = index.unravel(row, tuple(outer))
+                return left[(image, *window.source(position, taps), k)]
+
+            return cls(
+                (),
+                (),
+                index.product(outer),
+                depth,
+                columns,
+                pixel,
+                lambda k, n: right[(n, k, *taps)],
+            )
+        if index.product(right.shape[:-2]) == 1:
+            # With one right-hand matrix, the batch is just more rows.
+            return cls(
+                (),
+                (),
+                index.product(outer),
+                depth,
+                columns,
+                lambda row, k: left[(*index.unravel(row, left.shape[:-1]), k)],
+                lambda k, n: right[(*[0] * (right.ndim - 2), k, n)],
+            )
+        return cls(
+            tuple(outer[:-1]),
+            right.shape[:-2],
+            outer[-1],
+            depth,
+            columns,
+            lambda *i: left[(*broadcast_indices(left.shape[:-2], i[:-2]), *i[-2:])],
+            right,
+        )
+
+
+@dataclass(frozen=True)
+class Matmul:
+    tile_rows: int
+    tile_columns: int
+    tile_depth: int | None  # None sums the whole depth in registers
+    block_rows: int  # a task is this many rows of one panel
+    is_panel_major: bool  # whether neighbouring tasks share a panel, or else their rows
+
+    @classmethod
+    def default(cls, workload: Workload) -> Matmul:
+        product, machine = _Product.of(workload), workload.machine
+        rows, depth, columns = map(typical, (product.rows, product.depth, product.columns))
+        tile = best_register_tile(product.rows, product.columns, workload.lanes, machine)
+        element = dtypes.byte_width(workload.anchor.dtype)
+        # What neighbouring tasks do not share is read again and again, so it should be the smaller.
+        is_panel_major = columns > rows
+        tasks_across = -(-columns // tile.columns) * typical(index.product(product.batch))
+        most_rows = machine.level2_bytes // 2 // (depth * element)
+        for_balance = max(rows * tasks_across // WANTED_TASKS, 4 * tile.rows)
+        block_rows = even_step(rows, min(most_rows, for_balance), tile.rows)
+        return cls(tile.rows, tile.columns, None, block_rows, is_panel_major)
+
+    def schedule(self, workload: Workload) -> Schedule:
+        product, width = _Product.of(workload), self.tile_columns
+        panels = workload.prepared(
+            pack_panels(
+                product.right_batch, (product.depth,), product.columns, width, product.right
+            )
+        )
+        k = reduce_axis(product.depth)
+
+        def element(*i: Expr) -> Reduction:
+            *batch, row, column = i
+            weight = panels[
+                (*broadcast_indices(product.right_batch, batch), column // width, k, column % width)
+            ]
+            return reduce("sum", product.left(*batch, row, k) * weight, k)
+
+        sums = compute((*product.batch, product.rows, product.columns), element, "sums")
+        output = workload.output(sums.shape, sums)
+        schedule = workload.schedule(output)
+        stage = schedule[output]
+        *batch, row, column = output.op.axis
+        block, row = stage.split(row, self.block_rows)
+        panel, column = stage.split(column, width)
+        tasks = [*batch, panel, block] if self.is_panel_major else [*batch, block, panel]
+        stage.reorder(*tasks, row, column)
+        task = stage.fuse(*tasks)
+        stage.parallel(task)
+        schedule_tiles(
+            schedule,
+            output,
+            sums,
+            row,
+            column,
+            self.tile_rows,
+            depth_step=self.tile_depth,
+            panels=panels if self.is_panel_major else None,
+            panel_loop=task,
+        )
+        return schedule

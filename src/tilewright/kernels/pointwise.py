@@ -1,0 +1,72 @@
+"""The schedule for a stage whose elements are independent and of about equal cost."""
+
+from collections.abc import Callable
+
+from tilewright.loops import index
+from tilewright.loops.expr import Expr, Load, Size
+from tilewright.loops.rewrite import rewriter, subexpressions
+from tilewright.schedule.stage import Stage
+from tilewright.target import Machine
+from tilewright.tensors.tensor import Axis
+
+# Elements in one task. Less work than this costs more to hand to a thread than to do.
+TASK_ELEMENTS = 4096
+
+
+def is_at_most(size: Size, limit: int) -> bool:
+    return index.of(size).high <= limit
+
+
+def schedule_pointwise(stage: Stage, machine: Machine, expand: Callable[[Expr], Expr]) -> None:
+    """Vectorise the longest run that memory has in order, and share the rest among threads."""
+    op = stage.op
+    assert op.body is not None
+    axes = [axis for axis in op.axis if axis.size != 1]
+    if not axes:
+        return
+    stage.reorder(*[axis for axis in op.axis if axis.size == 1], *axes, *op.reduce_axis)
+    indices = _indices_in(expand(op.body))
+    run = [axes.pop()]
+    while axes and all(_continues(position, axes[-1], run[0]) for position in indices):
+        run.insert(0, axes.pop())
+    if axes and is_at_most(
+        index.product(axis.size for axis in run), machine.lanes(op.tensor.dtype) // 4
+    ):
+        # Too short for a vector, as with the three channels of an image.
+        axes, run = [*axes[:-1], *run], [axes[-1]]
+        stage.reorder(*axes, *run)
+    inner = stage.fuse(*run)
+    if not is_at_most(inner.size, TASK_ELEMENTS):
+        tasks, inner = stage.split(inner, TASK_ELEMENTS)
+        axes.append(tasks)
+    if op.reduce_axis:
+        vectors, inner = stage.split(inner, machine.lanes(op.tensor.dtype))
+        stage.reorder(vectors, *op.reduce_axis, inner)
+    stage.vectorize(inner)
+    if axes and not is_at_most(index.product(op.tensor.shape), 2 * TASK_ELEMENTS):
+        stage.parallel(stage.fuse(*axes))
+
+
+def _indices_in(formula: Expr) -> list[Expr]:
+    """The flat position of each load, and every other index that the formula uses."""
+    found: list[Expr] = []
+
+    def take_position(value: Expr) -> Expr:
+        if isinstance(value, Load):
+            found.append(value.buffer.offset(value.operands))
+            return Load(value.buffer, ())
+        return value
+
+    rest = rewriter(take_position)(formula)
+    users = (value for value in subexpressions(rest) if value.dtype != "index")
+    return found + [
+        operand for user in users for operand in user.operands if operand.dtype == "index"
+    ]
+
+
+def _continues(position: Expr, outer: Axis, inner: Axis) -> bool:
+    """Whether `position` is linear in the fusion of two axes."""
+    outer_stride, inner_stride = index.stride_of(position, outer), index.stride_of(position, inner)
+    if outer_stride is None or inner_stride is None:
+        return False
+    return bool(outer_stride == index.product([inner_stride, inner.size]))

@@ -1,0 +1,36 @@
+"""Chooses the template for a workload."""
+
+from tilewright.kernels.channelwise import Channelwise
+from tilewright.kernels.convolution import DirectConvolution
+from tilewright.kernels.general import Pointwise, Reduce, Rows
+from tilewright.kernels.matmul import Matmul
+from tilewright.kernels.winograd import Winograd
+from tilewright.kernels.workload import Template, Workload
+from tilewright.operators import reductions, windows
+from tilewright.operators.operator import Kind
+
+
+def default_template(workload: Workload, *, allow_winograd: bool) -> Template:
+    if workload.operator.kind is not Kind.ANCHOR:
+        return Pointwise()
+    match workload.operator:
+        case windows.convolution:
+            return _for_convolution(workload, allow_winograd)
+        case windows.pool:
+            return Channelwise.default(workload)
+        case reductions.matmul:
+            return Matmul.default(workload)
+        case reductions.reduce:
+            return Reduce()
+    return Rows()
+
+
+def _for_convolution(workload: Workload, allow_winograd: bool) -> Template:
+    data, weight = workload.operands
+    window, groups = workload.attributes["window"], workload.attributes["groups"]
+    if groups > 1 and weight.shape[1] == 1:
+        return Channelwise.default(workload)
+    if groups == 1 and set(window.shape) == {1} and not window.is_padded and data.is_placeholder:
+        return Matmul.default(workload)
+    winograd = Winograd.default(workload) if allow_winograd else None
+    return winograd or DirectConvolution.default(workload)

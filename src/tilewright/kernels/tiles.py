@@ -1,0 +1,141 @@
+"""The register-tiled product behind matmul and convolution.
+
+Weights are packed in panels, each `columns` wide and contiguous. The innermost loop keeps a tile
+of `rows` by `columns` sums in vector registers. Each step loads one row of the panel and
+multiplies it by one broadcast element of each of the tile's input rows.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tilewright.kernels.pointwise import is_at_most
+from tilewright.loops import arithmetic, index
+from tilewright.loops.expr import Expr, Shape, Size
+from tilewright.loops.rewrite import substitute
+from tilewright.schedule.schedule import Schedule
+from tilewright.target import Machine
+from tilewright.tensors.tensor import Axis, Tensor, compute
+
+# What a size that is known only at run time is taken to be, when choosing knobs.
+_TYPICAL_SIZE = 128
+# Enough tasks to keep 16 threads of unequal speed busy.
+WANTED_TASKS = 32
+# Two multiply-add units with a latency of four need this many independent sums, with some slack.
+_LEAST_ACCUMULATORS = 10
+# Each row of a tile takes a general register for its address.
+_MOST_ROWS = 12
+
+
+def typical(size: Size) -> int:
+    """A stand-in for a run-time size. Knobs affect speed only, so any value is safe."""
+    if isinstance(size, int):
+        return max(size, 1)
+    return max(1, int(substitute(size, dict.fromkeys(size.variables, _TYPICAL_SIZE)).low))
+
+
+def even_step(extent: int, most: int, multiple: int = 1) -> int:
+    """A multiple of `multiple`, about `most` at most, that cuts `extent` into near-equal parts."""
+    units = -(-extent // multiple)
+    parts = -(-units // max(1, most // multiple))
+    return -(-units // parts) * multiple
+
+
+@dataclass(frozen=True)
+class RegisterTile:
+    rows: int
+    columns: int
+
+
+def best_register_tile(rows: Size, columns: Size, lanes: int, machine: Machine) -> RegisterTile:
+    """The tile that a model of the multiply-add and load units finds fastest for this product."""
+    vectors, registers = -(-typical(columns) // lanes), machine.vector_unit.registers
+    # Beside the sums, registers hold one row of the panel, a broadcast element, and one to spare.
+    spare = 1 if registers <= 16 else 2
+    candidates = [
+        (height, width)
+        for width in range(1, min(vectors, 8) + 1)
+        for height in range(1, min(typical(rows), _MOST_ROWS) + 1)
+        if (height + 1) * width + spare <= registers
+    ]
+
+    def cycles(tile: tuple[int, int]) -> float:
+        return (
+            sum(
+                row_count * column_count * _step_cycles(height, width)
+                for row_count, height in _pieces(typical(rows), tile[0])
+                for column_count, width in _pieces(vectors, tile[1])
+            )
+            * (1.01 if typical(rows) % tile[0] else 1)
+            * (1.01 if vectors % tile[1] else 1)
+        )
+
+    height, width = min(candidates, key=cycles)
+    return RegisterTile(height, width * lanes)
+
+
+def _pieces(extent: int, step: int) -> list[tuple[int, int]]:
+    return [(extent // step, step), (extent % step > 0, extent % step)]
+
+
+def _step_cycles(height: int, width: int) -> float:
+    # Loads are not free even when they fit beside the arithmetic: most come from the level 2 cache.
+    return (
+        max(height * width, height + width, _LEAST_ACCUMULATORS) / 2
+        + 0.1 * height
+        + 0.3 * width
+        + 0.3
+    )
+
+
+def pack_panels(
+    outer: Shape, depth: Shape, columns: Size, width: int, element: Callable[..., Expr]
+) -> Tensor:
+    """`element(*outer, *depth, column)` as [*outer, panel, *depth, width], filled up with zeros."""
+
+    def packed(*i: Expr) -> Expr:
+        column = i[len(outer)] * width + i[-1]
+        value = element(*i[: len(outer)], *i[len(outer) + 1 : -1], column)
+        return arithmetic.select(column < columns, value, 0)
+
+    return compute((*outer, index.ceil_divide(columns, width), *depth, width), packed, "panels")
+
+
+def schedule_tiles(
+    schedule: Schedule,
+    result: Tensor,
+    sums: Tensor,
+    row: Axis,
+    column: Axis,
+    height: int,
+    *,
+    depth_step: int | None = None,
+    panels: Tensor | None = None,
+    panel_loop: Axis | None = None,
+    unrolled: Sequence[Axis] = (),
+) -> None:
+    """Schedule `sums`, and the two innermost loops of `result`: its rows, and one panel's columns.
+
+    `depth_step` cuts the last reduction loop, so that all rows use a part of the panel before the
+    next part is needed. With `panels`, the next part or panel is prefetched meanwhile.
+    """
+    consumer, producer = schedule[result], schedule[sums]
+    *others, sum_row, sum_column = producer.op.axis
+    *taps, depth = producer.op.reduce_axis
+    if depth_step is None or is_at_most(depth.size, depth_step):
+        tile, tile_row = consumer.split(row, height)
+        consumer.unroll(tile_row)
+        producer.compute_at(consumer, tile)
+        producer.reorder(*others, *taps, depth, sum_row, sum_column)
+        if panels is not None and panel_loop is not None:
+            consumer.prefetch(panels, panel_loop, 1, spread=depth)
+    else:
+        producer.compute_at(consumer, consumer.leaves[consumer.position(row, "tile") - 1])
+        part, depth = producer.split(depth, depth_step)
+        tile, sum_row = producer.split(sum_row, height)
+        producer.reorder(*others, *taps, part, tile, depth, sum_row, sum_column)
+        if panels is not None:
+            producer.prefetch(panels, part, 1, spread=depth)
+    for axis in (*unrolled, sum_row):
+        producer.unroll(axis)
+    producer.vectorize(sum_column)
+    consumer.vectorize(column)

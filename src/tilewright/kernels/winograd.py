@@ -1,0 +1,214 @@
+"""3x3 convolution by Winograd's method, which needs up to four times fewer multiplications.
+
+The output is cut into square tiles. Each tile's input patch and the weights are transformed to a
+grid of points; at each point the channels are mixed by a matrix product; and the products are
+transformed back.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.kernels.tiles import (
+    WANTED_TASKS,
+    best_register_tile,
+    even_step,
+    schedule_tiles,
+    typical,
+)
+from tilewright.kernels.winograd_matrices import TAPS, Transforms, transforms
+from tilewright.kernels.workload import Workload
+from tilewright.loops import arithmetic, index
+from tilewright.loops.arithmetic import choose
+from tilewright.loops.expr import Expr, Size
+from tilewright.operators.movement import pad
+from tilewright.operators.windows import Window
+from tilewright.schedule.schedule import Schedule
+from tilewright.schedule.stage import Stage
+from tilewright.tensors.tensor import Axis, Reduction, Tensor, compute, reduce, reduce_axis
+
+_TILE_SIZES = (2, 3, 4)
+# Vector multiply-adds that a core can do while one vector of weights arrives from memory.
+_STEPS_PER_WEIGHT = 20
+# What transforming one point of one vector costs, in the same unit.
+_STEPS_PER_POINT = 10
+
+
+@dataclass(frozen=True)
+class Winograd:
+    tile_size: int  # outputs along each side of a tile
+    tile_rows: int  # tiles in a register tile
+    tile_oc: int
+    block_tiles: int  # tiles in a task
+    is_panel_major: bool  # whether tasks divide the weights among them, or else only the tiles
+
+    @classmethod
+    def default(cls, workload: Workload) -> Winograd | None:
+        """None if the convolution does not suit this method."""
+        window: Window = workload.attributes["window"]
+        weight, machine = workload.operands[1], workload.machine
+        is_plain = window.shape == (TAPS, TAPS) and window.strides == window.dilations == (1, 1)
+        if not (is_plain and workload.attributes["groups"] == 1 and weight.dtype == "float32"):
+            return None
+        if not workload.is_constant(weight):
+            return None
+        batch, height, width, _ = workload.anchor.shape
+        images = batch if isinstance(batch, int) else 1
+        outputs, inputs = typical(weight.shape[0]), typical(weight.shape[1])
+
+        def tile_count(size: int) -> int:
+            return max(images, 1) * -(-typical(height) // size) * -(-typical(width) // size)
+
+        def cost(size: int) -> float:
+            points = (size + TAPS - 1) ** 2
+            products = inputs * outputs * max(tile_count(size), _STEPS_PER_WEIGHT)
+            vectors = -(-inputs // workload.lanes) * workload.lanes + outputs
+            return points * (products + (size > 1) * tile_count(size) * vectors * _STEPS_PER_POINT)
+
+        size = min(_TILE_SIZES, key=cost)
+        if cost(size) > 0.9 * cost(1):
+            return None
+        tiles, points = tile_count(size), (size + TAPS - 1) ** 2
+        weight_bytes = 4 * points * inputs * outputs
+        is_panel_major = weight_bytes > 0.6 * machine.level2_bytes
+        tile = best_register_tile(tiles, outputs, workload.lanes, machine)
+        if is_panel_major:
+            most = machine.level2_bytes // 2 // (4 * points * tile.columns)
+        else:
+            most = max(2 * tile.rows, min(4 * tile.rows, tiles // WANTED_TASKS))
+        return cls(size, tile.rows, tile.columns, even_step(tiles, most, tile.rows), is_panel_major)
+
+    def schedule(self, workload: Workload) -> Schedule:
+        data, weight = workload.operands
+        size, width, matrices = self.tile_size, self.tile_oc, transforms(self.tile_size)
+        side = size + TAPS - 1
+        batch, *sizes, outputs = workload.anchor.shape
+        inputs = data.shape[-1]
+        grid = (batch, *(index.ceil_divide(extent, size) for extent in sizes))
+        tiles = index.product(grid)
+        padded = _pad_to_whole_tiles(data, workload.attributes["window"], sizes, grid[1:], size)
+        panels = workload.prepared(_transform_weights(weight, matrices, width))
+
+        def across_patch(i: Expr, b: Expr, tile: Expr, c: Expr) -> Expr:
+            image, y, x = index.unravel(tile, grid)
+            patch_row = [padded[image, y * size + i, x * size + j, c] for j in range(side)]
+            return choose(b, matrices.of_input(patch_row))
+
+        half_points = compute((side, side, tiles, inputs), across_patch, "half_points")
+        points = compute(
+            half_points.shape,
+            lambda a, b, tile, c: choose(
+                a, matrices.of_input([half_points[i, b, tile, c] for i in range(side)])
+            ),
+            "points",
+        )
+        k = reduce_axis(inputs, "ic")
+        sums = compute(
+            (side, side, tiles, outputs),
+            lambda a, b, tile, c: reduce(
+                "sum", points[a, b, tile, k] * panels[c // width, a, b, k, c % width], k
+            ),
+            "sums",
+        )
+        products = compute(sums.shape, lambda a, b, tile, c: sums[a, b, tile, c], "products")
+        half_tiles = compute(
+            (side, size, tiles, outputs),
+            lambda a, j, tile, c: choose(
+                j, matrices.of_products([products[a, b, tile, c] for b in range(side)])
+            ),
+            "half_tiles",
+        )
+
+        def pixel(image: Expr, y: Expr, x: Expr, c: Expr) -> Expr:
+            tile = index.ravel((image, y // size, x // size), grid)
+            return choose(
+                y % size,
+                matrices.of_products([half_tiles[a, x % size, tile, c] for a in range(side)]),
+            )
+
+        output = workload.output(workload.anchor.shape, pixel)
+        schedule = workload.schedule(output)
+        schedule[padded].compute_inline()
+        task, panel = self._schedule_output(schedule[output], schedule[half_tiles], workload.lanes)
+        self._schedule_points(schedule[points], schedule[half_points], workload.lanes)
+        if not self.is_panel_major:
+            schedule[points].compute_at(schedule[output], task)
+
+        stage = schedule[products]
+        stage.compute_at(schedule[output], panel)
+        _stagger_planes(stage, workload.lanes)
+        a, b, tile, c = products.op.axis
+        schedule_tiles(
+            schedule, products, sums, tile, c, self.tile_rows, panels=panels, panel_loop=b
+        )
+        return schedule
+
+    def _schedule_output(self, stage: Stage, half: Stage, lanes: int) -> tuple[Axis, Axis]:
+        """Gives the loop over tasks, and the loop inside which a block of one panel is made."""
+        image, y, x, c = stage.op.axis
+        tile_y, y = stage.split(y, self.tile_size, tail="mask")
+        tile_x, x = stage.split(x, self.tile_size, tail="mask")
+        panel, c = stage.split(c, self.tile_oc)
+        vector, c = stage.split(c, lanes)
+        stage.reorder(panel, image, tile_y, tile_x, vector, x, y, c)
+        block, _ = stage.split(stage.fuse(image, tile_y, tile_x), self.block_tiles)
+        if self.is_panel_major:
+            task = panel = stage.fuse(panel, block)
+        else:
+            stage.reorder(block, panel)
+            task = block
+        stage.parallel(task)
+        half.compute_at(stage, vector)
+        _in_registers(stage, x, y, c)
+        _in_registers(half, *half.op.axis[:2], half.op.axis[-1])
+        return task, panel
+
+    def _schedule_points(self, stage: Stage, half: Stage, lanes: int) -> None:
+        a, b, tile, c = stage.op.axis
+        vector, c = stage.split(c, lanes)
+        stage.reorder(tile, vector, b, a, c)
+        if self.is_panel_major:
+            stage.parallel(tile)
+        _stagger_planes(stage, lanes)
+        half.compute_at(stage, vector)
+        _in_registers(stage, b, a, c)
+        _in_registers(half, *half.op.axis[:2], half.op.axis[-1])
+
+
+def _in_registers(stage: Stage, first: Axis, second: Axis, channel: Axis) -> None:
+    stage.unroll(first)
+    stage.unroll(second)
+    stage.vectorize(channel)
+
+
+def _stagger_planes(stage: Stage, lanes: int) -> None:
+    """A transform touches every point's plane at once, so planes must not share cache sets."""
+    stage.storage_align(stage.op.axis[1], 32, 16)
+
+
+def _pad_to_whole_tiles(
+    data: Tensor, window: Window, sizes: list[Size], counts: tuple[Size, ...], size: int
+) -> Tensor:
+    padding = [
+        (before, index.plain(after + count * size - extent))
+        for (before, after), extent, count in zip(window.padding, sizes, counts, strict=True)
+    ]
+    return pad.formula(data, padding=((0, 0), *padding, (0, 0)), fill=0)
+
+
+def _transform_weights(weight: Tensor, matrices: Transforms, width: int) -> Tensor:
+    outputs, inputs, *_ = weight.shape
+    side = len(matrices.weight)
+    r, s = reduce_axis(TAPS, "r"), reduce_axis(TAPS, "s")
+
+    def entry(row: Expr, column: Expr) -> Expr:
+        return choose(row, [choose(column, values) for values in matrices.weight])
+
+    def element(panel: Expr, a: Expr, b: Expr, k: Expr, lane: Expr) -> Reduction:
+        column = panel * width + lane
+        tap = arithmetic.select(column < outputs, weight[column, k, r, s], 0)
+        return reduce("sum", entry(a, r) * entry(b, s) * tap, [r, s])
+
+    return compute(
+        (index.ceil_divide(outputs, width), side, side, inputs, width), element, "panels"
+    )

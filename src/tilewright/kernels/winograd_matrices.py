@@ -1,0 +1,81 @@
+"""The three transforms of Winograd's F(m, 3), derived by polynomial interpolation.
+
+output = OUTPUT @ ((WEIGHT @ taps) * (INPUT @ data))
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from tilewright.loops.arithmetic import multiply_add
+from tilewright.loops.expr import Expr
+
+TAPS = 3
+# Small points in opposite pairs keep the rounding error low, and let rows share their halves.
+_POINTS = (0, 1, -1, 2, -2)
+
+Matrix = list[list[float]]
+
+
+@dataclass(frozen=True)
+class Transforms:
+    points: tuple[int, ...]  # and infinity, which gives each matrix its last row or column
+    input: Matrix
+    weight: Matrix
+
+    def of_input(self, values: Sequence[Expr]) -> list[Expr]:
+        """Rows for p and -p differ in the sign of their odd terms, so each half is built once."""
+        results = []
+        for row in self.input:
+            terms = list(zip(row, values, strict=True))
+            halves = [_scaled_sum(terms[parity::2]) for parity in (0, 1) if any(row[parity::2])]
+            results.append(_sum(halves))
+        return results
+
+    def of_products(self, values: Sequence[Expr]) -> list[Expr]:
+        """Output i is the sum of p ** i times each point's value, taken in opposite pairs."""
+        at = dict(zip(self.points, values[:-1], strict=True))
+        count = len(values) - TAPS + 1
+        results = []
+        for power in range(count):
+            terms: list[tuple[float, Expr]] = [(1, values[-1])] if power == count - 1 else []
+            for point in (point for point in self.points if point >= 0):
+                value = at[point]
+                if point and -point in at:
+                    value = value - at[-point] if power % 2 else value + at[-point]
+                terms.append((point**power, value))
+            results.append(_sum(terms))
+        return results
+
+
+@cache
+def transforms(outputs: int) -> Transforms:
+    points = _POINTS[: outputs + TAPS - 2]
+    rows, weights = [], []
+    for point in points:
+        basis = np.poly([other for other in points if other != point])
+        rows.append([*basis[::-1].tolist(), 0.0])
+        weights.append([point**power / float(np.polyval(basis, point)) for power in range(TAPS)])
+    rows.append(np.poly(points)[::-1].tolist())
+    return Transforms(points, rows, [*weights, [0.0, 0.0, 1.0]])
+
+
+def _scaled_sum(terms: Sequence[tuple[float, Expr]]) -> tuple[float, Expr]:
+    """A factor and a sum in which the last term has weight 1."""
+    factor = next(weight for weight, _ in reversed(terms) if weight)
+    return factor, _sum([(weight / factor, value) for weight, value in terms])
+
+
+def _sum(terms: Sequence[tuple[float, Expr]]) -> Expr:
+    """One operation for each term but the first."""
+    (weight, total), *rest = sorted((t for t in terms if t[0]), key=lambda term: term[0] != 1)
+    if weight != 1:
+        total = total * weight
+    for weight, value in rest:
+        if abs(weight) == 1:
+            total = total + value if weight == 1 else total - value
+        else:
+            total = multiply_add(value, weight, total)
+    return total

@@ -1,0 +1,122 @@
+"""A fused group as tensor expressions, which is what a template works on."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Protocol
+
+from tilewright.graph.fusion import Group
+from tilewright.graph.ir import Node
+from tilewright.kernels.pointwise import schedule_pointwise
+from tilewright.loops import arithmetic, index
+from tilewright.loops.expr import Call, Expr, Size
+from tilewright.loops.rewrite import load_rewriter, rewriter
+from tilewright.operators.operator import Attributes
+from tilewright.schedule.schedule import Schedule
+from tilewright.target import Machine
+from tilewright.tensors.tensor import (
+    Tensor,
+    compute,
+    in_dependency_order,
+    inline,
+    placeholder,
+    size_variables,
+)
+
+
+class Workload:
+    def __init__(self, group: Group, machine: Machine) -> None:
+        self.machine = machine
+        self.inputs: dict[Tensor, int] = {}  # placeholders, with their positions in group.inputs
+        self.packed: dict[Tensor, Tensor] = {}  # placeholders, with the formulas that fill them
+        self._constants: set[Tensor] = set()
+        self._packed_in_each_run: list[Tensor] = []
+        self._inlined: set[Tensor] = set()
+        self._tensors = {
+            node: self._source(node, number) for number, node in enumerate(group.inputs)
+        }
+        for number, node in enumerate(group.nodes, start=1):
+            tensor = node.operator.formula(*map(self._tensors.get, node.inputs), **node.attributes)
+            self._tensors[node] = tensor
+            if node is not group.anchor:
+                tensor.op = replace(
+                    tensor.op, body=_numbered_checks(tensor.op.at(tensor.op.axis), number)
+                )
+                self._inlined.add(tensor)
+        anchor = group.anchor or group.result
+        self.operator = anchor.operator
+        self.attributes: Attributes = anchor.attributes
+        self.operands = [self._tensors[source] for source in anchor.inputs]
+        self.anchor = self._tensors[anchor]  # as its operator defines it
+        self._result = self._tensors[group.result]
+        self.lanes = machine.lanes(self.anchor.dtype)
+
+    def _source(self, node: Node, number: int) -> Tensor:
+        if node.scalar is not None:
+            tensor = compute(node.shape, lambda *_: arithmetic.constant(node.scalar, node.dtype))
+            self._inlined.add(tensor)
+            return tensor
+        tensor = placeholder(
+            node.shape, node.dtype, f"{'weight' if node.is_constant else 'x'}{number}"
+        )
+        self.inputs[tensor] = number
+        if node.is_constant:
+            self._constants.add(tensor)
+        return tensor
+
+    def expanded(self, value: Expr) -> Expr:
+        """`value` in terms of the kernel's inputs, with the fused operators written out."""
+        return inline(value, self._inlined.__contains__)
+
+    def output(self, shape: Iterable[Size], anchor: Callable[..., Expr]) -> Tensor:
+        """The kernel's result, given a way to compute the anchor under any shape of its size."""
+        sizes = tuple(shape)
+
+        def element(*i: Expr) -> Expr:
+            is_same = sizes == self._result.shape
+            position = i if is_same else index.unravel(index.ravel(i, sizes), self._result.shape)
+            epilogue = inline(self._result[position], (self._inlined - {self.anchor}).__contains__)
+            # Fusion guarantees that the anchor is read at this very position, however it is spelled.
+            value = self.expanded(anchor(*i))
+            return load_rewriter(lambda load: value if load.buffer is self.anchor else load)(
+                epilogue
+            )
+
+        return compute(sizes, element, "output")
+
+    def is_constant(self, tensor: Tensor) -> bool:
+        sources = {source for source in in_dependency_order([tensor]) if source.is_placeholder}
+        return sources <= self._constants and not size_variables(in_dependency_order([tensor]))
+
+    def prepared(self, tensor: Tensor) -> Tensor:
+        """`tensor` in memory: computed at compile time if it can be, or else first in each run."""
+        if not self.is_constant(tensor):
+            self._packed_in_each_run.append(tensor)
+            return tensor
+        packed = placeholder(tensor.shape, tensor.dtype, tensor.name)
+        self.packed[packed] = tensor
+        return packed
+
+    def schedule(self, output: Tensor) -> Schedule:
+        """A schedule in which only the template's own stages are left to arrange."""
+        schedule = Schedule([output])
+        for stage in schedule.stages:
+            if stage.op.tensor in self._inlined:
+                stage.compute_inline()
+            elif stage.op.tensor in self._packed_in_each_run:
+                schedule_pointwise(stage, self.machine, self.expanded)
+        return schedule
+
+
+class Template(Protocol):
+    def schedule(self, workload: Workload) -> Schedule: ...
+
+
+def _numbered_checks(formula: Expr, number: int) -> Expr:
+    """Make a failing index check report which of the group's nodes it belongs to."""
+
+    def renumber(value: Expr) -> Expr:
+        if isinstance(value, Call) and value.function == "checked":
+            return arithmetic.checked(value.operands[0], value.operands[1], number)
+        return value
+
+    return rewriter(renumber)(formula)

@@ -1,0 +1,226 @@
+"""Typed constructors for scalar expressions.
+
+Indices go to the index algebra. Data is left as written, because reordering floats changes
+results and integer data wraps around. Integer division by zero gives zero, `min` and `max`
+propagate NaN, and a float that does not fit an integer type saturates.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.dtypes import BOOL, INDEX
+from tilewright.errors import Error
+from tilewright.loops import index
+from tilewright.loops.expr import Call, Const, Expr, Operand, Size
+
+TRUE = Const(True, BOOL)
+FALSE = Const(False, BOOL)
+
+
+def constant(value: Any, dtype: str) -> Const:
+    """`value`, rounded to what `dtype` can hold."""
+    try:
+        with np.errstate(over="ignore"):
+            return Const(dtypes.to_numpy(dtype).type(value).item(), dtype)
+    except (OverflowError, ValueError):
+        raise Error(f"{value} does not fit in {dtype}. Use a wider type.") from None
+
+
+def expression(value: Operand) -> Expr:
+    if isinstance(value, Expr):
+        return value
+    if isinstance(value, bool | np.bool_):
+        return Const(bool(value), BOOL)
+    if isinstance(value, int | np.integer):
+        return index.of(value)
+    if isinstance(value, float | np.floating):
+        return constant(value, "float32")
+    raise Error(f"Expected a number or an element such as A[i], but got {type(value).__name__}.")
+
+
+def cast(value: Operand, dtype: str) -> Expr:
+    if isinstance(value, int | float):
+        return constant(value, dtype)
+    value = expression(value)
+    if value.dtype == dtype:
+        return value
+    if isinstance(value, Const) and value.dtype in (INDEX, BOOL):
+        return constant(np.int64(value.value), dtype)
+    is_widened_index = isinstance(value, Call) and value.function == "cast"
+    if is_widened_index and (dtype, value.dtype, value.operands[0].dtype) == (
+        INDEX,
+        "int64",
+        INDEX,
+    ):
+        return value.operands[0]
+    return Call("cast", (value,), dtype)
+
+
+def reinterpret(value: Expr, dtype: str) -> Expr:
+    return Call("bitcast", (value,), dtype)
+
+
+def unify(*values: Operand) -> list[Expr]:
+    """Bring operands to one type. Python numbers and indices adapt to the data beside them."""
+    found = {value.dtype for value in values if isinstance(value, Expr)}
+    if len(found) == 1 and all(isinstance(value, Expr) for value in values):
+        return list(values)  # type: ignore[arg-type]
+    written = {expression(value).dtype for value in values}
+    floats = [t for t in found if dtypes.is_float(t)] or [t for t in written if dtypes.is_float(t)]
+    integers = [t for t in found if t not in (INDEX, BOOL)]
+    if floats or integers:
+        dtype = dtypes.canonical(np.result_type(*(floats or integers)))
+    else:
+        dtype = INDEX if INDEX in written else BOOL
+    return [cast(value, dtype) for value in values]
+
+
+def _binary(function: str, on_indices: Callable[[Expr, Expr], Expr]) -> Callable[..., Expr]:
+    def build(left: Operand, right: Operand) -> Expr:
+        first, second = unify(left, right)
+        if first.dtype == BOOL and function not in ("min", "max"):
+            first, second = cast(first, "int32"), cast(second, "int32")
+        if first.dtype == INDEX:
+            return on_indices(first, second)
+        is_comparison = function in ("lt", "le", "eq", "ne")
+        return Call(function, (first, second), BOOL if is_comparison else first.dtype)
+
+    return build
+
+
+add = _binary("add", lambda a, b: index.add(a, b))
+subtract = _binary("sub", lambda a, b: index.subtract(a, b))
+multiply = _binary("mul", lambda a, b: index.multiply(a, b))
+floor_divide = _binary("floordiv", lambda a, b: index.floor_divide(a, b))
+floor_modulo = _binary("mod", lambda a, b: index.floor_modulo(a, b))
+# As in C: an integer quotient rounds towards zero, and a remainder has the dividend's sign.
+divide = _binary("div", lambda a, b: Call("div", (a, b), INDEX))
+remainder = _binary("rem", lambda a, b: Call("rem", (a, b), INDEX))
+minimum = _binary("min", lambda a, b: index.minimum(a, b))
+maximum = _binary("max", lambda a, b: index.maximum(a, b))
+less = _binary("lt", lambda a, b: index.less(a, b))
+less_equal = _binary("le", lambda a, b: index.less(a, index.add(b, 1)))
+equal = _binary("eq", lambda a, b: index.equal(a, b))
+not_equal = _binary("ne", lambda a, b: logical_not(index.equal(a, b)))
+
+
+def true_divide(left: Operand, right: Operand) -> Expr:
+    first, second = unify(left, right)
+    if not dtypes.is_float(first.dtype):
+        raise Error(f"`/` on the integers {first} and {second} is ambiguous. Use `//`, or astype.")
+    return divide(first, second)
+
+
+def negate(value: Expr) -> Expr:
+    return Call("neg", (value,), value.dtype) if dtypes.is_float(value.dtype) else 0 - value
+
+
+def absolute(value: Operand) -> Expr:
+    value = expression(value)
+    if dtypes.is_float(value.dtype):
+        return Call("abs", (value,), value.dtype)
+    return select(value < 0, -value, value)
+
+
+def multiply_add(left: Operand, right: Operand, addend: Operand) -> Expr:
+    """`left * right + addend`, rounded only once where the hardware can do that."""
+    first, second, third = unify(left, right, addend)
+    if not dtypes.is_float(first.dtype):
+        return first * second + third
+    return Call("fma", (first, second, third), first.dtype)
+
+
+def real_function(function: str, *values: Operand) -> Expr:
+    """A function of floats, such as `exp`."""
+    operands = unify(*values)
+    if not dtypes.is_float(operands[0].dtype):
+        raise Error(f"{function} needs floats, but got {operands[0].dtype}. Convert with astype.")
+    return Call(function, tuple(operands), operands[0].dtype)
+
+
+def logical_not(value: Operand) -> Expr:
+    value = cast(value, BOOL)
+    match value:
+        case Const():
+            return Const(not value.value, BOOL)
+        case Call(function="lt", operands=(left, right)) if left.dtype == INDEX:
+            return less_equal(right, left)
+        case Call(function="eq" | "ne"):
+            return Call("ne" if value.function == "eq" else "eq", value.operands, BOOL)
+    return Call("not", (value,), BOOL)
+
+
+def all_of(conditions: Iterable[Operand]) -> Expr:
+    return _connect("and", conditions, TRUE)
+
+
+def any_of(conditions: Iterable[Operand]) -> Expr:
+    return _connect("or", conditions, FALSE)
+
+
+def _connect(function: str, conditions: Iterable[Operand], neutral: Const) -> Expr:
+    result: Expr = neutral
+    for condition in dict.fromkeys(cast(condition, BOOL) for condition in conditions):
+        if not isinstance(condition, Const):
+            result = condition if result is neutral else Call(function, (result, condition), BOOL)
+        elif condition is not neutral:
+            return condition
+    return result
+
+
+def select(condition: Operand, when_true: Operand, when_false: Operand) -> Expr:
+    condition = cast(condition, BOOL)
+    first, second = unify(when_true, when_false)
+    if isinstance(condition, Const) or first is second:
+        return second if condition is FALSE else first
+    return Call("select", (condition, first, second), first.dtype)
+
+
+def checked(position: Expr, size: Size, code: int = 1) -> Expr:
+    """A position that comes from data. Outside [0, size), it is 0 and the kernel fails with `code`."""
+    if index.is_nonnegative(position) and less(position, size) is TRUE:
+        return position
+    return Call("checked", (position, index.of(size), index.of(code)), INDEX)
+
+
+def choose(position: Expr, options: Sequence[Operand]) -> Expr:
+    """`options[position]`. Unrolling the loop over `position` leaves only the chosen one."""
+    result = options[-1]
+    for number in reversed(range(len(options) - 1)):
+        result = select(equal(position, number), options[number], result)
+    return expression(result)
+
+
+_SIMPLIFYING: dict[str, Callable[..., Expr]] = {
+    "mul": lambda *factors: index.of(index.product(factors)),
+    "floordiv": floor_divide,
+    "mod": floor_modulo,
+    "min": minimum,
+    "max": maximum,
+    "lt": less,
+    "eq": equal,
+    "ne": not_equal,
+}
+
+
+def rebuild_call(call: Call, operands: Sequence[Expr]) -> Expr:
+    """`call` on other operands of the same types, simplified anew."""
+    match call.function:
+        case "cast":
+            return cast(operands[0], call.dtype)
+        case "select":
+            return select(*operands)
+        case "not":
+            return logical_not(*operands)
+        case "and":
+            return all_of(operands)
+        case "or":
+            return any_of(operands)
+        case function if operands[0].dtype == INDEX and function in _SIMPLIFYING:
+            return _SIMPLIFYING[function](*operands)
+    return Call(call.function, tuple(operands), call.dtype)

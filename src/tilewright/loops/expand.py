@@ -1,0 +1,68 @@
+"""Unrolls loops, and cuts vector loops to the machine's width.
+
+for j in vectorized(40):        for lane in vectorized(16): y[lane] = ...
+    y[j] = ...             ->   for lane in vectorized(16): y[lane + 16] = ...
+                                for lane in vectorized(8):  y[lane + 32] = ...
+"""
+
+from functools import cache
+
+from tilewright.loops import index
+from tilewright.loops.expr import Size, Var
+from tilewright.loops.stmt import (
+    For,
+    LoopKind,
+    Stmt,
+    Store,
+    block,
+    branch,
+    instantiate,
+    map_children,
+    statements_in,
+)
+from tilewright.target import Machine
+
+# Longer vector loops stay loops; shorter ones are most likely rows of a register tile.
+_MOST_UNROLLED_VECTORS = 8
+
+
+@cache
+def lane_variable(lanes: int) -> Var:
+    """All vector loops of one width share a variable, so they share subexpressions too."""
+    return Var("lane", lanes)
+
+
+def expand_loops(statement: Stmt, machine: Machine) -> Stmt:
+    if not isinstance(statement, For) or statement.kind in (LoopKind.SERIAL, LoopKind.PARALLEL):
+        return map_children(statement, lambda child: expand_loops(child, machine))
+    loop = For(statement.variable, statement.kind, expand_loops(statement.body, machine))
+    return _unroll(loop) if loop.kind is LoopKind.UNROLLED else _strip_mine(loop, machine)
+
+
+def _unroll(loop: For) -> Stmt:
+    most = int(index.of(loop.extent).high)
+    return block(branch(index.less(i, loop.extent), instantiate(loop, i)) for i in range(most))
+
+
+def _strip_mine(loop: For, machine: Machine) -> Stmt:
+    stored = [s.element.dtype for s in statements_in(loop.body) if isinstance(s, Store)]
+    lanes = min(map(machine.lanes, [*stored, "float32"]))
+
+    def vector(start: Size, width: int, limit: Size | None = None) -> Stmt:
+        lane = lane_variable(width)
+        body = instantiate(loop, start + lane)
+        if limit is not None:
+            body = branch(index.less(lane, limit), body)
+        return For(lane, LoopKind.VECTOR, body)
+
+    count, rest = index.plain(loop.extent // lanes), index.plain(loop.extent % lanes)
+    if isinstance(count, int) and count <= _MOST_UNROLLED_VECTORS:
+        parts = [vector(i * lanes, lanes) for i in range(count)]
+    else:
+        strip = Var(loop.variable.name, count)
+        parts = [For(strip, LoopKind.SERIAL, vector(strip * lanes, lanes))]
+    if not isinstance(rest, int):
+        parts.append(branch(index.less(0, rest), vector(count * lanes, lanes, limit=rest)))
+    elif rest:
+        parts.append(vector(count * lanes, rest))
+    return block(parts)

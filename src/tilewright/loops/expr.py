@@ -1,0 +1,246 @@
+"""Scalar expressions.
+
+Nodes are immutable and interned: two expressions are the same exactly when `is` says so, and
+facts such as bounds are computed once. Build them with `arithmetic` and `index`, which simplify,
+or with Python's operators, which call those.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, Self, TypeAlias
+from weakref import WeakValueDictionary
+
+from tilewright import dtypes
+from tilewright.dtypes import INDEX
+from tilewright.errors import Error
+
+_interned: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+_serials = itertools.count()
+
+
+class Expr:
+    """A scalar value. `low` and `high` are inclusive bounds, tracked for indices only."""
+
+    __slots__ = (
+        "__weakref__", "buffers", "dtype", "high", "low", "operands", "serial", "variables",
+    )  # fmt: skip
+    __array_ufunc__ = None  # so that `numpy_scalar * expr` comes to our operators
+
+    dtype: str
+    operands: tuple[Expr, ...]
+    variables: frozenset[Var]
+    buffers: frozenset[Buffer]
+    low: float
+    high: float
+    serial: int
+
+    @classmethod
+    def _create(cls, dtype: str, operands: tuple[Expr, ...] = ()) -> Self:
+        node = object.__new__(cls)
+        node.dtype, node.operands, node.serial = dtype, operands, next(_serials)
+        node.variables = frozenset().union(*[operand.variables for operand in operands])
+        node.buffers = frozenset().union(*[operand.buffers for operand in operands])
+        node.low, node.high = -math.inf, math.inf
+        return node
+
+    def astype(self, dtype: str) -> Expr:
+        return arithmetic.cast(self, dtypes.canonical(dtype))
+
+    def __repr__(self) -> str:
+        return notation.format_expression(self)
+
+    def __bool__(self) -> bool:
+        # Comparing shapes is ordinary Python: sizes are equal when they are the same expression.
+        is_comparison = isinstance(self, Call) and self.function in ("eq", "ne")
+        if is_comparison and not self.buffers and all(v.is_size for v in self.variables):
+            return isinstance(self, Call) and self.function == "ne"
+        raise Error(
+            f"`{self}` has no value until the kernel runs, so Python cannot branch on it. "
+            "Use te.if_then_else, te.all and te.any in place of `if`, `and` and `or`."
+        )
+
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> Any:
+        return arithmetic.equal(self, other) if isinstance(other, _COMPARABLE) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        if not isinstance(other, _COMPARABLE):
+            return NotImplemented
+        return arithmetic.not_equal(self, other)
+
+    def __lt__(self, other: Operand) -> Expr:
+        return arithmetic.less(self, other)
+
+    def __le__(self, other: Operand) -> Expr:
+        return arithmetic.less_equal(self, other)
+
+    def __gt__(self, other: Operand) -> Expr:
+        return arithmetic.less(other, self)
+
+    def __ge__(self, other: Operand) -> Expr:
+        return arithmetic.less_equal(other, self)
+
+    def __neg__(self) -> Expr:
+        return arithmetic.negate(self)
+
+    def __add__(self, other: Operand) -> Expr:
+        return arithmetic.add(self, other)
+
+    def __radd__(self, other: Operand) -> Expr:
+        return arithmetic.add(other, self)
+
+    def __sub__(self, other: Operand) -> Expr:
+        return arithmetic.subtract(self, other)
+
+    def __rsub__(self, other: Operand) -> Expr:
+        return arithmetic.subtract(other, self)
+
+    def __mul__(self, other: Operand) -> Expr:
+        return arithmetic.multiply(self, other)
+
+    def __rmul__(self, other: Operand) -> Expr:
+        return arithmetic.multiply(other, self)
+
+    def __truediv__(self, other: Operand) -> Expr:
+        return arithmetic.true_divide(self, other)
+
+    def __rtruediv__(self, other: Operand) -> Expr:
+        return arithmetic.true_divide(other, self)
+
+    def __floordiv__(self, other: Operand) -> Expr:
+        return arithmetic.floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Operand) -> Expr:
+        return arithmetic.floor_divide(other, self)
+
+    def __mod__(self, other: Operand) -> Expr:
+        return arithmetic.floor_modulo(self, other)
+
+    def __rmod__(self, other: Operand) -> Expr:
+        return arithmetic.floor_modulo(other, self)
+
+
+Operand: TypeAlias = Expr | int | float | bool
+Size: TypeAlias = Expr | int
+Shape: TypeAlias = tuple[Size, ...]
+_COMPARABLE = (Expr, int, float)
+
+
+class Const(Expr):
+    __slots__ = ("value",)
+    value: Any
+
+    def __new__(cls, value: Any, dtype: str) -> Const:
+        # repr tells -0.0 from 0.0, and makes NaN equal to itself.
+        key = (cls, value if dtype == INDEX else repr(value), dtype)
+        if (node := _interned.get(key)) is None:
+            node = _interned[key] = cls._create(dtype)
+            node.value = value
+            if dtype == INDEX:
+                node.low = node.high = value
+        return node
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+
+class Var(Expr):
+    """An index in [start, start + extent). With no extent, it is a size given at run time."""
+
+    __slots__ = ("extent", "name", "start")
+    name: str
+    start: int
+    extent: Expr | None
+
+    def __new__(cls, name: str, extent: Size | None = None, start: int = 0) -> Self:
+        node = cls._create(INDEX)
+        node.name, node.start, node.low = name, start, start
+        node.extent = None if extent is None else index.of(extent)
+        if node.extent is not None:
+            node.high = start + max(node.extent.high, 1) - 1
+        node.variables = frozenset([node])
+        return node
+
+    @property
+    def is_size(self) -> bool:
+        return self.extent is None
+
+
+class Sum(Expr):
+    """An index in normal form: a constant plus integer multiples of ordered, distinct terms."""
+
+    __slots__ = ("coefficients", "constant")
+    coefficients: tuple[int, ...]
+    constant: int
+
+    def __new__(cls, terms: tuple[Expr, ...], coefficients: tuple[int, ...], constant: int) -> Sum:
+        key = (cls, _serials_of(terms), coefficients, constant)
+        if (node := _interned.get(key)) is None:
+            node = _interned[key] = cls._create(INDEX, terms)
+            node.coefficients, node.constant = coefficients, constant
+            node.low = node.high = constant
+            for term, coefficient in zip(terms, coefficients, strict=True):
+                node.low += coefficient * (term.low if coefficient > 0 else term.high)
+                node.high += coefficient * (term.high if coefficient > 0 else term.low)
+        return node
+
+
+class Call(Expr):
+    """A pure scalar function. `select` reads memory only on the side that it chooses."""
+
+    __slots__ = ("function",)
+    function: str
+
+    def __new__(cls, function: str, operands: tuple[Expr, ...], dtype: str) -> Call:
+        key = (function, _serials_of(operands), dtype)
+        if (node := _interned.get(key)) is None:
+            node = _interned[key] = cls._create(dtype, operands)
+            node.function = function
+            if dtype == INDEX:
+                node.low, node.high = index.bounds_of_call(function, operands)
+        return node
+
+
+class Buffer:
+    """An array in memory. Strides count elements, and are dense unless given."""
+
+    def __init__(self, name: str, shape: Shape, dtype: str, strides: Shape | None = None) -> None:
+        self.name, self.shape, self.dtype = name, shape, dtype
+        self.strides = index.dense_strides(shape) if strides is None else strides
+
+    @property
+    def length(self) -> Size:
+        """How many elements it spans, with any gaps between rows."""
+        return index.plain(self.shape[0] * self.strides[0]) if self.shape else 1
+
+    def offset(self, indices: Sequence[Size]) -> Expr:
+        return index.total(
+            index.multiply(*pair) for pair in zip(indices, self.strides, strict=True)
+        )
+
+
+class Load(Expr):
+    """The element of a buffer at the indices in `operands`."""
+
+    __slots__ = ("buffer",)
+    buffer: Buffer
+
+    def __new__(cls, buffer: Buffer, indices: tuple[Expr, ...]) -> Load:
+        key = (cls, id(buffer), _serials_of(indices))
+        if (node := _interned.get(key)) is None:
+            node = _interned[key] = cls._create(buffer.dtype, indices)
+            node.buffer = buffer
+            node.buffers |= {buffer}
+        return node
+
+
+def _serials_of(operands: Iterable[Expr]) -> tuple[int, ...]:
+    # Keys hold numbers, because `==` on an expression builds another one.
+    return tuple([operand.serial for operand in operands])
+
+
+from tilewright.loops import arithmetic, index, notation  # noqa: E402

@@ -1,0 +1,20 @@
+"""The passes that take a scheduled function to the form that a back end translates."""
+
+from dataclasses import replace
+
+from tilewright.loops.elementary import approximate_functions
+from tilewright.loops.expand import expand_loops
+from tilewright.loops.memory import flatten_buffers, place_temporaries
+from tilewright.loops.registers import promote_accumulators
+from tilewright.loops.stmt import Function
+from tilewright.loops.verify import verify
+from tilewright.target import Machine
+
+
+def prepare(function: Function, machine: Machine) -> Function:
+    # Flattening comes first: it cancels the divisions of fused loops once, not in every copy.
+    function = place_temporaries(flatten_buffers(function))
+    body = expand_loops(approximate_functions(function.body), machine)
+    function = replace(function, body=promote_accumulators(body))
+    verify(function)
+    return function

@@ -1,0 +1,102 @@
+"""Keeps accumulators in registers across the loop that updates them.
+
+    for k in range(K):              total = c[i]
+        c[i] = c[i] + a[k]     ->   for k in range(K): total = total + a[k]
+                                    c[i] = total
+
+It runs on flat, unrolled code, where a register tile is a set of constant offsets from one base.
+"""
+
+from itertools import pairwise
+
+from tilewright.loops import index
+from tilewright.loops.expr import Buffer, Expr, Load, Var
+from tilewright.loops.rewrite import load_rewriter, loads_in
+from tilewright.loops.stmt import (
+    Allocate,
+    Block,
+    For,
+    LoopKind,
+    Prefetch,
+    Stmt,
+    Store,
+    block,
+    map_children,
+    map_expressions,
+    statements_in,
+)
+
+_MOST_ACCUMULATORS = 64
+
+
+def promote_accumulators(statement: Stmt) -> Stmt:
+    if isinstance(statement, For) and statement.kind is LoopKind.VECTOR:
+        return statement
+    if isinstance(statement, For) and statement.kind is LoopKind.SERIAL:
+        if tile := _register_tile(statement):
+            return _promote(statement, tile)
+    return map_children(statement, promote_accumulators)
+
+
+def _register_tile(loop: For) -> dict[Load, Var | None] | None:
+    """The elements that every iteration updates, each with its lane variable, if that is all."""
+    stores: list[Store] = []
+    lanes: set[Var] = set()
+    counters: set[Var] = set()
+    for statement in statements_in(loop):
+        if isinstance(statement, Store):
+            stores.append(statement)
+        elif isinstance(statement, For):
+            (lanes if statement.kind is LoopKind.VECTOR else counters).add(statement.variable)
+            if statement.kind is LoopKind.PARALLEL:
+                return None
+        elif not isinstance(statement, Block | Prefetch):
+            return None
+    elements = dict.fromkeys(store.element for store in stores)
+    written = {element.buffer for element in elements}
+    if len(written) != 1 or len(elements) > _MOST_ACCUMULATORS:
+        return None
+    if any(element.variables & counters or element.buffers != written for element in elements):
+        return None
+    for store in stores:
+        if any(
+            load.buffer in written and load is not store.element for load in loads_in(store.value)
+        ):
+            return None
+    tile = {element: next(iter(element.variables & lanes), None) for element in elements}
+    return tile if _are_disjoint_runs(tile) else None
+
+
+def _are_disjoint_runs(tile: dict[Load, Var | None]) -> bool:
+    bases: set[Expr] = set()
+    runs = []
+    for element, lane in tile.items():
+        (position,) = element.operands
+        if lane is not None and index.stride_of(position, lane) != 1:
+            return False
+        terms, start = index.terms_of(position if lane is None else position - lane)
+        bases.add(index.from_terms(terms))
+        runs.append((start, start + (0 if lane is None else lane.high)))
+    return len(bases) == 1 and all(left[1] < right[0] for left, right in pairwise(sorted(runs)))
+
+
+def _promote(loop: For, tile: dict[Load, Var | None]) -> Stmt:
+    def copy(destination: Load, source: Load, lane: Var | None) -> Stmt:
+        store = Store(destination, source)
+        return store if lane is None else For(lane, LoopKind.VECTOR, store)
+
+    registers: dict[Load, Load] = {}
+    for element, lane in tile.items():
+        position = index.of(0) if lane is None else lane
+        buffer = Buffer("register", (int(position.high) + 1,), element.dtype)
+        registers[element] = Load(buffer, (position,))
+    result = block(
+        [
+            *(copy(registers[element], element, lane) for element, lane in tile.items()),
+            map_expressions(loop, load_rewriter(lambda load: registers.get(load, load))),
+            *(copy(element, registers[element], lane) for element, lane in tile.items()),
+        ]
+    )
+    for register in registers.values():
+        result = Allocate(register.buffer, result)
+    return result

@@ -1,0 +1,108 @@
+"""Walking and rebuilding expressions. Shared subexpressions are visited once."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from tilewright.loops import arithmetic, index
+from tilewright.loops.expr import Call, Const, Expr, Load, Size, Sum, Var
+
+Rewrite = Callable[[Expr], Expr]
+
+
+def rebuild(value: Expr, operands: Sequence[Expr]) -> Expr:
+    match value:
+        case Sum():
+            return index.combine(zip(operands, value.coefficients, strict=True), value.constant)
+        case Load():
+            return Load(value.buffer, tuple(operands))
+        case Call():
+            return arithmetic.rebuild_call(value, operands)
+    return value
+
+
+def rewriter(
+    rule: Rewrite,
+    is_affected: Callable[[Expr], object] = lambda _: True,
+    known: Mapping[Expr, Expr] | None = None,
+) -> Rewrite:
+    """A function that applies `rule` to each affected node of an expression, operands first."""
+    done = dict(known or {})
+
+    def visit(value: Expr) -> Expr:
+        if not is_affected(value):
+            return value
+        if (result := done.get(value)) is None:
+            if is_select(value) and isinstance(choice := visit(value.operands[0]), Const):
+                result = visit(value.operands[1 if choice.value else 2])
+            else:
+                result = rule(rebuild(value, [visit(operand) for operand in value.operands]))
+            done[value] = result
+        return result
+
+    return visit
+
+
+def substitution(values: Mapping[Var, Size]) -> Rewrite:
+    """A function that replaces variables, all at once."""
+    replacements: dict[Expr, Expr] = {key: index.of(value) for key, value in values.items()}
+    return rewriter(
+        lambda value: value,
+        lambda value: not value.variables.isdisjoint(replacements),
+        known=replacements,
+    )
+
+
+def substitute(value: Expr, values: Mapping[Var, Size]) -> Expr:
+    return substitution(values)(value)
+
+
+def load_rewriter(rule: Callable[[Load], Expr]) -> Rewrite:
+    return rewriter(
+        lambda value: rule(value) if isinstance(value, Load) else value,
+        lambda value: value.buffers,
+    )
+
+
+def is_select(value: Expr) -> bool:
+    return isinstance(value, Call) and value.function == "select"
+
+
+def subexpressions(root: Expr) -> Iterator[Expr]:
+    seen, pending = {root}, [root]
+    while pending:
+        value = pending.pop()
+        yield value
+        for operand in reversed(value.operands):
+            if operand not in seen:
+                seen.add(operand)
+                pending.append(operand)
+
+
+def loads_in(root: Expr) -> list[Load]:
+    return [value for value in subexpressions(root) if isinstance(value, Load)]
+
+
+def guarded_loads(root: Expr) -> Iterator[tuple[Load, Expr]]:
+    """Each load, with the condition under which it happens."""
+    seen = set()
+    pending: list[tuple[Expr, Expr]] = [(root, arithmetic.TRUE)]
+    while pending:
+        value, guard = pending.pop()
+        if not value.buffers or (value, guard) in seen:
+            continue
+        seen.add((value, guard))
+        if isinstance(value, Load):
+            yield value, guard
+        if is_select(value):
+            pending.append((value.operands[0], guard))
+            for side, test, loads in select_sides(value):
+                pending.append((side, arithmetic.all_of([guard, test]) if loads else guard))
+        else:
+            pending.extend((operand, guard) for operand in value.operands)
+
+
+def select_sides(choice: Expr) -> Iterator[tuple[Expr, Expr, list[Load]]]:
+    """Each side of a select, when it is chosen, and the loads that it adds to the condition's."""
+    condition, when_true, when_false = choice.operands
+    made_anyway = set(loads_in(condition)) if condition.buffers else set()
+    for side, test in ((when_true, condition), (when_false, arithmetic.logical_not(condition))):
+        yield side, test, [load for load in loads_in(side) if load not in made_anyway]

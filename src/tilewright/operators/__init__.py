@@ -1,0 +1,1 @@
+"""Each operator once, as a tensor expression. Its shape and type follow from its formula."""

@@ -1,0 +1,105 @@
+"""Reductions, matrix products, and the normalisations that are built from reductions."""
+
+from collections.abc import Callable
+
+from tilewright.errors import Error
+from tilewright.loops import arithmetic
+from tilewright.loops.arithmetic import real_function
+from tilewright.loops.expr import Expr
+from tilewright.operators.operator import (
+    Kind,
+    broadcast_indices,
+    broadcast_shapes,
+    operator,
+    require_same_type,
+)
+from tilewright.tensors.tensor import Reduction, Tensor, compute, reduce_axis
+from tilewright.tensors.tensor import reduce as reduce_over
+
+
+@operator(Kind.ANCHOR, axes=("axes",))
+def reduce(x: Tensor, *, axes: tuple[int, ...], reducer: str) -> Tensor:
+    """The reduced axes stay, with size 1."""
+    over = {axis: reduce_axis(x.shape[axis], f"k{axis}") for axis in sorted(axes)}
+    return compute(
+        [1 if axis in over else size for axis, size in enumerate(x.shape)],
+        lambda *i: reduce_over(
+            reducer, x[[over.get(n, at) for n, at in enumerate(i)]], over.values()
+        ),
+        reducer,
+    )
+
+
+@operator(Kind.ANCHOR)
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """Multiplies the last two axes, and broadcasts the others."""
+    require_same_type(left, right)
+    if min(left.ndim, right.ndim) < 2 or left.shape[-1] != right.shape[-2]:
+        raise Error(f"cannot multiply the matrices {list(left.shape)} and {list(right.shape)}")
+    batch = broadcast_shapes([left.shape[:-2], right.shape[:-2]])
+    k = reduce_axis(left.shape[-1])
+
+    def element(*i: Expr) -> Reduction:
+        first = left[(*broadcast_indices(left.shape[:-2], i[:-2]), i[-2], k)]
+        second = right[(*broadcast_indices(right.shape[:-2], i[:-2]), k, i[-1])]
+        return reduce_over("sum", first * second, k)
+
+    return compute((*batch, left.shape[-2], right.shape[-1]), element, "matmul")
+
+
+def _along_rows(reducer: str, x: Tensor, term: Callable[..., Expr], name: str) -> Tensor:
+    """One value for each row of `x`: the reduction of `term(*row, k)` over its last axis."""
+    k = reduce_axis(x.shape[-1])
+    return compute(x.shape[:-1], lambda *row: reduce_over(reducer, term(*row, k), k), name)
+
+
+def _shifted_exponentials(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's maximum, exp(x - maximum), which cannot overflow, and that one's row sums."""
+    peak = _along_rows("max", x, x, "peak")
+    powers = compute(x.shape, lambda *i: real_function("exp", x[i] - peak[i[:-1]]), "powers")
+    return peak, powers, _along_rows("sum", x, powers, "total")
+
+
+@operator(Kind.ANCHOR)
+def softmax(x: Tensor) -> Tensor:
+    """Along the last axis, like the other normalisations here."""
+    _, powers, total = _shifted_exponentials(x)
+    scale = compute(total.shape, lambda *row: 1 / total[row], "scale")
+    return compute(x.shape, lambda *i: powers[i] * scale[i[:-1]], "softmax")
+
+
+@operator(Kind.ANCHOR)
+def log_softmax(x: Tensor) -> Tensor:
+    peak, _, total = _shifted_exponentials(x)
+    logarithm = compute(total.shape, lambda *row: real_function("log", total[row]), "logarithm")
+    return compute(x.shape, lambda *i: x[i] - peak[i[:-1]] - logarithm[i[:-1]], "log_softmax")
+
+
+def _scaled_to_unit_power(
+    x: Tensor, value: Callable[..., Expr], epsilon: float, name: str
+) -> Tensor:
+    count = arithmetic.cast(x.shape[-1], x.dtype)
+    power = _along_rows("sum", x, lambda *i: value(*i) * value(*i), "power")
+    scale = compute(
+        power.shape, lambda *row: 1 / real_function("sqrt", power[row] / count + epsilon), "scale"
+    )
+    return compute(x.shape, lambda *i: value(*i) * scale[i[:-1]], name)
+
+
+@operator(Kind.ANCHOR)
+def layer_norm(x: Tensor, *, epsilon: float) -> Tensor:
+    """Each row with mean 0 and variance 1. The learnt scale and bias are separate operators."""
+
+    # Measured from the row's first element, nearly equal values lose nothing to their sum.
+    def offset(*i: Expr) -> Expr:
+        return x[i] - x[(*i[:-1], 0)]
+
+    total = _along_rows("sum", x, offset, "total")
+    count = arithmetic.cast(x.shape[-1], x.dtype)
+    mean = compute(total.shape, lambda *row: total[row] / count, "mean")
+    return _scaled_to_unit_power(x, lambda *i: offset(*i) - mean[i[:-1]], epsilon, "layer_norm")
+
+
+@operator(Kind.ANCHOR)
+def rms_norm(x: Tensor, *, epsilon: float) -> Tensor:
+    return _scaled_to_unit_power(x, x, epsilon, "rms_norm")

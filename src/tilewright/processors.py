@@ -1,0 +1,62 @@
+"""What the compiler knows about CPUs, as data."""
+
+from dataclasses import dataclass
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class VectorUnit:
+    """A family of vector instructions, with the LLVM features that code for it may use."""
+
+    name: str
+    architecture: str
+    vector_bytes: int
+    registers: int
+    features: frozenset[str]
+    has_masks: bool  # whether a load can skip lanes at no great cost
+
+
+_SSE4 = frozenset({"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"})
+_AVX2 = _SSE4 | {"avx", "avx2", "fma", "f16c", "bmi", "bmi2"}
+_AVX512 = _AVX2 | {"avx512f", "avx512vl", "avx512bw", "avx512dq"}
+
+SSE2 = VectorUnit("SSE2", "x86_64", 16, 16, frozenset(), has_masks=False)
+SSE4 = VectorUnit("SSE4.2", "x86_64", 16, 16, _SSE4, has_masks=False)
+AVX2 = VectorUnit("AVX2", "x86_64", 32, 16, _AVX2, has_masks=True)
+AVX512 = VectorUnit("AVX-512", "x86_64", 64, 32, _AVX512, has_masks=True)
+NEON = VectorUnit("NEON", "aarch64", 16, 32, frozenset(), has_masks=False)
+
+# Best first.
+VECTOR_UNITS = (AVX512, AVX2, SSE4, SSE2, NEON)
+
+
+@dataclass(frozen=True)
+class Processor:
+    vector_unit: VectorUnit
+    level1_bytes: int = 32 * KIB
+    level2_bytes: int = 512 * KIB
+
+
+def _family(names: str, unit: VectorUnit, level1: int, level2: int) -> dict[str, Processor]:
+    return dict.fromkeys(names.split(), Processor(unit, level1 * KIB, level2 * KIB))
+
+
+# Keyed by LLVM's names. LLVM ends the process on a name that it lacks, so only these reach it.
+PROCESSORS = {
+    **_family("x86-64 core2 penryn", SSE2, 32, 256),
+    **_family("x86-64-v2 nehalem corei7 westmere sandybridge corei7-avx", SSE4, 32, 256),
+    **_family("ivybridge core-avx-i silvermont goldmont goldmont-plus tremont", SSE4, 32, 256),
+    **_family("x86-64-v3 haswell core-avx2 broadwell skylake", AVX2, 32, 256),
+    **_family("alderlake raptorlake meteorlake arrowlake lunarlake pantherlake", AVX2, 32, 1024),
+    **_family("gracemont sierraforest", AVX2, 32, 512),
+    **_family("znver1 znver2 znver3", AVX2, 32, 512),
+    **_family("x86-64-v4 skylake-avx512 skx cascadelake cooperlake znver4", AVX512, 32, 1024),
+    **_family("cannonlake icelake-client rocketlake", AVX512, 32, 512),
+    **_family("icelake-server tigerlake znver5", AVX512, 48, 1024),
+    **_family("sapphirerapids emeraldrapids graniterapids", AVX512, 48, 2048),
+    **_family("generic cortex-a53 cortex-a55 cortex-a57 cortex-a72 cortex-a73", NEON, 32, 256),
+    **_family("cortex-a75 cortex-a76 cortex-a77 cortex-a78 cortex-x1", NEON, 64, 512),
+    **_family("neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 ampere1", NEON, 64, 1024),
+    **_family("apple-m1 apple-m2 apple-m3 apple-m4", NEON, 128, 2048),
+}

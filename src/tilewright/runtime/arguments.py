@@ -1,0 +1,98 @@
+"""Checks the arrays that a caller passes, and brings them to the form that kernels read."""
+
+from collections.abc import Mapping, Sequence
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import Error, did_you_mean
+from tilewright.runtime.memory import Array
+from tilewright.runtime.program import TensorInfo
+
+
+def check_names(given: Any, known: Sequence[str], role: str, argument: str) -> None:
+    if not isinstance(given, Mapping):
+        raise Error(
+            f"{argument} must be a dict keyed by {role} name, not {type(given).__name__}. "
+            f"The {role}s are {list(known)}."
+        )
+    for name in given:
+        if name not in known:
+            advice = did_you_mean(str(name), known) or f" Its {role}s are {list(known)}."
+            raise Error(f"The model has no {role} named {name!r}.{advice}")
+
+
+def input_arrays(inputs: Mapping[str, Any], expected: Sequence[TensorInfo]) -> list[Array]:
+    """A dense array for each expected input."""
+    check_names(inputs, [info.name for info in expected], "input", "The inputs")
+    if missing := [str(info) for info in expected if info.name not in inputs]:
+        raise Error(f"These inputs are missing: {'; '.join(missing)}.")
+    return [dense_array(inputs[info.name], info) for info in expected]
+
+
+def dense_array(value: Any, info: TensorInfo) -> Array:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Error(f"Input {info.name!r} is not an array: {error}") from None
+    if array.dtype != info.dtype and array.dtype.name != info.dtype:
+        is_literal = not hasattr(value, "dtype") and array.dtype.kind in "biuf"
+        if not (is_literal and _keeps_values(array, info.dtype)):
+            raise Error(
+                f"Input {info.name!r} must be {info.dtype}, not {array.dtype}. "
+                f"Convert it with .astype({info.dtype!r})."
+            )
+    is_ready = array.dtype == info.dtype and array.flags.c_contiguous and array.flags.aligned
+    return array if is_ready else np.array(array, info.dtype, order="C")
+
+
+def _keeps_values(literal: Array, dtype: str) -> bool:
+    """Python's numbers have no width of their own, so they take the input's if they fit."""
+    with np.errstate(all="ignore"):
+        return np.dtype(dtype).kind == "f" or np.array_equal(literal.astype(dtype), literal)
+
+
+def bind_sizes(arrays: Sequence[Array], expected: Sequence[TensorInfo]) -> dict[str, int]:
+    """The value of each named size, once every shape is checked."""
+    sizes: dict[str, int] = {}
+    for array, info in zip(arrays, expected, strict=True):
+        if array.shape == info.shape:
+            continue
+        pairs = list(zip(info.shape, array.shape, strict=False))
+        is_off = any(isinstance(wanted, int) and wanted != size for wanted, size in pairs)
+        if is_off or array.ndim != len(info.shape):
+            wanted_shape = ", ".join(map(str, info.shape))
+            raise Error(f"{info.name!r} must have shape [{wanted_shape}], not {list(array.shape)}.")
+        for name, size in pairs:
+            if isinstance(name, str) and sizes.setdefault(name, size) != size:
+                first = next(other.name for other in expected if name in other.shape)
+                raise Error(
+                    f"The size {name!r} is {sizes[name]} in {first!r} but {size} in {info.name!r}. "
+                    "They must agree."
+                )
+    return sizes
+
+
+def check_destinations(out: Mapping[str, Any], results: Sequence[TensorInfo]) -> None:
+    """`results` have their run-time shapes."""
+    check_names(out, [info.name for info in results], "output", "out")
+    for info in results:
+        if info.name in out:
+            array = out[info.name]
+            if not isinstance(array, np.ndarray) or not array.flags.writeable:
+                raise Error(f"The destination for {info.name!r} must be a writable NumPy array.")
+            if array.shape != info.shape or array.dtype.name != info.dtype:
+                given = f"{array.dtype}{list(array.shape)}"
+                raise Error(f"The destination for {info} is {given}. They must be the same.")
+    for first, second in combinations(out, 2):
+        if np.may_share_memory(out[first], out[second]) and np.shares_memory(
+            out[first], out[second]
+        ):
+            raise Error(f"The destinations for {first!r} and {second!r} overlap. Separate them.")
+
+
+def is_direct_destination(array: Array, inputs: Sequence[Array]) -> bool:
+    """Whether kernels may write into the caller's array as they go."""
+    is_plain = array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+    return is_plain and not any(np.may_share_memory(array, other) for other in inputs)

@@ -1,0 +1,72 @@
+"""Facts about the machine that this process runs on."""
+
+import math
+import os
+from functools import cache
+from pathlib import Path, PurePosixPath
+
+import llvmlite.binding as llvm
+
+from tilewright.errors import Error
+from tilewright.runtime.program import Platform
+
+
+def triple() -> str:
+    return str(llvm.get_process_triple())
+
+
+def architecture(triple: str) -> str:
+    name = triple.split("-")[0]
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
+
+
+def system(triple: str) -> str:
+    return next((name for name in ("linux", "windows") if name in triple), "macos")
+
+
+def cpu_name() -> str:
+    return str(llvm.get_host_cpu_name())
+
+
+@cache
+def features() -> frozenset[str]:
+    if architecture(triple()) != "x86_64":
+        return frozenset()  # code for aarch64 uses only what every such CPU has
+    return frozenset(name for name, is_on in llvm.get_host_cpu_features().items() if is_on)
+
+
+def check_can_run(platform: Platform) -> None:
+    wanted, here = (f"{system(t)} on {architecture(t)}" for t in (platform.triple, triple()))
+    advice = "Compile it again on this machine, or for a target that this machine can run."
+    if wanted != here:
+        raise Error(f"The model was compiled for {wanted}, but this is {here}. {advice}")
+    if missing := sorted(set(platform.features) - features()):
+        raise Error(f"The model needs {', '.join(missing)}, which this CPU lacks. {advice}")
+
+
+def usable_cpus(root: Path = Path("/")) -> int:
+    """How many CPUs the affinity mask and the container's quota leave to this process."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    count = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    return max(1, math.floor(min([count, *_quotas(root)])))
+
+
+def _quotas(root: Path) -> list[float]:
+    """The CPU limits of the process's control groups and of their ancestors."""
+    quotas = []
+    for entry in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = entry.split(":", 2)
+        for group in (PurePosixPath(path), *PurePosixPath(path).parents):
+            folder = root / "sys/fs/cgroup" / controllers / group.relative_to("/")
+            names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")  # version 2, version 1
+            numbers = " ".join(_text(folder / name) for name in names).split()
+            if len(numbers) == 2 and numbers[0].isdigit():
+                quotas.append(int(numbers[0]) / int(numbers[1]))
+    return quotas
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""

@@ -1,0 +1,32 @@
+"""Links object code into this process."""
+
+import itertools
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from tilewright.errors import Error
+
+_numbers = itertools.count()
+
+
+@cache
+def _engine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler()
+
+
+def link(pieces: Iterable[bytes | str], symbols: Iterable[str]) -> Any:
+    """Link objects, or LLVM IR. The result maps symbols to addresses, valid while it lives."""
+    builder = llvm.JITLibraryBuilder().add_current_process()
+    for piece in pieces:
+        (builder.add_ir if isinstance(piece, str) else builder.add_object_img)(piece)
+    for symbol in symbols:
+        builder.export_symbol(symbol)
+    try:
+        return builder.link(_engine(), f"tilewright{next(_numbers)}")
+    except RuntimeError as error:
+        raise Error(f"The compiled code cannot be linked on this machine: {error}") from None

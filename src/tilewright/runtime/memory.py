@@ -1,0 +1,71 @@
+"""Large, aligned blocks of memory."""
+
+import mmap
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from tilewright.errors import Error
+
+Array = NDArray[Any]
+
+_HUGE_PAGE = 2 << 20
+_CACHE_LINE = 64
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("bytes", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} bytes" if unit == "bytes" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:,.1f} TiB"
+
+
+def check_fits(size: int, purpose: str) -> None:
+    """Refuse early: the system would promise the memory, and kill the process on its first use."""
+    if size > _HUGE_PAGE and size > (total := psutil.virtual_memory().total):
+        raise Error(
+            f"{purpose} would take {format_bytes(size)}, but this machine has "
+            f"{format_bytes(total)} of memory. Use smaller sizes."
+        )
+
+
+def allocate(size: int, purpose: str) -> Array:
+    """Zeroed bytes that start on a cache line."""
+    check_fits(size, purpose)
+    alignment = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else _CACHE_LINE
+    try:
+        block = _pages(-(-size // alignment) * alignment + alignment)
+    except (MemoryError, OSError):
+        raise Error(f"{purpose} would take {format_bytes(size)}, which is not available.") from None
+    start = -block.ctypes.data % alignment
+    return block[start : start + size]
+
+
+def allocate_all(sizes: Sequence[int], purpose: str) -> list[Array]:
+    """Several blocks, one after another, so that a prefetch runs on from each into the next."""
+    starts = list(accumulate((size + -size % _CACHE_LINE for size in sizes), initial=0))
+    whole = allocate(starts[-1], purpose)
+    return [whole[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+
+
+def _pages(size: int) -> Array:
+    if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return np.zeros(size, np.uint8)
+    # Huge pages spare the TLB misses of streaming through weights, and let prefetches run on.
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):  # the system may have been built without them
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
+
+
+def new_array(shape: Sequence[int], dtype: str, purpose: str) -> Array:
+    try:
+        return np.empty(shape, dtype)
+    except (MemoryError, ValueError):
+        raise Error(f"{purpose}, {dtype}{list(shape)}, does not fit in memory.") from None

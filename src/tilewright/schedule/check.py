@@ -1,0 +1,85 @@
+"""The rules that involve several stages, and so can only be checked on a finished schedule."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from tilewright.errors import ScheduleError
+from tilewright.loops.expr import Expr
+from tilewright.loops.stmt import LoopKind
+from tilewright.schedule.stage import Stage
+from tilewright.tensors.tensor import Axis, Tensor
+
+
+def enclosing_loops(stage: Stage) -> Iterator[tuple[Stage, Axis]]:
+    """The loops of other stages that run around this one, innermost first."""
+    while stage.attachment is not None:
+        stage, axis = stage.attachment
+        for leaf in reversed(stage.leaves[: stage.position(axis, "compute_at") + 1]):
+            yield stage, leaf
+
+
+def is_inside(stage: Stage, parent: Stage, axis: Axis) -> bool:
+    return any(owner is parent and loop is axis for owner, loop in enclosing_loops(stage))
+
+
+def check_arguments(
+    stages: Sequence[Stage], outputs: Sequence[Tensor], arguments: Sequence[Tensor]
+) -> None:
+    computed = {stage.op.tensor: stage for stage in stages}
+    read = [tensor for stage in stages for tensor in stage.op.input_tensors]
+    for tensor in [*outputs, *(tensor for tensor in read if tensor.is_placeholder)]:
+        if tensor not in arguments:
+            raise ScheduleError(f"{tensor.name} is missing from the kernel's arguments. Add it.")
+    for tensor in arguments:
+        if arguments.count(tensor) > 1:
+            raise ScheduleError(f"{tensor.name} is among the kernel's arguments twice.")
+        if not tensor.is_placeholder and tensor not in computed:
+            raise ScheduleError(f"The argument {tensor.name} is not computed by this schedule.")
+        stage = computed.get(tensor)
+        if stage and (stage.is_inlined or stage.attachment or stage.alignments):
+            raise ScheduleError(
+                f"{tensor.name} is an argument, so the caller receives all of it, densely: it takes "
+                "no compute_at, compute_inline or storage_align. Apply those to a cache_write."
+            )
+
+
+def check_placement(formulas: Mapping[Stage, Expr]) -> None:
+    """`formulas` holds the stages that have loops, producers first."""
+    order = list(formulas)
+    for stage in reversed(order):
+        if stage.attachment is not None:
+            parent, axis = stage.attachment
+            request = f"compute_at({parent.name}, {axis})"
+            if parent not in formulas:
+                stage.refuse(request, f"{parent.name} is inlined, or of another schedule")
+            readers = [s for s, formula in formulas.items() if stage.op.tensor in formula.buffers]
+            for reader in readers:
+                if reader is not parent and not is_inside(reader, parent, axis):
+                    stage.refuse(
+                        request,
+                        f"{reader.name} reads it outside that loop. "
+                        f"Compute {reader.name} inside it too, or choose a loop around both",
+                    )
+            if order.index(parent) <= order.index(stage):
+                stage.refuse(request, f"{parent.name} does not depend on it")
+        _check_nesting(stage)
+
+
+def _check_nesting(stage: Stage) -> None:
+    around = {owner.kinds.get(loop): loop for owner, loop in enclosing_loops(stage)}
+    if LoopKind.VECTOR in around:
+        stage.refuse(
+            "compute_at",
+            f"it would run inside the vectorized loop {around[LoopKind.VECTOR]}. "
+            "Choose a loop further out, or inline it",
+        )
+    for leaf in stage.leaves:
+        kind = stage.kinds.get(leaf)
+        if kind in (LoopKind.VECTOR, LoopKind.PARALLEL):
+            for outer in (kind, LoopKind.VECTOR):
+                if outer in around:
+                    stage.refuse(
+                        f"The {kind.value} loop {leaf}",
+                        f"it lies inside the {outer.value} loop {around[outer]}. "
+                        "Keep one of the two, or fuse them",
+                    )
+        around[kind] = leaf

@@ -1,0 +1,280 @@
+"""Turns a schedule into a function of the loop IR.
+
+Loops are built from the outside in. On entering each, the builder tests the guards that have
+become decidable, branches between full and partial tiles, and computes the stages attached there.
+Attached stages are built anew in each branch, so a partial register tile has constant extents too.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tilewright.loops import arithmetic, index
+from tilewright.loops.expr import Buffer, Call, Expr, Load, Size, Var
+from tilewright.loops.rewrite import guarded_loads, load_rewriter, substitute
+from tilewright.loops.stmt import (
+    NOTHING,
+    Allocate,
+    For,
+    Function,
+    LoopKind,
+    Stmt,
+    Store,
+    block,
+    branch,
+)
+from tilewright.schedule.check import check_arguments, check_placement, is_inside
+from tilewright.schedule.nest import Nest, Position
+from tilewright.schedule.prefetch import Stream
+from tilewright.schedule.regions import Access, Box, covering_box, whole
+from tilewright.schedule.schedule import Schedule
+from tilewright.schedule.stage import MOST_UNROLLED, Split, Stage
+from tilewright.tensors.tensor import Axis, Tensor, identity_of
+
+# An unrolled tile of run-time size gets a copy for each possible remainder, up to this many.
+_MOST_REMAINDERS = 16
+
+
+def lower(
+    schedule: Schedule, arguments: Sequence[Tensor], name: str, sizes: Sequence[Var] = ()
+) -> Function:
+    check_arguments(schedule.stages, schedule.outputs, arguments)
+    formulas = _inlined_formulas(schedule)
+    check_placement(formulas)
+    builder = _Builder(formulas)
+    scope = _Scope({tensor: _Storage(tensor, whole(tensor.shape)) for tensor in arguments}, {}, ())
+    roots = {stage: whole(stage.op.tensor.shape) for stage in formulas if stage.attachment is None}
+    scope = scope.with_buffers(roots)
+    body = builder.produce(roots, scope, NOTHING)
+    return Function(name, tuple(arguments), tuple(sizes), body)
+
+
+def _inlined_formulas(schedule: Schedule) -> dict[Stage, Expr]:
+    """The formula of each stage that keeps its loops and whose result is used."""
+    inlined: dict[Buffer, tuple[Stage, Expr]] = {}
+
+    def expand(load: Load) -> Expr:
+        if load.buffer not in inlined:
+            return load
+        stage, formula = inlined[load.buffer]
+        return substitute(formula, dict(zip(stage.op.axis, load.operands, strict=True)))
+
+    formulas = {}
+    for stage in schedule.stages:
+        assert stage.op.body is not None
+        formula = load_rewriter(expand)(stage.op.body)
+        if stage.is_inlined:
+            inlined[stage.op.tensor] = stage, formula
+        else:
+            formulas[stage] = formula
+    used: set[Buffer] = set(schedule.outputs)
+    for stage in reversed(list(formulas)):
+        if stage.op.tensor in used:
+            used |= formulas[stage].buffers
+        else:
+            del formulas[stage]
+    return formulas
+
+
+@dataclass(frozen=True, eq=False)
+class _Storage:
+    """The buffer that holds a box of a tensor."""
+
+    buffer: Buffer
+    box: Box
+
+    def element(self, indices: Iterable[Expr]) -> Load:
+        pairs = zip(indices, self.box, strict=True)
+        return Load(self.buffer, tuple(position - span.start for position, span in pairs))
+
+
+@dataclass(frozen=True, eq=False)
+class _Scope:
+    """What the enclosing loops have set up."""
+
+    storage: Mapping[Buffer, _Storage]
+    regions: Mapping[Buffer, tuple[Box, ...]]  # found at enclosing loops, outermost first
+    streams: tuple[Stream, ...]
+
+    def with_buffers(self, boxes: Mapping[Stage, Box]) -> _Scope:
+        new = {s.op.tensor: _Storage(_buffer_for(s, box), box) for s, box in boxes.items()}
+        return replace(self, storage={**new, **self.storage})
+
+    def bounds(self, tensor: Buffer) -> tuple[Box, ...]:
+        return whole(tensor.shape), *self.regions.get(tensor, ())
+
+
+def _buffer_for(stage: Stage, box: Box) -> Buffer:
+    # A bounded run-time extent takes its bound, which keeps strides constant.
+    bounds = [index.of(span.extent).high for span in box]
+    shape = tuple(s.extent if math.isinf(b) else int(b) for s, b in zip(box, bounds, strict=True))
+    strides: list[Size] = []
+    stride: Size = 1
+    for dimension in reversed(range(len(shape))):
+        if dimension in stage.alignments:
+            factor, offset = stage.alignments[dimension]
+            stride = index.plain(stride + (offset - stride) % factor)
+        strides.insert(0, stride)
+        stride = index.product([stride, shape[dimension]])
+    return Buffer(stage.name, shape, stage.op.tensor.dtype, tuple(strides))
+
+
+class _Builder:
+    def __init__(self, formulas: dict[Stage, Expr]) -> None:
+        self.formulas = formulas
+        self.attached: dict[tuple[Stage, Axis], list[Stage]] = defaultdict(list)
+        for stage in formulas:
+            if stage.attachment is not None:
+                self.attached[stage.attachment].append(stage)
+
+    def produce(self, boxes: Mapping[Stage, Box], scope: _Scope, readers: Stmt) -> Stmt:
+        """Compute a box of each stage, and then run `readers`."""
+        nests = [self.loops(Nest.over(stage, box), scope) for stage, box in boxes.items()]
+        result = block([*nests, readers])
+        for stage in reversed(list(boxes)):
+            if (buffer := scope.storage[stage.op.tensor].buffer) is not stage.op.tensor:
+                result = Allocate(buffer, result)
+        return result
+
+    def loops(self, nest: Nest, scope: _Scope, initialising: bool = False) -> Stmt:
+        """Everything from this point of the nest inwards."""
+        stage = nest.tree.stage
+        remaining = stage.leaves[nest.depth :]
+        if not remaining:
+            return self.store(nest, scope, initialising)
+        if initialising and remaining[0].is_reduction:
+            return self.loops(nest.opened(0), scope, initialising)
+        is_first_reduction = not any(leaf.is_reduction for leaf in stage.leaves[: nest.depth])
+        if remaining[0].is_reduction and is_first_reduction:
+            return block([self.loops(nest, scope, True), self.next_loop(nest, scope, False)])
+        return self.next_loop(nest, scope, initialising)
+
+    def next_loop(self, nest: Nest, scope: _Scope, initialising: bool) -> Stmt:
+        stage = nest.tree.stage
+        axis = stage.leaves[nest.depth]
+        kind, extent = stage.kinds.get(axis, LoopKind.SERIAL), nest.extent(axis)
+        if kind is LoopKind.UNROLLED and index.of(extent).high > MOST_UNROLLED:
+            reason = f"its extent, {extent}, may exceed {MOST_UNROLLED}. Split it first"
+            stage.refuse(f"unroll({axis})", reason)
+
+        def inside(position: Size) -> _Scope:
+            streams = tuple(stream.within_loop(position, extent) for stream in scope.streams)
+            return replace(scope, streams=streams)
+
+        def loop(count: Size, split: Split | None = None) -> Stmt:
+            if count == 0:
+                return NOTHING
+            position = 0 if count == 1 else Var(axis.name, count)
+            inner = nest.opened(position).in_full_tile(split) if split else nest.opened(position)
+            body = self.enter(inner, inside(position), initialising)
+            return For(position, kind, body) if isinstance(position, Var) else body
+
+        # A plain loop over tiles stops short of the partial one, so that it needs no test.
+        split = nest.tree.made_by.get(axis)
+        if isinstance(split, Split) and axis is split.outer and kind is LoopKind.SERIAL:
+            if nest.tree.is_peeled(split) and nest.may_overrun(split):
+                count = nest.full_tiles(split)
+                last = self.last_tile(nest.opened(count), split, inside(count), initialising)
+                return block(
+                    [loop(count, split), branch(index.less(0, nest.leftover(split)), last)]
+                )
+        return loop(extent)
+
+    def last_tile(self, nest: Nest, split: Split, scope: _Scope, initialising: bool) -> Stmt:
+        def tile(extent: Size) -> Stmt:
+            return self.enter(nest.in_last_tile(split, extent), scope, initialising)
+
+        leftover = index.of(nest.leftover(split))
+        is_unrolled = nest.tree.stage.kinds.get(split.inner) is LoopKind.UNROLLED
+        if not (is_unrolled and leftover.variables and 1 <= leftover.high <= _MOST_REMAINDERS):
+            return tile(index.plain(leftover))
+        result = tile(int(leftover.high))
+        for extent in reversed(range(1, int(leftover.high))):
+            result = branch(index.equal(leftover, extent), tile(extent), result)
+        return result
+
+    def enter(self, nest: Nest, scope: _Scope, initialising: bool) -> Stmt:
+        """The body of the loop that has just been opened."""
+        if split := next(nest.tails_to_peel(), None):
+            is_full = Position(nest).relative(split.outer) < nest.full_tiles(split)
+            full = self.enter(nest.in_full_tile(split), scope, initialising)
+            return branch(is_full, full, self.last_tile(nest, split, scope, initialising))
+        body = self.loops(nest, scope, True) if initialising else self.with_producers(nest, scope)
+        return branch(arithmetic.all_of(nest.new_guards()), body)
+
+    def with_producers(self, nest: Nest, scope: _Scope) -> Stmt:
+        stage = nest.tree.stage
+        axis = stage.leaves[nest.depth - 1]
+        producers = self.attached.get((stage, axis), [])
+        requests = [request for request in stage.prefetches if request.axis is axis]
+        boxes = self.regions(nest, scope) if producers or requests else {}
+        streams = list(scope.streams)
+        for request in requests:
+            if request.tensor not in boxes or request.tensor not in scope.storage:
+                reason = f"{request.tensor.name} must be computed before that loop and read in it"
+                stage.refuse(f"prefetch({request.tensor.name}, {axis})", reason)
+            streams.append(Stream.after(boxes[request.tensor], request))
+        fetches = [
+            stream.fetch_share(scope.storage[stream.request.tensor].buffer)
+            for stream in streams
+            if stream.request.spread is axis
+        ]
+        regions = {tensor: (*scope.regions.get(tensor, ()), box) for tensor, box in boxes.items()}
+        needed = {s: boxes[s.op.tensor] for s in producers if s.op.tensor in boxes}
+        scope = replace(
+            scope.with_buffers(needed),
+            regions={**scope.regions, **regions},
+            streams=tuple(stream for stream in streams if stream.request.spread is not axis),
+        )
+        return block([*fetches, self.produce(needed, scope, self.loops(nest, scope))])
+
+    def regions(self, nest: Nest, scope: _Scope) -> dict[Buffer, Box]:
+        """The box of each tensor that is read from this point inwards."""
+        accesses: dict[Buffer, list[Access]] = defaultdict(list)
+
+        def record(nest: Nest) -> None:
+            position = Position(nest)
+            formula = substitute(self.formulas[nest.tree.stage], position.axes())
+            guards = position.pending_guards()
+            free = set(position.free.values())
+            for load, guard in guarded_loads(formula):
+                accesses[load.buffer].append(
+                    Access(load, arithmetic.all_of([guard, *guards]), free)
+                )
+
+        record(nest)
+        axis = nest.tree.stage.leaves[nest.depth - 1]
+        boxes: dict[Buffer, Box] = {}
+        for stage in reversed(self.formulas):
+            if (tensor := stage.op.tensor) in accesses and is_inside(stage, nest.tree.stage, axis):
+                boxes[tensor] = covering_box(accesses[tensor], scope.bounds(tensor))
+                record(Nest.over(stage, boxes[tensor]))
+        for request in nest.tree.stage.prefetches:
+            if request.axis is axis and request.tensor in accesses:
+                found = covering_box(accesses[request.tensor], scope.bounds(request.tensor))
+                boxes.setdefault(request.tensor, found)
+        return boxes
+
+    def store(self, nest: Nest, scope: _Scope, initialising: bool) -> Stmt:
+        stage = nest.tree.stage
+        op, values = stage.op, Position(nest).axes()
+        element = scope.storage[op.tensor].element(values[axis] for axis in op.axis)
+        if initialising and op.reducer is not None:
+            return Store(element, identity_of(op.reducer, element.dtype))
+        relocate = load_rewriter(lambda load: scope.storage[load.buffer].element(load.operands))
+        value = relocate(substitute(self.formulas[stage], values))
+        return Store(element, _combine(op.reducer, element, value) if op.reduce_axis else value)
+
+
+def _combine(reducer: str | None, total: Expr, value: Expr) -> Expr:
+    match reducer:
+        case "sum" if isinstance(value, Call) and value.function == "mul":
+            return arithmetic.multiply_add(value.operands[0], value.operands[1], total)
+        case "sum":
+            return total + value
+        case "prod":
+            return total * value
+    return (arithmetic.maximum if reducer == "max" else arithmetic.minimum)(total, value)

@@ -1,0 +1,130 @@
+"""A schedule: one stage for each computed tensor, and the primitives that add stages."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from tilewright.errors import ScheduleError
+from tilewright.loops import arithmetic
+from tilewright.loops.expr import Expr, Load, Var
+from tilewright.loops.rewrite import load_rewriter, substitute
+from tilewright.schedule.nest import Nest, Position
+from tilewright.schedule.regions import whole
+from tilewright.schedule.stage import Split, Stage
+from tilewright.tensors.tensor import (
+    Axis,
+    Operation,
+    Reduction,
+    Tensor,
+    compute,
+    define,
+    identity_of,
+    in_dependency_order,
+    reduce_axis,
+)
+
+_SCOPES = ("global", "local")
+
+
+class Schedule:
+    """How to compute some tensors. `s[tensor]` is the stage of one of them."""
+
+    def __init__(self, outputs: Iterable[Tensor]) -> None:
+        self.outputs = list(outputs)
+        computed = [t for t in in_dependency_order(self.outputs) if not t.is_placeholder]
+        self.stages = [Stage(tensor.op) for tensor in computed]  # producers come first
+
+    def __getitem__(self, key: Tensor | Operation) -> Stage:
+        tensor = key.tensor if isinstance(key, Operation) else key
+        for stage in self.stages:
+            if stage.op.tensor is tensor:
+                return stage
+        names = ", ".join(stage.name for stage in self.stages)
+        raise ScheduleError(f"{tensor} is not computed by this schedule. Its stages are {names}.")
+
+    def cache_read(
+        self, tensor: Tensor, scope: str, readers: Sequence[Tensor | Operation]
+    ) -> Tensor:
+        """A copy of `tensor`, which `readers` then read in its place."""
+        stages = [self[reader] for reader in readers]
+        if not stages:
+            raise ScheduleError(f"cache_read({tensor.name}) needs at least one reader.")
+        for stage in stages:
+            _check_scope(stage, "cache_read", scope)
+            if tensor not in stage.op.input_tensors:
+                stage.refuse(f"cache_read({tensor.name})", f"it does not read {tensor.name}")
+        copy = compute(tensor.shape, lambda *i: tensor[i], f"{tensor.name}.{scope}")
+        redirect = load_rewriter(lambda e: Load(copy, e.operands) if e.buffer is tensor else e)
+        for stage in stages:
+            assert stage.op.body is not None
+            stage.op = replace(stage.op, body=redirect(stage.op.body))
+        self.stages.insert(min(map(self.stages.index, stages)), Stage(copy.op))
+        return copy
+
+    def cache_write(self, tensor: Tensor, scope: str) -> Tensor:
+        """A new tensor that takes over the formula of `tensor`, whose stage becomes a copy."""
+        stage = self[tensor]
+        _check_scope(stage, "cache_write", scope)
+        if stage.steps or stage.kinds or stage.prefetches:
+            stage.refuse("cache_write", "its loops are already scheduled. Call cache_write first")
+        op = stage.op
+        axes = [Axis(f"{axis.name}.c", axis.size) for axis in op.axis]
+        formula = Reduction(op.reducer, op.at(axes), op.reduce_axis) if op.reducer else op.at(axes)
+        cache = define(f"{tensor.name}.{scope}", axes, formula)
+        self._insert_before(stage, cache, Operation(tensor, op.axis, cache[op.axis]))
+        return cache
+
+    def rfactor(self, tensor: Tensor, axis: Axis, factor_axis: int = 0) -> Tensor:
+        """Partial results, one for each value of a reduction loop. `tensor` then combines them.
+
+        That loop is dimension `factor_axis` of the new tensor, and may be made parallel or
+        vectorised there. Floats are then added in another order.
+        """
+        stage, request = self[tensor], f"rfactor({axis})"
+        op = stage.op
+        stage.position(axis, request)
+        if not axis.is_reduction or op.reducer is None or op.body is None:
+            stage.refuse(request, f"{axis} is not a reduction loop")
+        if stage.kinds or stage.prefetches or not all(s.outer.is_reduction for s in stage.steps):
+            stage.refuse(request, "only its reduction loops may be split or fused before rfactor")
+        if not -len(op.axis) - 1 <= factor_axis <= len(op.axis):
+            stage.refuse(request, f"factor_axis={factor_axis} is out of range")
+        dimension = factor_axis % (len(op.axis) + 1)
+        loops = {
+            leaf: Axis(leaf.name, leaf.size, 0, leaf.is_reduction and leaf is not axis)
+            for leaf in stage.leaves
+        }
+        axes = [loops[root] for root in op.axis]
+        axes.insert(dimension, loops[axis])
+        inner = tuple(loop for loop in loops.values() if loop.is_reduction)
+        formula = Reduction(op.reducer, _formula_over_loops(stage, loops), inner)
+        partial = define(f"{tensor.name}.rf", axes, formula)
+        over = reduce_axis(axis.size, f"{axis.name}.v")
+        source = partial[(*op.axis[:dimension], over, *op.axis[dimension:])]
+        self._insert_before(stage, partial, Operation(tensor, op.axis, source, op.reducer, (over,)))
+        return partial
+
+    def _insert_before(self, stage: Stage, producer: Tensor, remainder: Operation) -> None:
+        self.stages.insert(self.stages.index(stage), Stage(producer.op))
+        stage.steps.clear()
+        stage.restart(remainder)
+
+
+def _check_scope(stage: Stage, request: str, scope: str) -> None:
+    if scope not in _SCOPES:
+        stage.refuse(request, f"a CPU has no {scope!r} memory. Use one of {_SCOPES}")
+
+
+def _formula_over_loops(stage: Stage, loops: dict[Axis, Axis]) -> Expr:
+    """A reduction's source in terms of its scheduled loops, with tails masked by the identity."""
+    op = stage.op
+    assert op.body is not None and op.reducer is not None
+    stage.steps = [replace(s, tail="mask") if isinstance(s, Split) else s for s in stage.steps]
+    nest = Nest.over(stage, whole(op.tensor.shape))
+    for leaf in stage.leaves:
+        nest = nest.opened(loops[leaf])
+    position = Position(nest)
+    values: dict[Var, Expr] = position.axes()
+    is_inside = arithmetic.all_of(test for _, test in position.guards())
+    return arithmetic.select(
+        is_inside, substitute(op.body, values), identity_of(op.reducer, op.body.dtype)
+    )

@@ -1,0 +1,229 @@
+"""A stage: the loops of one tensor, and the primitives that rearrange them.
+
+Each primitive checks its request and then records it as data; `lower` builds the loops.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, NoReturn
+
+from tilewright.errors import ScheduleError
+from tilewright.loops import index
+from tilewright.loops.expr import Size
+from tilewright.loops.stmt import LoopKind
+from tilewright.tensors.tensor import Axis, Operation, Tensor
+
+MOST_UNROLLED = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """parent = outer * step + inner. One of `factor` and `parts` gives the step."""
+
+    parent: Axis
+    outer: Axis
+    inner: Axis
+    factor: int | None
+    parts: int | None
+    tail: str
+
+
+@dataclass(frozen=True, eq=False)
+class Fuse:
+    outer: Axis
+    inner: Axis
+    fused: Axis
+
+
+@dataclass(frozen=True, eq=False)
+class PrefetchRequest:
+    tensor: Tensor
+    axis: Axis
+    offset: int
+    spread: Axis
+
+
+def split_step(extent: Size, factor: int | None, parts: int | None) -> Size:
+    """The extent of a split's inner loop, in all tiles but the last."""
+    if factor is None:
+        assert parts is not None
+        return index.plain(index.maximum(index.ceil_divide(extent, parts), 1))
+    return max(1, min(factor, extent)) if isinstance(extent, int) else factor
+
+
+class Stage:
+    """The loops that compute one tensor. Get it from a schedule, as `s[tensor]`."""
+
+    def __init__(self, op: Operation) -> None:
+        self.steps: list[Split | Fuse] = []
+        self.kinds: dict[Axis, LoopKind] = {}
+        self.prefetches: list[PrefetchRequest] = []
+        self.alignments: dict[int, tuple[int, int]] = {}
+        self.attachment: tuple[Stage, Axis] | None = None
+        self.is_inlined = False
+        self.restart(op)
+
+    def restart(self, op: Operation) -> None:
+        """Take on another formula, with loops that are not yet scheduled."""
+        self.op = op
+        self.leaves = [*op.axis, *op.reduce_axis]
+
+    @property
+    def name(self) -> str:
+        return self.op.name
+
+    def __repr__(self) -> str:
+        loops = ", ".join(axis.name for axis in self.leaves)
+        return f"stage {self.name} with loops ({loops})"
+
+    def split(
+        self,
+        parent: Axis,
+        factor: int | None = None,
+        nparts: int | None = None,
+        *,
+        tail: str = "peel",
+    ) -> tuple[Axis, Axis]:
+        """for i in range(10)  ->  for i.outer in range(3): for i.inner in range(4)
+
+        `tail` says what becomes of a last, partial tile. "peel" gives it its own copy of the
+        loops; "mask" runs a whole tile and skips what lies outside. A tile whose inner loop is
+        moved outside its outer loop, or fused with it, is always masked.
+        """
+        request = f"split({parent})"
+        position = self._unmarked_position(parent, request)
+        count: Any = nparts if factor is None else factor
+        if (factor is None) == (nparts is None):
+            self.refuse(request, "it needs exactly one of factor= and nparts=")
+        if not isinstance(count, Integral) or int(count) < 1:
+            self.refuse(request, f"{count!r} is not a positive integer")
+        if tail not in ("peel", "mask"):
+            self.refuse(request, f"tail={tail!r} is unknown. Use 'peel' or 'mask'")
+        factor, nparts = (None, int(count)) if factor is None else (int(count), None)
+        step = split_step(parent.size, factor, nparts)
+        tiles = index.ceil_divide(parent.size, step)
+        outer = Axis(f"{parent.name}.outer", tiles, is_reduction=parent.is_reduction)
+        inner = Axis(f"{parent.name}.inner", step, is_reduction=parent.is_reduction)
+        self.steps.append(Split(parent, outer, inner, factor, nparts, tail))
+        self.leaves[position : position + 1] = [outer, inner]
+        return outer, inner
+
+    def tile(
+        self, x_parent: Axis, y_parent: Axis, x_factor: int, y_factor: int
+    ) -> tuple[Axis, Axis, Axis, Axis]:
+        """Split two loops, and order them as x.outer, y.outer, x.inner, y.inner."""
+        self._unmarked_position(y_parent, f"tile({x_parent}, {y_parent})")
+        x_outer, x_inner = self.split(x_parent, x_factor)
+        y_outer, y_inner = self.split(y_parent, y_factor)
+        self.reorder(x_outer, y_outer, x_inner, y_inner)
+        return x_outer, y_outer, x_inner, y_inner
+
+    def fuse(self, *axes: Axis) -> Axis:
+        """for i in range(3): for j in range(4)  ->  for i.j.fused in range(12)"""
+        request = f"fuse({', '.join(map(str, axes))})"
+        positions = [self._unmarked_position(axis, request) for axis in axes]
+        if not axes or positions != list(range(positions[0], positions[0] + len(axes))):
+            self.refuse(request, "it needs neighbouring loops, outermost first. Reorder them")
+        if len({axis.is_reduction for axis in axes}) > 1:
+            self.refuse(request, "a reduction loop cannot be fused with a spatial one")
+        outer = axes[0]
+        for inner in axes[1:]:
+            name = f"{outer.name.removesuffix('.fused')}.{inner.name}.fused"
+            size = index.product([outer.size, inner.size])
+            self.steps.append(Fuse(outer, inner, Axis(name, size, 0, outer.is_reduction)))
+            outer = self.steps[-1].fused  # type: ignore[union-attr]
+        self.leaves[positions[0] : positions[-1] + 1] = [outer]
+        return outer
+
+    def reorder(self, *axes: Axis) -> None:
+        """Put these loops in this order, in the places that they hold now."""
+        request = f"reorder({', '.join(map(str, axes))})"
+        positions = sorted(self.position(axis, request) for axis in axes)
+        if len(set(positions)) < len(positions):
+            self.refuse(request, "it names a loop twice")
+        for position, axis in zip(positions, axes, strict=True):
+            self.leaves[position] = axis
+
+    def unroll(self, var: Axis) -> None:
+        """Write out each iteration of the loop."""
+        self._mark(var, LoopKind.UNROLLED, "unroll")
+
+    def vectorize(self, var: Axis) -> None:
+        """Run the loop in SIMD lanes. Its extent need not match the machine's vectors."""
+        self._mark(var, LoopKind.VECTOR, "vectorize")
+
+    def parallel(self, var: Axis) -> None:
+        """Share the loop's iterations among the threads."""
+        self._mark(var, LoopKind.PARALLEL, "parallel")
+
+    def compute_at(self, parent: Stage, scope: Axis) -> None:
+        """Compute, at the top of a loop of `parent`, just the part that the loop's body reads."""
+        if not isinstance(parent, Stage):
+            self.refuse("compute_at", "its first argument must be a stage, as in s[C]")
+        parent.position(scope, f"compute_at({parent.name}, {scope})")
+        self.attachment, self.is_inlined = (parent, scope), False
+
+    def compute_inline(self) -> None:
+        """Put the formula in place of every load of this tensor."""
+        if self.op.reducer is not None:
+            self.refuse("compute_inline", "a reduction needs loops of its own. Use compute_at")
+        self.attachment, self.is_inlined = None, True
+
+    def compute_root(self) -> None:
+        """Compute the whole tensor before its readers start, which is the default."""
+        self.attachment, self.is_inlined = None, False
+
+    def prefetch(
+        self, tensor: Tensor, var: Axis, offset: int, *, spread: Axis | None = None
+    ) -> None:
+        """Fetch ahead in `tensor`, which should be packed in the order in which `var` reads it.
+
+        An iteration's span runs from the first element that it reads to the last. It fetches the
+        span `offset` spans after its own: at once, or a little in each iteration of `spread`, a
+        loop further in, of this stage or of one computed there.
+        """
+        self.position(var, f"prefetch({tensor.name}, {var})")
+        self.prefetches.append(
+            PrefetchRequest(tensor, var, offset, var if spread is None else spread)
+        )
+
+    def storage_align(self, axis: Axis, factor: int, offset: int) -> None:
+        """Pad the buffer so that `axis` has a stride of `offset` modulo `factor` elements."""
+        dimensions = [number for number, root in enumerate(self.op.axis) if root is axis]
+        if not dimensions or factor < 1:
+            self.refuse(f"storage_align({axis})", "it needs one of op.axis and a positive factor")
+        self.alignments[dimensions[0]] = (factor, offset)
+
+    def position(self, axis: Axis, request: str) -> int:
+        for position, leaf in enumerate(self.leaves):
+            if leaf is axis:
+                return position
+        self.refuse(
+            request,
+            f"{axis} is not one of its loops, which are {self.leaves}. "
+            "A split or a fusion replaces the loops that it is given with those that it returns",
+        )
+
+    def refuse(self, request: str, reason: str) -> NoReturn:
+        raise ScheduleError(f"{request} on stage {self.name}: {reason}.")
+
+    def _unmarked_position(self, axis: Axis, request: str) -> int:
+        position = self.position(axis, request)
+        if axis in self.kinds:
+            self.refuse(request, f"{axis} is already {self.kinds[axis].value}. Mark loops last")
+        return position
+
+    def _mark(self, axis: Axis, kind: LoopKind, primitive: str) -> None:
+        request = f"{primitive}({axis})"
+        if self.kinds.get(axis) is not kind:
+            self._unmarked_position(axis, request)
+        if axis.is_reduction and kind is not LoopKind.UNROLLED:
+            spatial = [leaf for leaf in self.leaves if not leaf.is_reduction]
+            self.refuse(
+                request,
+                f"the stage reduces over {axis}, so the iterations would race for one element. "
+                f"Choose one of {spatial}, or call rfactor first",
+            )
+        self.kinds[axis] = kind

@@ -1,0 +1,136 @@
+"""Targets: the machine to generate code for, written as a TVM target string."""
+
+import re
+from dataclasses import replace
+
+from tilewright import dtypes
+from tilewright.errors import Error, did_you_mean
+from tilewright.processors import PROCESSORS, VECTOR_UNITS, Processor, VectorUnit
+from tilewright.runtime import host
+
+_CODE_OPTIONS = ("mcpu", "mtriple", "mattr")
+# These only label a target, so they cannot change a result.
+_LABEL_OPTIONS = ("keys", "device", "model", "tag", "num-cores")
+_OPTION = re.compile(r"\s+--?([\w-]+)(?:\s*=\s*(\S+)|\s+([^-\s]\S*))?")
+_TRIPLE = re.compile(r"(x86_64|amd64|aarch64|arm64)(-[\w.]+)+")
+_SYSTEMS = ("linux", "windows", "darwin", "macos")
+
+
+class Target:
+    """A machine to compile for.
+
+    `Target("llvm")` is this CPU. `-mcpu` names another, `-mattr` adds or removes instruction
+    sets, and `-mtriple` gives the architecture and the operating system.
+    """
+
+    def __init__(self, description: "str | Target" = "llvm") -> None:
+        if not isinstance(description, str | Target):
+            raise Error(f"A target is a string such as 'llvm', not {type(description).__name__}.")
+        self._options = _parse(str(description))
+        self._triple = _checked_triple(self._options.get("mtriple", host.triple()))
+        architecture = host.architecture(self._triple)
+        self._cpu, processor = _processor(self._options, architecture)
+        unit = _with_attributes(processor.vector_unit, self._options.get("mattr", ""))
+        self._processor = replace(processor, vector_unit=unit)
+
+    def __str__(self) -> str:
+        options = (f" -{key}={value}" for key, value in sorted(self._options.items()))
+        return "llvm" + "".join(options)
+
+    def __repr__(self) -> str:
+        return f"Target({str(self)!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Target) and self._options == other._options
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+
+class Machine:
+    """The hardware facts behind a target. They stay off `Target`, whose members are public."""
+
+    def __init__(self, target: str | Target) -> None:
+        self.target = Target(target)
+        self.triple = self.target._triple
+        self.cpu = self.target._cpu
+        self.vector_unit = self.target._processor.vector_unit
+        self.level1_bytes = self.target._processor.level1_bytes
+        self.level2_bytes = self.target._processor.level2_bytes
+
+    def __repr__(self) -> str:
+        return f"{self.cpu} with {self.vector_unit.name}, {self.triple}"
+
+    def lanes(self, dtype: str) -> int:
+        return self.vector_unit.vector_bytes // dtypes.byte_width(dtype)
+
+
+def _parse(description: str) -> dict[str, str]:
+    kind, *_ = description.split() or [""]
+    if kind.lower() != "llvm":
+        raise Error(f"Unknown target {kind!r}. Use 'llvm', which generates code for CPUs.")
+    rest = description.strip()[len(kind) :]
+    if stray := _OPTION.sub("", rest).strip():
+        raise Error(f"Cannot read {stray!r} in the target. Options look like -mcpu=haswell.")
+    options: dict[str, str] = {}
+    known = _CODE_OPTIONS + _LABEL_OPTIONS
+    for key, joined, separate in _OPTION.findall(rest.lower()):
+        if key not in known:
+            raise Error(f"Unknown target option -{key}. The options are -{', -'.join(known)}.")
+        if key in options:
+            raise Error(f"The target gives -{key} twice. Keep one.")
+        if not (joined or separate):
+            raise Error(f"The target option -{key} needs a value, as in -{key}=VALUE.")
+        options[key] = joined or separate
+    return options
+
+
+def _checked_triple(triple: str) -> str:
+    if not _TRIPLE.fullmatch(triple) or not any(system in triple for system in _SYSTEMS):
+        raise Error(
+            f"Unsupported -mtriple={triple}. Code is generated for x86_64 and aarch64, on Linux, "
+            "Windows and macOS; an example is aarch64-linux-gnu."
+        )
+    return triple
+
+
+def _processor(options: dict[str, str], architecture: str) -> tuple[str, Processor]:
+    baseline = "x86-64" if architecture == "x86_64" else "generic"
+    name = options.get("mcpu", baseline if "mtriple" in options else "native")
+    if name == "generic":
+        name = baseline
+    if name == "native" and architecture == host.architecture(host.triple()):
+        # A virtual machine may hide instructions, so the features count and the name does not.
+        unit = _best_unit(architecture, host.features())
+        name = host.cpu_name() if host.cpu_name() in PROCESSORS else baseline
+        return name, replace(PROCESSORS[name], vector_unit=unit)
+    choices = [k for k, v in PROCESSORS.items() if v.vector_unit.architecture == architecture]
+    if name in choices:
+        return name, PROCESSORS[name]
+    if name in PROCESSORS:
+        other = PROCESSORS[name].vector_unit.architecture
+        raise Error(f"-mcpu={name} is an {other} CPU. Add -mtriple={other}-linux-gnu.")
+    advice = did_you_mean(name, choices) or f" Choose one of {', '.join(choices)}."
+    raise Error(f"Unknown -mcpu={name} for {architecture}.{advice}")
+
+
+def _best_unit(architecture: str, features: frozenset[str]) -> VectorUnit:
+    units = (unit for unit in VECTOR_UNITS if unit.architecture == architecture)
+    return next(unit for unit in units if unit.features <= features)
+
+
+def _with_attributes(unit: VectorUnit, attributes: str) -> VectorUnit:
+    """Apply -mattr. Adding a feature brings in the least vector unit that has it."""
+    units = [other for other in VECTOR_UNITS if other.architecture == unit.architecture]
+    baseline = {"neon"} if unit.architecture == "aarch64" else {"sse", "sse2"}
+    features = unit.features
+    for attribute in filter(None, attributes.split(",")):
+        sign, name = attribute[0], attribute[1:]
+        having = [other for other in units if name in other.features]
+        if sign == "+" and name in baseline:
+            continue
+        if sign not in "+-" or not having:
+            known = ", ".join(sorted(units[0].features | baseline))
+            raise Error(f"Cannot apply -mattr={attribute}. Write + or - and one of {known}.")
+        features = features | having[-1].features if sign == "+" else features - {name}
+    return _best_unit(unit.architecture, features)
