@@ -1,4 +1,4 @@
-"""Depthwise convolution and pooling: windows that never mix channels, so channels fill the lanes."""
+"""Depthwise convolution and pooling: windows that keep channels apart, one to each lane."""
 
 from __future__ import annotations
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilewright.kernels.pointwise import is_at_most, schedule_pointwise
+from tilewright.kernels.pointwise import is_at_most
 from tilewright.kernels.tiles import (
     WANTED_TASKS,
     best_register_tile,

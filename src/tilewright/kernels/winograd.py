@@ -137,7 +137,7 @@ class Winograd:
         stage = schedule[products]
         stage.compute_at(schedule[output], panel)
         _stagger_planes(stage, workload.lanes)
-        a, b, tile, c = products.op.axis
+        _, b, tile, c = products.op.axis
         schedule_tiles(
             schedule, products, sums, tile, c, self.tile_rows, panels=panels, panel_loop=b
         )
@@ -160,7 +160,7 @@ class Winograd:
         stage.parallel(task)
         half.compute_at(stage, vector)
         _in_registers(stage, x, y, c)
-        _in_registers(half, *half.op.axis[:2], half.op.axis[-1])
+        _in_registers(half, half.op.axis[0], half.op.axis[1], half.op.axis[-1])
         return task, panel
 
     def _schedule_points(self, stage: Stage, half: Stage, lanes: int) -> None:
@@ -172,7 +172,7 @@ class Winograd:
         _stagger_planes(stage, lanes)
         half.compute_at(stage, vector)
         _in_registers(stage, b, a, c)
-        _in_registers(half, *half.op.axis[:2], half.op.axis[-1])
+        _in_registers(half, half.op.axis[0], half.op.axis[1], half.op.axis[-1])
 
 
 def _in_registers(stage: Stage, first: Axis, second: Axis, channel: Axis) -> None:

@@ -75,7 +75,7 @@ class Workload:
             is_same = sizes == self._result.shape
             position = i if is_same else index.unravel(index.ravel(i, sizes), self._result.shape)
             epilogue = inline(self._result[position], (self._inlined - {self.anchor}).__contains__)
-            # Fusion guarantees that the anchor is read at this very position, however it is spelled.
+            # Fusion guarantees that the anchor is read at this position, however it is spelled.
             value = self.expanded(anchor(*i))
             return load_rewriter(lambda load: value if load.buffer is self.anchor else load)(
                 epilogue

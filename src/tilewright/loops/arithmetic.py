@@ -182,7 +182,7 @@ def select(condition: Operand, when_true: Operand, when_false: Operand) -> Expr:
 
 
 def checked(position: Expr, size: Size, code: int = 1) -> Expr:
-    """A position that comes from data. Outside [0, size), it is 0 and the kernel fails with `code`."""
+    """A position from data. Outside [0, size), it is 0 and the kernel fails with `code`."""
     if index.is_nonnegative(position) and less(position, size) is TRUE:
         return position
     return Call("checked", (position, index.of(size), index.of(code)), INDEX)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -17,7 +17,7 @@ from tilewright import dtypes
 from tilewright.dtypes import INDEX
 from tilewright.errors import Error
 
-_interned: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+_interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 _serials = itertools.count()
 
 

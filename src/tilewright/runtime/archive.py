@@ -33,7 +33,7 @@ def write_program(program: Program, path: PathLike) -> None:
         "objects": len(program.objects),
         "weights": len(program.weights),
     }
-    members = {
+    members: dict[str, Any] = {
         _MANIFEST: json.dumps(manifest, indent=1).encode(),
         **{f"objects/{number}": code for number, code in enumerate(program.objects)},
         **{f"weights/{number}": weight.data for number, weight in enumerate(program.weights)},

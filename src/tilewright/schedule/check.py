@@ -37,8 +37,8 @@ def check_arguments(
         stage = computed.get(tensor)
         if stage and (stage.is_inlined or stage.attachment or stage.alignments):
             raise ScheduleError(
-                f"{tensor.name} is an argument, so the caller receives all of it, densely: it takes "
-                "no compute_at, compute_inline or storage_align. Apply those to a cache_write."
+                f"{tensor.name} is an argument, so the caller receives all of it, densely: it "
+                "takes no compute_at, compute_inline or storage_align. Apply those to a cache_write."
             )
 
 

@@ -100,7 +100,9 @@ class _Scope:
     streams: tuple[Stream, ...]
 
     def with_buffers(self, boxes: Mapping[Stage, Box]) -> _Scope:
-        new = {s.op.tensor: _Storage(_buffer_for(s, box), box) for s, box in boxes.items()}
+        new: dict[Buffer, _Storage] = {
+            stage.op.tensor: _Storage(_buffer_for(stage, box), box) for stage, box in boxes.items()
+        }
         return replace(self, storage={**new, **self.storage})
 
     def bounds(self, tensor: Buffer) -> tuple[Box, ...]:

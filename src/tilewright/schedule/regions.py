@@ -59,7 +59,7 @@ def covering_box(accesses: Sequence[Access], enclosing: Sequence[Box]) -> Box:
 
 def _covering_span(accesses: Sequence[Access], dimension: int, limits: tuple[Span, ...]) -> Span:
     everything = Span(limits[0].start, limits[0].extent, limits[1:])
-    ranges = [_range_of(access.load.operands[dimension], access.free) for access in accesses]
+    ranges = [range_of(access.load.operands[dimension], access.free) for access in accesses]
     if any(found is None for found in ranges):
         return everything
     lows, highs, are_affine = zip(*filter(None, ranges), strict=True)
@@ -76,7 +76,7 @@ def _covering_span(accesses: Sequence[Access], dimension: int, limits: tuple[Spa
     return Span(start, index.plain(extent), limits)
 
 
-def _range_of(position: Expr, free: Set[Var]) -> tuple[Expr, Expr, bool] | None:
+def range_of(position: Expr, free: Set[Var]) -> tuple[Expr, Expr, bool] | None:
     """The least and greatest value over the free variables, and whether both are attained."""
     terms, constant = index.terms_of(position)
     low = high = index.of(constant)

@@ -197,14 +197,14 @@ class Stage:
         self.alignments[dimensions[0]] = (factor, offset)
 
     def position(self, axis: Axis, request: str) -> int:
-        for position, leaf in enumerate(self.leaves):
-            if leaf is axis:
-                return position
-        self.refuse(
-            request,
-            f"{axis} is not one of its loops, which are {self.leaves}. "
-            "A split or a fusion replaces the loops that it is given with those that it returns",
-        )
+        positions = [position for position, leaf in enumerate(self.leaves) if leaf is axis]
+        if not positions:
+            self.refuse(
+                request,
+                f"{axis} is not one of its loops, which are {self.leaves}. "
+                "A split or fusion replaces the loops that it is given with those that it returns",
+            )
+        return positions[0]
 
     def refuse(self, request: str, reason: str) -> NoReturn:
         raise ScheduleError(f"{request} on stage {self.name}: {reason}.")

@@ -183,7 +183,8 @@ class _Grid:
         if is_inside and not any(i.buffers for i in load.operands):
             if all(isinstance(step, int) for row in steps for step in row):
                 first = substitution({axis: axis.start for axis in self.axes})
-                corner = array[(*(slice(int(first(i).low), None) for i in load.operands), ...)]
+                starts: Any = (*(slice(int(first(i).low), None) for i in load.operands), ...)
+                corner = array[starts]
                 shape = [
                     size if any(row) else 1 for size, row in zip(self.shape, steps, strict=True)
                 ]

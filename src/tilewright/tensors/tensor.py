@@ -96,7 +96,7 @@ class Tensor(Buffer):
         positions = tuple(indices) if isinstance(indices, tuple | list) else (indices,)
         if len(positions) != self.ndim:
             raise Error(f"{self} takes {self.ndim} indices, as in A[i, j], not {len(positions)}.")
-        values = [arithmetic.expression(position) for position in positions]  # type: ignore[arg-type]
+        values = [arithmetic.expression(position) for position in positions]
         if any(dtypes.is_float(value.dtype) for value in values):
             raise Error(f"An index into {self.name} is a float. Use `//`, or astype('int64').")
         return Load(self, tuple(arithmetic.cast(value, INDEX) for value in values))
@@ -183,7 +183,7 @@ def size_variables(tensors: Iterable[Tensor]) -> list[Var]:
 
 
 def operation_count(result: Tensor, inputs: Iterable[Tensor]) -> Size:
-    """How many terms it takes to get from `inputs` to `result`, with multiply-adds counted twice."""
+    """How many terms lead from `inputs` to `result`, with multiply-adds counted twice."""
     given = set(in_dependency_order(inputs))
     counts = []
     for op in (tensor.op for tensor in in_dependency_order([result]) if tensor not in given):

@@ -33,7 +33,7 @@ from tilewright.target import Machine
 
 _WORD = 8
 
-# Counts the step, notes the time for the profiler, if it is on, and tells whether the kernel failed.
+# Counts the step, notes the time if the profiler is on, and tells whether the kernel failed.
 _AFTER_KERNEL = f"""
 define internal i1 @after_kernel(ptr %context) #0 {{
   %counter = getelementptr i8, ptr %context, i64 {Context.step.offset}
@@ -86,7 +86,7 @@ def translate_entries(functions: Sequence[Function], machine: Machine) -> str:
 
 
 def _new_module(machine: Machine) -> ModuleText:
-    # Without the minimum width, LLVM cuts 512-bit vectors in two on CPUs that it deems to prefer so.
+    # Without the minimum width, LLVM cuts 512-bit vectors in two on CPUs that may prefer that.
     width = 8 * machine.vector_unit.vector_bytes
     return ModuleText(f'nounwind "min-legal-vector-width"="{width}" "tune-cpu"="{machine.cpu}"')
 

@@ -113,7 +113,7 @@ class Builder:
         """Take open sizes that are broadcast together to be equal, apart from the last axes."""
         shapes = [list(node.shape) for node in nodes]
         # Where sizes differ, the fullest tensor's spelling is kept, and a constant above all.
-        fullest_first = sorted(shapes, key=lambda shape: -sum(size != 1 for size in shape))
+        fullest_first = sorted(shapes, key=lambda shape: -len([s for s in shape if s != 1]))
         for axis in range(-skipped - 1, -max(map(len, shapes)) - 1, -1):
             having = [shape for shape in fullest_first if len(shape) >= -axis and shape[axis] != 1]
             constants = [shape[axis] for shape in having if isinstance(shape[axis], int)]

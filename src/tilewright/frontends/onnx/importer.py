@@ -131,7 +131,7 @@ def _refuse_unsupported(nodes: Iterable[OnnxNode], opset: int) -> None:
 
 
 def _size_variables(inputs: Iterable[TensorInfo]) -> Mapping[str, Var]:
-    """A variable for each open size. Its own name is plain and unique, since code is keyed by it."""
+    """A variable for each open size. Its name is plain and unique, since code is keyed by it."""
     labels = dict.fromkeys(size for info in inputs for size in info.shape if isinstance(size, str))
     return {
         label: Var(f"{re.sub('[^A-Za-z]+', '_', label)[:24]}{number}")

@@ -1,0 +1,64 @@
+"""From one schedule to a program whose inputs are all of the kernel's arguments."""
+
+from collections.abc import Sequence
+
+from tilewright.compiler.entries import KernelCall, byte_buffer, place, platform_of, program_objects
+from tilewright.compiler.kernel import compile_schedule
+from tilewright.compiler.options import Options
+from tilewright.errors import Error
+from tilewright.graph.ir import Requirement
+from tilewright.loops import index
+from tilewright.loops.expr import Expr, Var
+from tilewright.runtime.program import Program, Step, TensorInfo
+from tilewright.schedule.schedule import Schedule
+from tilewright.tensors.tensor import Tensor
+
+
+def build_schedule(
+    schedule: Schedule,
+    arguments: Sequence[Tensor],
+    name: str,
+    requirements: Sequence[Requirement],
+    options: Options,
+) -> Program:
+    kernel = compile_schedule(schedule, arguments, "kernel", 0, options)
+    labels: dict[Expr, str] = {}
+    for size in (size for tensor in arguments for size in tensor.shape if isinstance(size, Expr)):
+        # Two sizes may have one name.
+        label = str(size) + (f" ({len(labels)})" if str(size) in labels.values() else "")
+        labels.setdefault(size, label)
+    for size in kernel.function.sizes:
+        if size not in labels:
+            raise Error(
+                f"No argument has the size {size} as a dimension, so no call could give it."
+            )
+    # A dimension such as n + 1 is read from its array like any other, and then compared.
+    variables = {size: size if isinstance(size, Var) else Var("size") for size in labels}
+    requirements = [
+        *(
+            Requirement(index.equal(size, variable), f"A dimension of size {size} does not fit.")
+            for size, variable in variables.items()
+            if variable is not size
+        ),
+        *requirements,
+    ]
+    inputs = tuple(
+        TensorInfo(t.name, tuple(s if isinstance(s, int) else labels[s] for s in t.shape), t.dtype)
+        for t in arguments
+    )
+    buffers = [byte_buffer(tensor.name) for tensor in arguments]
+    call = KernelCall(kernel, tuple(map(place, buffers)))
+    sizes = list(variables.values())
+    return Program(
+        platform=platform_of(options.machine),
+        inputs=inputs,
+        outputs=(),
+        sizes=tuple(labels.values()),
+        requirements=tuple(requirement.message for requirement in requirements),
+        steps=(Step("kernel", "", (name,), (name,), ()),),
+        arena_bytes=0,
+        objects=program_objects(
+            [call], [byte_buffer("arena"), *buffers], sizes, requirements, 0, [], options
+        ),
+        weights=(),
+    )

@@ -1,0 +1,53 @@
+"""Write, schedule and build your own kernel, spelled as in TVM's `te`. See docs/te.md."""
+
+from tilewright.errors import ScheduleError
+from tilewright.te.formulas import (
+    abs,
+    all,
+    any,
+    ceil,
+    compute,
+    const,
+    erf,
+    exp,
+    floor,
+    if_then_else,
+    log,
+    max,
+    min,
+    placeholder,
+    reduce_axis,
+    sigmoid,
+    sqrt,
+    sum,
+    tanh,
+    var,
+)
+from tilewright.te.kernels import build, create_schedule, lower
+
+__all__ = [
+    "ScheduleError",
+    "abs",
+    "all",
+    "any",
+    "build",
+    "ceil",
+    "compute",
+    "const",
+    "create_schedule",
+    "erf",
+    "exp",
+    "floor",
+    "if_then_else",
+    "log",
+    "lower",
+    "max",
+    "min",
+    "placeholder",
+    "reduce_axis",
+    "sigmoid",
+    "sqrt",
+    "sum",
+    "tanh",
+    "var",
+]

@@ -1,0 +1,138 @@
+"""From a user's schedule to its loops as text, or to a function on NumPy arrays."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright.compiler.options import Options
+from tilewright.compiler.single import build_schedule
+from tilewright.errors import Error
+from tilewright.loops.printer import format_function
+from tilewright.runtime import arguments
+from tilewright.runtime.executable import Executable
+from tilewright.runtime.memory import Array
+from tilewright.runtime.pool import thread_count
+from tilewright.schedule.lower import lower as lower_schedule
+from tilewright.schedule.schedule import Schedule
+from tilewright.target import Machine, Target
+from tilewright.te.bounds import size_requirements
+from tilewright.tensors.tensor import Operation, Tensor, in_dependency_order, size_variables
+
+
+def create_schedule(ops: Operation | Tensor | Iterable[Operation | Tensor]) -> Schedule:
+    """The plain schedule for these outputs: one loop for each axis, in order."""
+    listed = [ops] if isinstance(ops, Operation | Tensor) else list(ops)
+    outputs = _tensors([op.tensor if isinstance(op, Operation) else op for op in listed])
+    if not outputs or any(tensor.is_placeholder for tensor in outputs):
+        raise Error("A schedule needs the results of te.compute, as in create_schedule(C.op).")
+    return Schedule(outputs)
+
+
+def lower(
+    schedule: Schedule, args: Sequence[Tensor], name: str = "main", simple_mode: bool = False
+) -> str:
+    """The loops of a schedule, as text. `simple_mode` is TVM's, and changes nothing here."""
+    tensors = _tensors(args)
+    sizes = size_variables([*tensors, *in_dependency_order(schedule.outputs)])
+    return format_function(lower_schedule(schedule, tensors, name, sizes))
+
+
+def build(
+    schedule: Schedule,
+    args: Sequence[Tensor],
+    target: str | Target | None = None,
+    *,
+    name: str = "default_function",
+    threads: int | None = None,
+) -> "Kernel":
+    """Compile a schedule. The result takes one array for each of `args`, and fills the outputs."""
+    tensors = _tensors(args)
+    options = Options(Machine(target or "llvm"), threads=thread_count(threads))
+    computed = [t for t in in_dependency_order(schedule.outputs) if not t.is_placeholder]
+    requirements = [need for tensor in computed for need in size_requirements(tensor.op)]
+    program = build_schedule(schedule, tensors, name, requirements, options)
+    return Kernel(name, Executable(program, options.threads), [t.is_placeholder for t in tensors])
+
+
+@dataclass(frozen=True)
+class Timing:
+    results: tuple[float, ...]  # seconds for one call, in each repeat
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.results)
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.results)
+
+    @property
+    def min(self) -> float:
+        return min(self.results)
+
+
+class Kernel:
+    """A compiled schedule."""
+
+    def __init__(self, name: str, executable: Executable, is_input: Sequence[bool]) -> None:
+        self.entry_name, self._executable, self._is_input = name, executable, is_input
+
+    def __call__(self, *arrays: Any) -> None:
+        infos = self._executable.inputs
+        if len(arrays) != len(infos):
+            listed = "; ".join(map(str, infos))
+            raise Error(f"The kernel takes {len(infos)} arrays, not {len(arrays)}: {listed}.")
+        dense = list(map(arguments.dense_array, arrays, infos))
+        outputs = [number for number, is_input in enumerate(self._is_input) if not is_input]
+        for number in outputs:
+            if not isinstance(arrays[number], np.ndarray) or not arrays[number].flags.writeable:
+                raise Error(f"The output {infos[number].name!r} must be a writable NumPy array.")
+            if not arguments.is_direct_destination(
+                dense[number], dense[:number] + dense[number + 1 :]
+            ):
+                dense[number] = dense[number].copy()
+        self._executable.run(dense)
+        for number in outputs:
+            if dense[number] is not arrays[number]:
+                arrays[number][...] = dense[number]
+
+    def time_evaluator(
+        self,
+        func_name: str | None = None,
+        dev: object = None,
+        number: int = 10,
+        repeat: int = 1,
+        min_repeat_ms: float = 0,
+    ) -> Callable[..., Timing]:
+        """A function that times calls on its arrays. The first two arguments are TVM's, and unused.
+
+        Each of `repeat` rounds makes `number` calls, or more if they end before `min_repeat_ms`.
+        """
+        if min(number, repeat) < 1:
+            raise Error("number and repeat must be at least 1.")
+
+        def seconds_per_call(arrays: Sequence[Array], calls: int) -> float:
+            start = time.perf_counter()
+            for _ in range(calls):
+                self(*arrays)
+            return (time.perf_counter() - start) / calls
+
+        def evaluate(*arrays: Array) -> Timing:
+            self(*arrays)
+            calls = max(number, math.ceil(min_repeat_ms / 1000 / seconds_per_call(arrays, 1)))
+            return Timing(tuple(seconds_per_call(arrays, calls) for _ in range(repeat)))
+
+        return evaluate
+
+
+def _tensors(values: Iterable[Any]) -> list[Tensor]:
+    tensors = list(values)
+    for value in tensors:
+        if not isinstance(value, Tensor):
+            raise Error(f"Expected a tensor from te.placeholder or te.compute, not {value!r}.")
+    return tensors

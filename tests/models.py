@@ -1,0 +1,97 @@
+"""Builds small ONNX models, and compares their compiled results with ONNX Runtime's."""
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+
+import tilewright as tw
+
+
+class Net:
+    """An ONNX graph under construction. `net.Relu(x)` adds a node and gives its output's name.
+
+    An operand may be a name, an array or a number (which becomes a constant), or None (left out).
+    """
+
+    def __init__(self, opset=20, seed=0):
+        self.opset, self.random = opset, np.random.default_rng(seed)
+        self.nodes, self.inputs, self.constants = [], [], []
+        self.feed = {}
+
+    def normal(self, *shape, scale=1.0):
+        return np.asarray(scale * self.random.standard_normal(shape), np.float32)
+
+    def input(self, value, shape=None, name=None):
+        """An input, fed with `value`. `shape` may name open sizes."""
+        value, name = np.asarray(value), name or f"x{len(self.inputs)}"
+        element = helper.np_dtype_to_tensor_dtype(value.dtype)
+        declared = value.shape if shape is None else shape
+        self.inputs.append(helper.make_tensor_value_info(name, element, declared))
+        self.feed[name] = value
+        return name
+
+    def constant(self, value):
+        name = f"c{len(self.constants)}"
+        value = np.float32(value) if isinstance(value, float) else value
+        self.constants.append(numpy_helper.from_array(np.asarray(value), name))
+        return name
+
+    def __getattr__(self, operator):
+        def add(*operands, outputs=1, **attributes):
+            names = [
+                "" if x is None else x if isinstance(x, str) else self.constant(x) for x in operands
+            ]
+            name = f"{operator}{len(self.nodes)}"
+            results = [f"{name}_{number}" for number in range(outputs)]
+            self.nodes.append(helper.make_node(operator, names, results, name, **attributes))
+            return results[0] if outputs == 1 else results
+
+        if not operator[0].isupper():
+            raise AttributeError(operator)
+        return add
+
+    def model(self, *outputs):
+        results = [helper.make_empty_tensor_value_info(name) for name in outputs]
+        graph = helper.make_graph(self.nodes, "test", self.inputs, results, self.constants)
+        opsets = [helper.make_opsetid("", self.opset)]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+    def check(self, *outputs, **options):
+        """Compile with `options`, compare with ONNX Runtime, and give the module."""
+        model = self.model(*outputs)
+        module = tw.compile(model, **options)
+        assert_same(module.run(self.feed), reference(model, self.feed))
+        return module
+
+
+def reference(model, feed):
+    """ONNX Runtime's outputs, with none of its own rewrites."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(None, dict(feed)), strict=True))
+
+
+def assert_same(actual, expected, tolerance=1e-5):
+    assert list(actual) == list(expected)
+    for name in expected:
+        assert_close(actual[name], expected[name], tolerance)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Integers are exact. Floats may be off by `tolerance` times the largest finite value."""
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if expected.dtype.kind != "f":
+        np.testing.assert_array_equal(actual, expected)
+        return
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * largest)
+
+
+def steps(module):
+    """The kernel calls of a module, for tests of what was fused or chosen."""
+    return module._compiled.program.steps
