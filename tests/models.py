@@ -6,6 +6,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 import tilewright as tw
+from tilewright.runtime import host
 
 
 class Net:
@@ -95,3 +96,9 @@ def assert_close(actual, expected, tolerance=1e-5):
 def steps(module):
     """The kernel calls of a module, for tests of what was fused or chosen."""
     return module._compiled.program.steps
+
+
+def runnable_targets():
+    """This CPU, and the narrower vector units that it can also run."""
+    names = {"avx2": "llvm -mcpu=haswell", "sse2": "llvm -mcpu=x86-64"}
+    return ["llvm", *(target for feature, target in names.items() if feature in host.features())]

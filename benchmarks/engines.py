@@ -1,0 +1,43 @@
+"""Each engine behind one interface: open a model, and get a function from inputs to outputs.
+
+`shapes` pins the inputs, or is None to leave them open. Imports are local, so that a process loads
+only the engine that it measures.
+"""
+
+
+def tilewright(path, threads, shapes, target="llvm"):
+    import tilewright as tw
+
+    if path.suffix == ".tw":
+        module = tw.load(path, threads=threads)
+    else:
+        module = tw.compile(path, target=target, threads=threads, shapes=shapes)
+    return lambda feed: list(module.run(feed).values())
+
+
+def onnxruntime(path, threads, shapes):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    return lambda feed: session.run(None, feed)
+
+
+def openvino(path, threads, shapes):
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(path)
+    if shapes:
+        model.reshape(shapes)
+    settings = {
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": "f32",  # or else it picks bf16 where the CPU has that
+        "PERFORMANCE_HINT": "LATENCY",
+    }
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return lambda feed: list(request.infer(feed, share_inputs=True).values())
+
+
+PEERS = (onnxruntime, openvino)

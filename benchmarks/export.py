@@ -1,0 +1,95 @@
+"""Exports one model of the zoo: `python -m benchmarks.export NAME BATCH PATH`.
+
+Weights are the published ones from the Hugging Face hub, but MobileNetV2's are seeded.
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+from torch import nn
+
+from benchmarks.zoo import sample_inputs
+
+
+class BasicBlock(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        stride = outputs // inputs
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
+        self.bn1, self.bn2 = nn.BatchNorm2d(outputs), nn.BatchNorm2d(outputs)
+        projection = nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)
+        self.downsample = nn.Sequential(*(projection if stride > 1 else ()))
+
+    def forward(self, x):
+        inner = self.bn1(self.conv1(x)).relu()
+        return (self.bn2(self.conv2(inner)) + self.downsample(x)).relu()
+
+
+def resnet18():
+    """Its parts are named as in the published checkpoint."""
+    model = nn.Sequential()
+    model.conv1, model.bn1 = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64)
+    model.stem = nn.Sequential(nn.ReLU(), nn.MaxPool2d(3, 2, 1))
+    for number, (inputs, width) in enumerate([(64, 64), (64, 128), (128, 256), (256, 512)], 1):
+        stage = nn.Sequential(BasicBlock(inputs, width), BasicBlock(width, width))
+        model.add_module(f"layer{number}", stage)
+    model.pool = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    model.fc = nn.Linear(512, 1000)
+    model.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
+    return model
+
+
+def resnet50():
+    return transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+
+
+def mobilenetv2():
+    config = transformers.MobileNetV2Config(num_labels=1000, tf_padding=False)
+    model = transformers.MobileNetV2ForImageClassification(config)
+    # One pass in training mode sets the statistics, which keeps activations at a normal scale.
+    with torch.no_grad():
+        for norm in (part for part in model.modules() if isinstance(part, nn.BatchNorm2d)):
+            norm.momentum = None
+            norm.bias.uniform_(0.1, 0.5)
+        model.train()(torch.randn(8, 3, 224, 224))
+    return model
+
+
+class MainOutput(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs):
+        result = self.model(*inputs)
+        return result if isinstance(result, torch.Tensor) else result[0]
+
+
+MODELS = {build.__name__: build for build in (resnet18, resnet50, mobilenetv2)}
+
+
+def export(name, batch, path):
+    torch.manual_seed(0)
+    is_open = batch == "open"
+    inputs = sample_inputs(name, 2 if is_open else int(batch))
+    partial = Path(path).with_suffix(".partial")
+    torch.onnx.export(
+        MainOutput(MODELS[name]()).eval(),
+        tuple(map(torch.from_numpy, inputs.values())),
+        partial,
+        input_names=list(inputs),
+        output_names=["output"],
+        dynamic_shapes=(({0: "batch"},) * len(inputs),) if is_open else None,
+        external_data=False,
+        verbose=False,
+    )
+    partial.replace(path)
+
+
+if __name__ == "__main__":
+    export(*sys.argv[1:])

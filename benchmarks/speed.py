@@ -1,0 +1,40 @@
+"""Latency against the faster peer: `python -m benchmarks.speed [MODEL ...]`."""
+
+import argparse
+import statistics
+from functools import partial
+
+from benchmarks import engines, turns, zoo
+
+
+def job(engine, path, threads, feed):
+    run = engine(path, threads, {name: array.shape for name, array in feed.items()})
+    return partial(run, feed)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=zoo.CNNS)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--target", default="llvm")
+    parser.add_argument("--turns", type=int, default=turns.TURNS)
+    arguments = parser.parse_args()
+    contenders = [partial(engines.tilewright, target=arguments.target), *engines.PEERS]
+    print(f"Batch {arguments.batch}, {arguments.threads} threads, float32, milliseconds.\n")
+    print("| Model | Tilewright | ONNX Runtime | OpenVINO | Against the faster | Error |")
+    print("|---|--:|--:|--:|--:|--:|")
+    ratios = []
+    for name in arguments.models:
+        path, feed = zoo.model_path(name, arguments.batch), zoo.sample_inputs(name, arguments.batch)
+        jobs = [partial(job, engine, path, arguments.threads, feed) for engine in contenders]
+        results, (ours, *peers) = turns.race(jobs, arguments.turns)
+        error = turns.checked_error(results[0], results[1])
+        ratios.append(min(turns.speedup(ours, peer) for peer in peers))
+        times = " | ".join(f"{statistics.median(t) * 1000:.2f}" for t in (ours, *peers))
+        print(f"| {name} | {times} | {ratios[-1]:.2f}x | {error:.0e} |", flush=True)
+    print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}x")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""Times several engines against each other on a machine whose speed drifts.
+
+Each stays loaded in its own process and is suspended while another runs, since spinning thread
+pools slow each other down. They take short turns, and ratios are formed turn by turn.
+"""
+
+import multiprocessing
+import statistics
+import time
+
+import numpy as np
+import psutil
+
+TURNS, TURN_SECONDS = 40, 0.1
+MOST_ERROR = 1e-4
+
+
+def race(jobs, turns=TURNS):
+    """A job builds a function of no arguments. Gives each one's result, and its time by turn."""
+    context = multiprocessing.get_context("spawn")
+    workers, results = [], []
+    try:
+        for job in jobs:
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(job, theirs))
+            process.start()
+            theirs.close()
+            workers.append((psutil.Process(process.pid), ours))
+            results.append(ours.recv())
+            workers[-1][0].suspend()
+        times = [[_turn(*worker) for worker in workers] for _ in range(turns)]
+    finally:
+        for process, _ in workers:
+            process.kill()
+    return results, np.array(times).T
+
+
+def speedup(ours, theirs):
+    return statistics.median(theirs / ours)
+
+
+def checked_error(actual, expected):
+    """The largest relative L2 error among the outputs. A wrong answer ends the benchmark."""
+    pairs = zip(actual, expected, strict=True)
+    error = np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
+    if not error <= MOST_ERROR:
+        raise SystemExit(f"The result is off by {error:.1e}.")
+    return error
+
+
+def _turn(process, connection):
+    process.resume()
+    connection.send(TURN_SECONDS)
+    seconds = connection.recv()
+    process.suspend()
+    return seconds
+
+
+def _serve(job, connection):
+    run = job()
+    connection.send(run())
+    while True:
+        duration = connection.recv()
+        run()  # refills the caches and wakes the threads
+        start, calls = time.perf_counter(), 0
+        while time.perf_counter() - start < duration:
+            run()
+            calls += 1
+        connection.send((time.perf_counter() - start) / calls)

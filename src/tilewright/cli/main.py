@@ -1,0 +1,57 @@
+"""The `tilewright` command."""
+
+import io
+import sys
+import warnings
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from tilewright.cli import compile, console, demo, doctor, inspect, run
+from tilewright.errors import Error
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in (demo.demo, compile.compile, run.run, inspect.inspect, doctor.doctor):
+    app.command()(_command)
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        console.say(f"tilewright {version('tilewright')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Compile neural networks to native code, and run them."""
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(
+                errors="backslashreplace"
+            )  # a model's names may not suit the console
+    warnings.showwarning = lambda message, *_: console.note(str(message))
+    try:
+        app(prog_name="tilewright")
+    except Error as error:
+        console.note(f"error: {error}")
+        sys.exit(1)
+    except MemoryError:
+        console.note("error: The machine ran out of memory. Use smaller sizes.")
+        sys.exit(1)

@@ -1,0 +1,83 @@
+"""The options that several commands share, and the model that they describe."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tilewright.cli import console
+from tilewright.compiler.options import Options
+from tilewright.errors import Error
+from tilewright.runtime.archive import is_archive, read_program
+from tilewright.runtime.executable import Executable
+from tilewright.runtime.module import CompiledModel
+from tilewright.runtime.pool import thread_count
+from tilewright.target import Machine
+
+File = Annotated[Path, typer.Argument(metavar="FILE", help="A saved model, or an ONNX file.")]
+Target = Annotated[
+    str | None,
+    typer.Option("--target", help="Such as 'llvm -mcpu=haswell'. The default is this CPU."),
+]
+InputShapes = Annotated[
+    str | None,
+    typer.Option("--input-shapes", help="Such as 'a:[1,3,8,8] b:[1,4]'. -1 leaves a size open."),
+]
+OptLevel = Annotated[
+    int | None, typer.Option("-O", "--opt-level", help="From 0 to 3, which is the default.")
+]
+Threads = Annotated[
+    int | None, typer.Option("--threads", help="The default is one for each usable CPU.")
+]
+
+Shapes = Mapping[str, Sequence[int]]
+
+# A name may hold colons, as TensorFlow's do, so only a colon before a bracket ends it.
+_SHAPE = re.compile(r"[\s,;]*(.+?)\s*:\s*[\[(]([^\[\]()]*)[\])][\s,;]*")
+
+
+def parse_shapes(text: str | None) -> Shapes:
+    shapes: dict[str, list[int]] = {}
+    rest = (text or "").strip()
+    while rest:
+        match = _SHAPE.match(rest)
+        sizes = match[2].replace(",", " ").split() if match else []
+        if not match or not all(re.fullmatch("-?[0-9]{1,18}", size) for size in sizes):
+            raise Error(f"Cannot read {rest!r} in --input-shapes. Write 'a:[1,3,8,8] b:[1,4]'.")
+        if match[1] in shapes:
+            raise Error(f"--input-shapes gives {match[1]!r} twice. Keep one.")
+        shapes[match[1]], rest = list(map(int, sizes)), rest[match.end() :]
+    return shapes
+
+
+def compiled(
+    model: object,
+    target: str | None = None,
+    shapes: Shapes | None = None,
+    opt_level: int | None = None,
+    threads: int | None = None,
+    dumps: dict[str, list[str]] | None = None,
+) -> CompiledModel:
+    # Imported here, so that running a saved model never pays for the compiler.
+    from tilewright.compiler.driver import compile_model
+
+    machine, level = (
+        Machine("llvm" if target is None else target),
+        3 if opt_level is None else opt_level,
+    )
+    with console.progress() as progress:
+        options = Options(machine, level, thread_count(threads), progress, dumps or {})
+        return compile_model(model, options, shapes=shapes)
+
+
+def opened(
+    file: Path, target: str | None, shapes: Shapes, opt_level: int | None, threads: int | None
+) -> CompiledModel:
+    """Load a saved model, or compile any other file."""
+    if not is_archive(file):
+        return compiled(file, target, shapes, opt_level, threads)
+    if target is not None or opt_level is not None:
+        raise Error(f"{file} is compiled already, so --target and -O cannot apply. Drop them.")
+    return Executable(read_program(file), thread_count(threads))

@@ -1,0 +1,77 @@
+"""`tilewright run`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from tilewright.cli import console, options, timing
+from tilewright.cli.arrays import FillMode, read_arrays, with_missing_filled, write_arrays
+from tilewright.errors import Error
+from tilewright.runtime.arguments import input_arrays
+from tilewright.runtime.memory import Array
+from tilewright.runtime.module import Module
+from tilewright.runtime.program import TensorInfo
+
+_MOST_PRINTED_ROWS = 16
+
+
+def run(
+    file: options.File,
+    inputs: Annotated[
+        Path | None, typer.Option("-i", "--inputs", help="An .npz file, keyed by input name.")
+    ] = None,
+    outputs: Annotated[
+        Path | None, typer.Option("-o", "--outputs", help="The .npz file to write.")
+    ] = None,
+    fill_mode: Annotated[
+        FillMode, typer.Option(case_sensitive=False, help="What fills a missing input.")
+    ] = FillMode.RANDOM,
+    print_time: Annotated[bool, typer.Option("--print-time", help="Time the model.")] = False,
+    repeat: Annotated[
+        int | None, typer.Option(min=1, help="Timings to take. The default fills a second.")
+    ] = None,
+    number: Annotated[int, typer.Option(min=1, help="Runs in each timing.")] = 1,
+    print_top: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Print the first output's N largest values."),
+    ] = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Time each kernel.")] = False,
+    threads: options.Threads = None,
+    target: options.Target = None,
+    input_shapes: options.InputShapes = None,
+    opt_level: options.OptLevel = None,
+) -> None:
+    """Run a saved model, or compile and run an ONNX file."""
+    if outputs and outputs.exists() and file.exists() and outputs.samefile(file):
+        raise Error(f"Writing to {outputs} would destroy the model. Choose another output.")
+    given = read_arrays(inputs) if inputs else {}
+    shapes = options.parse_shapes(input_shapes)
+    model = options.opened(file, target, shapes, opt_level, threads)
+    module = Module(model)
+    feed = with_missing_filled(given, module.inputs, shapes, fill_mode)
+    results = module.run(feed)
+    for name, array in results.items():
+        console.say(str(TensorInfo(name, array.shape, array.dtype.name)))
+    if outputs:
+        write_arrays(results, outputs)
+    if print_top:
+        print_largest(next(iter(results.values())), print_top)
+    if print_time:
+        timing.print_time(lambda: module.run(feed), repeat, number)
+    if profile:
+        arrays = input_arrays(feed, module.inputs)
+        timing.print_profile(model.for_arrays(arrays), arrays)
+
+
+def print_largest(scores: Array, count: int) -> None:
+    """One line for each row, where a row is the last axis that has more than one element."""
+    rows = np.atleast_2d(scores.squeeze())
+    rows = rows.reshape(-1 if rows.size else 0, rows.shape[-1])
+    for row in rows[:_MOST_PRINTED_ROWS]:
+        # Sorting the reversed row puts the first of equal values first.
+        best = len(row) - 1 - np.argsort(row[::-1], kind="stable")[::-1][:count]
+        console.say("  ".join(f"{position}: {row[position]:.6g}" for position in best))
+    if len(rows) > _MOST_PRINTED_ROWS:
+        console.say(f"... and {len(rows) - _MOST_PRINTED_ROWS} more rows. Save them all with -o.")
