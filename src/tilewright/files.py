@@ -12,10 +12,19 @@ from tilewright.errors import Error
 PathLike = str | os.PathLike[str]
 
 
+def _checked(path: PathLike) -> Path:
+    """`open` would take a number for a file descriptor, and then close it."""
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"A path is a string or a pathlib.Path, not {type(path).__name__}.")
+    if "\0" in os.fspath(path):
+        raise Error(f"The path {path!r} holds a null character.")
+    return Path(path)
+
+
 @contextmanager
 def reading(path: PathLike) -> Iterator[BinaryIO]:
     try:
-        with open(path, "rb") as file:
+        with open(_checked(path), "rb") as file:
             yield file
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror or error}.") from None
@@ -24,7 +33,7 @@ def reading(path: PathLike) -> Iterator[BinaryIO]:
 @contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """Write a file that takes the place of `path` only once it is complete."""
-    destination = Path(path)
+    destination = _checked(path)
     partial = destination.parent / f".{uuid.uuid4().hex}.partial"
     try:
         with open(partial, "xb") as file:

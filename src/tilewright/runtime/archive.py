@@ -106,6 +106,7 @@ def _read_weights(archive: zipfile.ZipFile, count: int) -> tuple[Array, ...]:
     weights = allocate_all([member.file_size for member in members], "The model's weights")
     for member, weight in zip(members, weights, strict=True):
         with archive.open(member) as source:
-            for start in range(0, len(weight), _CHUNK):
+            # At least one read, since only a read compares the checksum.
+            for start in range(0, len(weight) + 1, _CHUNK):
                 weight.data[start : start + _CHUNK] = source.read(_CHUNK)
     return tuple(weights)

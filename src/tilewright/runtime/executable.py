@@ -1,6 +1,5 @@
 """A program that is linked into this process, ready to run from any number of threads."""
 
-import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ import numpy as np
 
 from tilewright.errors import Error
 from tilewright.runtime import abi, arguments, host, pool
-from tilewright.runtime.linker import link
+from tilewright.runtime.linker import LLVM_LOCK, link
 from tilewright.runtime.memory import Array, allocate, new_array
 from tilewright.runtime.program import Program, TensorInfo
 
@@ -66,12 +65,11 @@ class Executable:
         self.program, self.threads = program, threads
         self.inputs, self.outputs = program.inputs, program.outputs
         self._library: Any = None
-        self._linking = threading.Lock()
         self._idle: list[_Workspace] = []
 
     def link(self) -> None:
         """Put off until needed, since a program for another machine can still be saved."""
-        with self._linking:
+        with LLVM_LOCK:
             if self._library is None:
                 host.check_can_run(self.program.platform)
                 library = link(self.program.objects, [abi.MEASURE, abi.RUN])

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from functools import cache
 from pathlib import Path, PurePosixPath
 
@@ -55,12 +56,14 @@ def _quotas(root: Path) -> list[float]:
     """The CPU limits of the process's control groups and of their ancestors."""
     quotas = []
     for entry in _text(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = entry.split(":", 2)
+        if not (fields := re.fullmatch(r"\d+:([^:]*):(/.*)", entry)):
+            continue
+        controllers, path = fields.groups()
         for group in (PurePosixPath(path), *PurePosixPath(path).parents):
             folder = root / "sys/fs/cgroup" / controllers / group.relative_to("/")
             names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")  # version 2, version 1
             numbers = " ".join(_text(folder / name) for name in names).split()
-            if len(numbers) == 2 and numbers[0].isdigit():
+            if len(numbers) == 2 and all(n.isdigit() and int(n) for n in numbers):
                 quotas.append(int(numbers[0]) / int(numbers[1]))
     return quotas
 
