@@ -10,7 +10,8 @@ from tilewright.compiler.build import build_program
 from tilewright.compiler.options import Options
 from tilewright.compiler.weights import WeightPool
 from tilewright.errors import Error
-from tilewright.frontends.onnx.importer import NeedsFixedSizes, import_graph
+from tilewright.frontends.onnx.builder import NeedsFixedSizes
+from tilewright.frontends.onnx.importer import import_graph
 from tilewright.frontends.onnx.model import Model, read_model
 from tilewright.frontends.onnx.signature import bind_inputs
 from tilewright.runtime.arguments import bind_sizes

@@ -1,23 +1,29 @@
 """What converters build a graph with."""
 
 from collections.abc import Iterable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.graph.fold import fold_constant
-from tilewright.graph.ir import Node, Requirement, apply, constant, labelled
+from tilewright.graph.fold import fold_constant, fold_constants
+from tilewright.graph.ir import INPUT, Graph, Node, Requirement, apply, constant, labelled
 from tilewright.graph.sizes import fold_sizes, size_values
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Expr, Shape, Size, Var
 from tilewright.operators import movement
 from tilewright.operators.operator import Kind, Operator
+from tilewright.tensors.evaluate import Array
 
 # Results up to this size are folded at once, whatever the opt_level: shapes may depend on them.
 _MOST_FOLDED = 1024
 MOST_RANK = 32
 MOST_ELEMENTS = 2**48
+
+
+class NeedsFixedSizes(Error):
+    """A node that cannot be converted while the model's sizes are open."""
 
 
 class Builder:
@@ -37,8 +43,16 @@ class Builder:
         node = apply(operator, *nodes, name=self.name, **attributes)
         if node.rank > MOST_RANK or index.of(node.size).low > MOST_ELEMENTS:
             raise Error(f"its result, {list(node.shape)}, is too large for any machine's memory")
+        if all(node.size != source.size for source in nodes):
+            self._rule_out_overflow(node.shape)
         is_small = index.of(node.size).high <= _MOST_FOLDED
         return (is_small and (fold_constant(node) or fold_sizes(node))) or node
+
+    def _rule_out_overflow(self, shape: Shape) -> None:
+        """A product of open sizes could wrap around, and so seem to need little memory."""
+        if sum(not isinstance(size, int) for size in shape) > 1:
+            count = reduce(arithmetic.multiply, (arithmetic.cast(s, "float64") for s in shape))
+            self.require(count <= MOST_ELEMENTS, "its result to fit in memory")
 
     def scalar(self, value: float, dtype: str) -> Node:
         return constant(np.array(arithmetic.constant(value, dtype).value, dtype), self.name)
@@ -56,26 +70,33 @@ class Builder:
         order.insert(destination % x.rank, order.pop(source))
         return self.transpose(x, order)
 
+    def known(self, node: Node, role: str) -> Array:
+        """The data of a tensor that must not depend on anything that a run is given."""
+        graph = Graph((), {role: node})
+        if any(source.operator is INPUT for source in graph.nodes):
+            raise Error(f"its {role} must be known when compiling. Bind that input with params=")
+        if (data := fold_constants(graph).outputs[role].data) is None:
+            obstacle = NeedsFixedSizes if self.sizes else Error
+            raise obstacle(f"its {role} must be known when compiling")
+        return data
+
     def values(self, node: Node, role: str) -> Shape:
         """The elements of an integer tensor that decides a shape."""
         if "int" not in node.dtype:
             raise Error(f"its {role} must be integers, not {node.dtype}")
-        values = size_values(node) if node.data is None else tuple(node.data.ravel().tolist())
-        if values is None:
-            raise Error(f"its {role} must be known when compiling. Bind that input with params=")
-        return values
+        return size_values(node) or tuple(self.known(node, role).ravel().tolist())
 
     def integers(self, node: Node, role: str) -> tuple[int, ...]:
         return tuple(self.fixed(value, role) for value in self.values(node, role))
 
     def number(self, node: Node, role: str) -> Any:
-        if node.scalar is None:
-            raise Error(f"its {role} must be one constant. Bind that input with params=")
-        return node.scalar
+        if (data := self.known(node, role)).size != 1:
+            raise Error(f"its {role} must be one number")
+        return data.item()
 
     def fixed(self, size: Size, role: str) -> int:
         if not isinstance(size, int):
-            raise Error(f"its {role}, {self.text(size)}, must be known when compiling")
+            raise NeedsFixedSizes(f"its {role}, {self.text(size)}, must be known when compiling")
         return size
 
     def text(self, size: Size) -> str:

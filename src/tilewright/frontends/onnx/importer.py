@@ -8,19 +8,14 @@ from graphlib import CycleError, TopologicalSorter
 
 from tilewright.errors import Error
 from tilewright.frontends.onnx import converters  # noqa: F401 (fills the registry)
-from tilewright.frontends.onnx.builder import Builder
+from tilewright.frontends.onnx.builder import Builder, NeedsFixedSizes
 from tilewright.frontends.onnx.model import Model, OnnxGraph, OnnxNode
 from tilewright.frontends.onnx.registry import Converter, find_converter
 from tilewright.graph.ir import INPUT, Graph, Node, constant
 from tilewright.loops.expr import Var
-from tilewright.operators.movement import sizes
 from tilewright.runtime.program import TensorInfo
 
 _MOST_LISTED_NODES = 3
-
-
-class NeedsFixedSizes(Error):
-    """A node that cannot be converted while the model's sizes are open."""
 
 
 def import_graph(model: Model) -> Graph:
@@ -73,6 +68,9 @@ def _convert(
     for key in node.attributes:
         if key not in parameters or parameters[key].kind is not parameters[key].KEYWORD_ONLY:
             raise Error(f"its attribute {key!r} is not supported")
+    is_variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters.values())
+    if is_variadic and None in operands:
+        raise Error("none of its inputs may be left out")
     try:
         converter.signature.bind(builder, *operands, **node.attributes)
     except TypeError as error:
@@ -87,8 +85,7 @@ def _at_node(node: OnnxNode, operands: list[Node | None], error: Error, builder:
     types = ", ".join(f"{t.dtype}[{', '.join(map(builder.text, t.shape))}]" for t in tensors)
     reason = str(error).removeprefix(f"Node {node.name!r}: ").rstrip(".")
     message = f"Node {node.name!r}, {node.operator}({types}): {reason}."
-    is_open = any(t.operator is sizes or not isinstance(t.size, int) for t in tensors)
-    return NeedsFixedSizes(message) if is_open else Error(message)
+    return NeedsFixedSizes(message) if isinstance(error, NeedsFixedSizes) else Error(message)
 
 
 def _needed_nodes(graph: OnnxGraph) -> list[OnnxNode]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -92,10 +93,15 @@ class _Reader:
         return Model(self.graph(self.proto.graph), self.opsets.get("", 0))
 
     def graph(self, graph: onnx.GraphProto) -> OnnxGraph:
+        if any(isinstance(name, bytes) for name in _names(graph)):
+            raise Error(f"{self.title} is damaged: one of its names is not UTF-8 text.")
         constants = {tensor.name: read_tensor(tensor, self.folder) for tensor in graph.initializer}
         for sparse in graph.sparse_initializer:
             constants[sparse.values.name] = read_sparse_tensor(sparse, self.folder)
         inputs = [value for value in graph.input if value.name not in constants]
+        for name, count in Counter(value.name for value in inputs).items():
+            if count > 1:
+                raise Error(f"{self.title} declares the input {name!r} twice.")
         return OnnxGraph(
             tuple(map(self.node, graph.node)),
             tuple(map(_described, inputs)),
@@ -108,11 +114,11 @@ class _Reader:
         domain = _domain(node.domain)
         name = node.name or next(filter(None, node.output), node.op_type)
         attributes = {attribute.name: self.attribute(attribute) for attribute in node.attribute}
-        # The checker would copy a tensor, and cannot see the names around a subgraph.
-        is_plain = not any(a.type in (a.TENSOR, a.GRAPH) for a in node.attribute)
-        if is_plain and not node.domain and onnx.defs.has(node.op_type, self.opsets.get("", 0)):
+        # The checker cannot see the names around a subgraph.
+        is_plain = not any(a.type == a.GRAPH for a in node.attribute)
+        if is_plain and not domain and onnx.defs.has(node.op_type, self.opsets.get("", 0)):
             try:
-                onnx.checker.check_node(node, self.context)
+                onnx.checker.check_node(_outline(node), self.context)
             except onnx.checker.ValidationError as error:
                 reason = str(error).splitlines()[0]
                 raise Error(f"Node {name!r} ({node.op_type}) is not valid ONNX: {reason}") from None
@@ -133,6 +139,28 @@ class _Reader:
                 return tuple(text.decode(errors="replace") for text in attribute.strings)
         value = onnx.helper.get_attribute_value(attribute)
         return tuple(value) if isinstance(value, list) else value
+
+
+def _names(graph: onnx.GraphProto) -> Iterator[str | bytes]:
+    """Protobuf gives bytes for a name that is not valid UTF-8."""
+    yield from (tensor.name for tensor in graph.initializer)
+    for value in (*graph.input, *graph.output):
+        yield from (value.name, *(size.dim_param for size in value.type.tensor_type.shape.dim))
+    for node in graph.node:
+        yield from (node.name, node.domain, node.op_type, *node.input, *node.output)
+        yield from (attribute.name for attribute in node.attribute)
+
+
+def _outline(node: onnx.NodeProto) -> onnx.NodeProto:
+    """The node for the checker, which knows one spelling of the domain and would copy tensors."""
+    empty = onnx.TensorProto(data_type=onnx.TensorProto.FLOAT, dims=[0])
+    attributes = [
+        AttributeProto(name=a.name, type=a.type, t=empty) if a.type == a.TENSOR else a
+        for a in node.attribute
+    ]
+    return onnx.NodeProto(
+        op_type=node.op_type, input=node.input, output=node.output, attribute=attributes
+    )
 
 
 def _domain(name: str) -> str:

@@ -7,7 +7,7 @@ from tilewright.errors import Error
 from tilewright.frontends.onnx.builder import Builder
 from tilewright.frontends.onnx.registry import converts
 from tilewright.frontends.onnx.tensors import dtype_name
-from tilewright.graph.ir import Node
+from tilewright.graph.ir import Node, constant
 from tilewright.operators import elementwise
 from tilewright.operators.elementwise import (
     add,
@@ -114,6 +114,8 @@ def _reciprocal(build: Builder, x: Node) -> Node:
 
 @converts("Pow")
 def _power(build: Builder, x: Node, exponent: Node) -> Node:
+    if not dtypes.is_float(x.dtype):
+        exponent = constant(build.known(exponent, "exponent"))
     if exponent.rank <= x.rank and exponent.scalar in range(1, _MOST_SQUARED_EXPONENT + 1):
         return build(elementwise.integer_power, x, exponent=int(exponent.scalar))
     if not dtypes.is_float(x.dtype):

@@ -84,11 +84,8 @@ def _slice(
 
 
 def _clamped(position: Size, size: Size, least: Size, most: Size) -> Expr:
-    if (
-        isinstance(position, int)
-        and abs(position) >= _BEYOND_ANY_SIZE
-        and not isinstance(size, int)
-    ):
+    beyond = size + 1 if isinstance(size, int) else _BEYOND_ANY_SIZE
+    if isinstance(position, int) and abs(position) >= beyond:
         return index.of(most) if position > 0 else index.minimum(least, most)
     forward = arithmetic.select(index.less(position, 0), position + size, position)
     return index.minimum(index.maximum(forward, least), most)
@@ -166,6 +163,8 @@ def _gather_elements(build: Builder, x: Node, indices: Node, *, axis: int = 0) -
 
 @converts("GatherND")
 def _gather_tuples(build: Builder, x: Node, indices: Node, *, batch_dims: int = 0) -> Node:
+    if indices.rank:
+        build.fixed(indices.shape[-1], "number of coordinates")
     indices = build.assume_shape(indices, (*x.shape[:batch_dims], *indices.shape[batch_dims:]))
     return build(movement.gather_tuples, x, indices, batch_axes=batch_dims)
 

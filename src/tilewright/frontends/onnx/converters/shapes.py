@@ -63,8 +63,10 @@ def _range(build: Builder, start: Node, limit: Node, delta: Node) -> Node:
     if step == 0:
         raise Error("its step is 0")
     if dtypes.is_float(start.dtype):
-        span = np.array(build.number(limit, "limit") - build.number(start, "start"), start.dtype)
-        if not np.isfinite(steps := np.ceil(span / step)):
+        span = build.number(limit, "limit") - build.number(start, "start")
+        with np.errstate(all="ignore"):
+            steps = np.ceil(np.array(span, start.dtype) / step)
+        if not np.isfinite(steps):
             raise Error("its range is not finite")
         count: Size = int(steps)
     else:
@@ -81,6 +83,10 @@ def _reshape(build: Builder, x: Node, shape: Node, *, allowzero: int = 0) -> Nod
     wanted = build.values(shape, "shape")
     if wanted.count(-1) > 1 or (not allowzero and 0 in wanted[x.rank :]):
         raise Error(f"{list(wanted)} is not a valid shape")
+    for size, own in zip(wanted, () if allowzero else x.shape, strict=False):
+        if not isinstance(size, int) and size != own:  # a 0 would stand for `own`
+            is_literal = arithmetic.any_of([index.less(0, size), index.equal(own, 0)])
+            build.require(is_literal, f"its size {build.text(size)} not to be 0")
     sizes = [x.shape[n] if size == 0 and not allowzero else size for n, size in enumerate(wanted)]
     known = index.product(build.natural(size, "size") for size in sizes if size != -1)
     if -1 in sizes:
