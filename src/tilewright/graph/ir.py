@@ -137,21 +137,22 @@ class Graph:
             users[node].append(None)
         return users
 
+    def _type(self, node: Node) -> str:
+        return f"{node.dtype}[{', '.join(map(str, self.labelled(node.shape)))}]"
+
     def __str__(self) -> str:
         labels = {node: f"%{node.name!r}" for node in self.inputs}
-        lines = [f"input {labels[node]}: {node.dtype}{list(node.shape)}" for node in self.inputs]
-        lines += [f"require {requirement.condition}" for requirement in self.requirements]
+        lines = [f"input {labels[node]}: {self._type(node)}" for node in self.inputs]
+        lines += [f"require {labelled(r.condition, self.sizes)}" for r in self.requirements]
         for node in self.nodes:
             if node.is_constant:
                 is_scalar = node.scalar is not None
-                labels[node] = str(node.scalar) if is_scalar else f"{node.dtype}{list(node.shape)}"
+                labels[node] = str(node.scalar) if is_scalar else self._type(node)
             elif node.operator is not INPUT:
                 labels[node] = f"%{len(lines)}"
                 arguments = [labels[source] for source in node.inputs]
                 arguments += [f"{key}={value!r}" for key, value in node.attributes.items()]
                 call = f"{node.operator}({', '.join(arguments)})"
-                lines.append(
-                    f"{labels[node]}: {node.dtype}{list(node.shape)} = {call}  # {node.name!r}"
-                )
+                lines.append(f"{labels[node]}: {self._type(node)} = {call}  # {node.name!r}")
         lines += [f"output {name!r} = {labels[node]}" for name, node in self.outputs.items()]
         return "\n".join(lines)
