@@ -40,7 +40,8 @@ def expression(value: Operand) -> Expr:
         return index.of(value)
     if isinstance(value, float | np.floating):
         return constant(value, "float32")
-    raise Error(f"Expected a number or an element such as A[i], but got {type(value).__name__}.")
+    cause = f"Expected a number or an element such as A[i], but got {type(value).__name__}."
+    raise Error(getattr(value, "refusal", cause))
 
 
 def cast(value: Operand, dtype: str) -> Expr:
@@ -124,7 +125,7 @@ def absolute(value: Operand) -> Expr:
     value = expression(value)
     if dtypes.is_float(value.dtype):
         return Call("abs", (value,), value.dtype)
-    return select(value < 0, -value, value)
+    return value if value.dtype == BOOL else select(value < 0, -value, value)
 
 
 def multiply_add(left: Operand, right: Operand, addend: Operand) -> Expr:

@@ -12,6 +12,7 @@ from tilewright.loops.arithmetic import (
     maximum,
     minimum,
     multiply_add,
+    real_function,
     reinterpret,
     select,
 )
@@ -100,6 +101,9 @@ def approximate_functions(statement: Stmt) -> Stmt:
         if isinstance(value, Call) and value.dtype == "float32":
             if approximation := _APPROXIMATIONS.get(value.function):
                 return approximation(*value.operands)
+        elif isinstance(value, Call) and value.function == "gelu":
+            (x,) = value.operands  # float64 uses the C library, which has no GELU
+            return x * (1 + real_function("erf", x / math.sqrt(2))) / 2
         return value
 
     return map_expressions(statement, rewriter(approximate))

@@ -13,6 +13,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self, TypeAlias
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from tilewright import dtypes
 from tilewright.dtypes import INDEX
 from tilewright.errors import Error
@@ -25,7 +27,8 @@ class Expr:
     """A scalar value. `low` and `high` are inclusive bounds, tracked for indices only."""
 
     __slots__ = (
-        "__weakref__", "buffers", "dtype", "high", "low", "operands", "serial", "variables",
+        "__weakref__", "buffers", "dtype", "high", "low", "may_fail", "operands", "serial",
+        "variables",
     )  # fmt: skip
     __array_ufunc__ = None  # so that `numpy_scalar * expr` comes to our operators
 
@@ -33,6 +36,7 @@ class Expr:
     operands: tuple[Expr, ...]
     variables: frozenset[Var]
     buffers: frozenset[Buffer]
+    may_fail: bool  # whether it holds a `checked` position
     low: float
     high: float
     serial: int
@@ -43,8 +47,16 @@ class Expr:
         node.dtype, node.operands, node.serial = dtype, operands, next(_serials)
         node.variables = frozenset().union(*[operand.variables for operand in operands])
         node.buffers = frozenset().union(*[operand.buffers for operand in operands])
+        node.may_fail = False
+        for operand in operands:
+            node.may_fail |= operand.may_fail
         node.low, node.high = -math.inf, math.inf
         return node
+
+    @property
+    def is_movable(self) -> bool:
+        """Whether it may be computed early, and also where its value is not wanted."""
+        return not (self.buffers or self.may_fail)
 
     def astype(self, dtype: str) -> Expr:
         return arithmetic.cast(self, dtypes.canonical(dtype))
@@ -87,6 +99,20 @@ class Expr:
     def __neg__(self) -> Expr:
         return arithmetic.negate(self)
 
+    def __abs__(self) -> Expr:
+        return arithmetic.absolute(self)
+
+    def __invert__(self) -> Expr:
+        return arithmetic.logical_not(*_conditions(self))
+
+    def __and__(self, other: Operand) -> Expr:
+        return arithmetic.all_of(_conditions(self, other))
+
+    def __or__(self, other: Operand) -> Expr:
+        return arithmetic.any_of(_conditions(self, other))
+
+    __rand__, __ror__ = __and__, __or__
+
     def __add__(self, other: Operand) -> Expr:
         return arithmetic.add(self, other)
 
@@ -127,7 +153,7 @@ class Expr:
 Operand: TypeAlias = Expr | int | float | bool
 Size: TypeAlias = Expr | int
 Shape: TypeAlias = tuple[Size, ...]
-_COMPARABLE = (Expr, int, float)
+_COMPARABLE: Any = (Expr, int, float, np.number, np.bool_)
 
 
 class Const(Expr):
@@ -200,6 +226,7 @@ class Call(Expr):
         if (node := _interned.get(key)) is None:
             node = _interned[key] = cls._create(dtype, operands)
             node.function = function
+            node.may_fail |= function == "checked"
             if dtype == INDEX:
                 node.low, node.high = index.bounds_of_call(function, operands)
         return node
@@ -236,6 +263,12 @@ class Load(Expr):
             node.buffer = buffer
             node.buffers |= {buffer}
         return node
+
+
+def _conditions(*values: Operand) -> tuple[Operand, ...]:
+    if any(arithmetic.expression(value).dtype != dtypes.BOOL for value in values):
+        raise Error("`&`, `|` and `~` combine conditions such as `i < n`, and not bits.")
+    return values
 
 
 def _serials_of(operands: Iterable[Expr]) -> tuple[int, ...]:

@@ -88,7 +88,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 def floor_divide(dividend: Size, divisor: Size) -> Expr:
     quotient, rest, divisor = _long_division(of(dividend), of(divisor))
-    if _is_below(rest, divisor):
+    if _is_remainder(rest, divisor):
         return quotient
     if coarse := _coarsen_division(rest, divisor):
         return add(quotient, floor_divide(coarse[0], coarse[1]))
@@ -97,7 +97,7 @@ def floor_divide(dividend: Size, divisor: Size) -> Expr:
 
 def floor_modulo(dividend: Size, divisor: Size) -> Expr:
     _, rest, divisor = _long_division(of(dividend), of(divisor))
-    if _is_below(rest, divisor):
+    if _is_remainder(rest, divisor):
         return rest
     if coarse := _coarsen_division(rest, divisor):
         units, unit_divisor, unit = coarse
@@ -256,8 +256,11 @@ def _ceiling(term: Expr) -> Expr:
     return term
 
 
-def _is_below(value: Expr, limit: Expr) -> bool:
-    return value.low >= 0 and is_nonnegative(combine([(limit, 1), (value, -1)], -1))
+def _is_remainder(value: Expr, divisor: Expr) -> bool:
+    """Whether `value % divisor` is known to be `value`."""
+    if divisor.high < 0:
+        return divisor.high < value.low and value.high <= 0
+    return value.low >= 0 and is_nonnegative(combine([(divisor, 1), (value, -1)], -1))
 
 
 def _without_factors(term: Expr, unwanted: tuple[Expr, ...]) -> Expr | None:

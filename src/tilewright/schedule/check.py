@@ -38,13 +38,14 @@ def check_arguments(
         if stage and (stage.is_inlined or stage.attachment or stage.alignments):
             raise ScheduleError(
                 f"{tensor.name} is an argument, so the caller receives all of it, densely: it "
-                "takes no compute_at, compute_inline or storage_align. Apply those to a cache_write."
+                "takes no compute_at, compute_inline or storage_align. Use those on a cache_write."
             )
 
 
 def check_placement(formulas: Mapping[Stage, Expr]) -> None:
     """`formulas` holds the stages that have loops, producers first."""
     order = list(formulas)
+    # Readers come first, so the loops around each are sound by the time that they are followed.
     for stage in reversed(order):
         if stage.attachment is not None:
             parent, axis = stage.attachment

@@ -83,12 +83,13 @@ def range_of(position: Expr, free: Set[Var]) -> tuple[Expr, Expr, bool] | None:
     is_affine = True
     for term, scale in terms.items():
         moving = term.variables & free
-        if not moving and not term.buffers:
+        if not moving and term.is_movable:
             ends: tuple[Size, Size] = (term, term)
-        elif not term.buffers and len(moving) == 1 and _scales_by_sizes(term, *moving):
+        elif term.is_movable and len(moving) == 1 and _scales_by_sizes(term, *moving):
             (variable,) = moving
             assert variable.extent is not None
-            ends = (0, substitute(term, {variable: variable.extent - 1}))
+            first, last = variable.start, variable.start + variable.extent - 1
+            ends = (substitute(term, {variable: first}), substitute(term, {variable: last}))
         elif math.isfinite(term.low) and math.isfinite(term.high):
             ends, is_affine = (int(term.low), int(term.high)), False
         else:

@@ -22,6 +22,8 @@ from tilewright.tensors.tensor import (
     reduce_axis,
 )
 
+Reader = Tensor | Operation
+
 _SCOPES = ("global", "local")
 
 
@@ -41,11 +43,9 @@ class Schedule:
         names = ", ".join(stage.name for stage in self.stages)
         raise ScheduleError(f"{tensor} is not computed by this schedule. Its stages are {names}.")
 
-    def cache_read(
-        self, tensor: Tensor, scope: str, readers: Sequence[Tensor | Operation]
-    ) -> Tensor:
+    def cache_read(self, tensor: Tensor, scope: str, readers: Reader | Sequence[Reader]) -> Tensor:
         """A copy of `tensor`, which `readers` then read in its place."""
-        stages = [self[reader] for reader in readers]
+        stages = [self[r] for r in (readers if isinstance(readers, Sequence) else [readers])]
         if not stages:
             raise ScheduleError(f"cache_read({tensor.name}) needs at least one reader.")
         for stage in stages:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from tilewright.errors import ScheduleError
 from tilewright.loops import index
@@ -94,14 +94,12 @@ class Stage:
         """
         request = f"split({parent})"
         position = self._unmarked_position(parent, request)
-        count: Any = nparts if factor is None else factor
         if (factor is None) == (nparts is None):
             self.refuse(request, "it needs exactly one of factor= and nparts=")
-        if not isinstance(count, Integral) or int(count) < 1:
-            self.refuse(request, f"{count!r} is not a positive integer")
+        count = self._positive_integer(nparts if factor is None else factor, request)
         if tail not in ("peel", "mask"):
             self.refuse(request, f"tail={tail!r} is unknown. Use 'peel' or 'mask'")
-        factor, nparts = (None, int(count)) if factor is None else (int(count), None)
+        factor, nparts = (None, count) if factor is None else (count, None)
         step = split_step(parent.size, factor, nparts)
         tiles = index.ceil_divide(parent.size, step)
         outer = Axis(f"{parent.name}.outer", tiles, is_reduction=parent.is_reduction)
@@ -114,7 +112,11 @@ class Stage:
         self, x_parent: Axis, y_parent: Axis, x_factor: int, y_factor: int
     ) -> tuple[Axis, Axis, Axis, Axis]:
         """Split two loops, and order them as x.outer, y.outer, x.inner, y.inner."""
-        self._unmarked_position(y_parent, f"tile({x_parent}, {y_parent})")
+        request = f"tile({x_parent}, {y_parent})"
+        self._unmarked_position(y_parent, request)
+        self._positive_integer(y_factor, request)
+        if x_parent is y_parent:
+            self.refuse(request, "it names a loop twice")
         x_outer, x_inner = self.split(x_parent, x_factor)
         y_outer, y_inner = self.split(y_parent, y_factor)
         self.reorder(x_outer, y_outer, x_inner, y_inner)
@@ -184,7 +186,12 @@ class Stage:
         span `offset` spans after its own: at once, or a little in each iteration of `spread`, a
         loop further in, of this stage or of one computed there.
         """
-        self.position(var, f"prefetch({tensor.name}, {var})")
+        request = f"prefetch({tensor.name}, {var})"
+        position = self.position(var, request)
+        if not isinstance(offset, Integral):
+            self.refuse(request, f"the offset {offset!r} is not an integer")
+        if any(leaf is spread for leaf in self.leaves[:position]):
+            self.refuse(request, f"it must be spread over a loop further in than {var}")
         self.prefetches.append(
             PrefetchRequest(tensor, var, offset, var if spread is None else spread)
         )
@@ -192,9 +199,10 @@ class Stage:
     def storage_align(self, axis: Axis, factor: int, offset: int) -> None:
         """Pad the buffer so that `axis` has a stride of `offset` modulo `factor` elements."""
         dimensions = [number for number, root in enumerate(self.op.axis) if root is axis]
-        if not dimensions or factor < 1:
-            self.refuse(f"storage_align({axis})", "it needs one of op.axis and a positive factor")
-        self.alignments[dimensions[0]] = (factor, offset)
+        request = f"storage_align({axis})"
+        if not dimensions or not isinstance(offset, Integral):
+            self.refuse(request, "it needs one of op.axis and an integer offset")
+        self.alignments[dimensions[0]] = (self._positive_integer(factor, request), offset)
 
     def position(self, axis: Axis, request: str) -> int:
         positions = [position for position, leaf in enumerate(self.leaves) if leaf is axis]
@@ -209,6 +217,11 @@ class Stage:
     def refuse(self, request: str, reason: str) -> NoReturn:
         raise ScheduleError(f"{request} on stage {self.name}: {reason}.")
 
+    def _positive_integer(self, count: object, request: str) -> int:
+        if not isinstance(count, Integral) or int(count) < 1:
+            self.refuse(request, f"{count!r} is not a positive integer")
+        return int(count)
+
     def _unmarked_position(self, axis: Axis, request: str) -> int:
         position = self.position(axis, request)
         if axis in self.kinds:
@@ -217,6 +230,7 @@ class Stage:
 
     def _mark(self, axis: Axis, kind: LoopKind, primitive: str) -> None:
         request = f"{primitive}({axis})"
+        self.position(axis, request)
         if self.kinds.get(axis) is not kind:
             self._unmarked_position(axis, request)
         if axis.is_reduction and kind is not LoopKind.UNROLLED:

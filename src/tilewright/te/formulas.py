@@ -33,6 +33,8 @@ def placeholder(shape: Any, dtype: Any = None, name: str = "placeholder") -> Ten
 
 def compute(shape: Any, fcompute: Callable[..., Any], name: str = "compute") -> Tensor:
     """The tensor whose element at each index is `fcompute(*index)`."""
+    if not callable(fcompute):
+        raise Error(f"The formula of {name} must be a function, as in lambda i: A[i] + 1.")
     tensor = tensors.compute(_shape(shape), fcompute, name)
     op = tensor.op
     assert op.body is not None

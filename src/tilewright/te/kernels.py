@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -26,8 +27,7 @@ from tilewright.tensors.tensor import Operation, Tensor, in_dependency_order, si
 
 def create_schedule(ops: Operation | Tensor | Iterable[Operation | Tensor]) -> Schedule:
     """The plain schedule for these outputs: one loop for each axis, in order."""
-    listed = [ops] if isinstance(ops, Operation | Tensor) else list(ops)
-    outputs = _tensors([op.tensor if isinstance(op, Operation) else op for op in listed])
+    outputs = _tensors([op.tensor if isinstance(op, Operation) else op for op in _listed(ops)])
     if not outputs or any(tensor.is_placeholder for tensor in outputs):
         raise Error("A schedule needs the results of te.compute, as in create_schedule(C.op).")
     return Schedule(outputs)
@@ -38,7 +38,7 @@ def lower(
 ) -> str:
     """The loops of a schedule, as text. `simple_mode` is TVM's, and changes nothing here."""
     tensors = _tensors(args)
-    sizes = size_variables([*tensors, *in_dependency_order(schedule.outputs)])
+    sizes = size_variables([*tensors, *_all_tensors(schedule)])
     return format_function(lower_schedule(schedule, tensors, name, sizes))
 
 
@@ -53,7 +53,7 @@ def build(
     """Compile a schedule. The result takes one array for each of `args`, and fills the outputs."""
     tensors = _tensors(args)
     options = Options(Machine(target or "llvm"), threads=thread_count(threads))
-    computed = [t for t in in_dependency_order(schedule.outputs) if not t.is_placeholder]
+    computed = [t for t in _all_tensors(schedule) if not t.is_placeholder]
     requirements = [need for tensor in computed for need in size_requirements(tensor.op)]
     program = build_schedule(schedule, tensors, name, requirements, options)
     return Kernel(name, Executable(program, options.threads), [t.is_placeholder for t in tensors])
@@ -96,6 +96,10 @@ class Kernel:
                 dense[number], dense[:number] + dense[number + 1 :]
             ):
                 dense[number] = dense[number].copy()
+        for first, second in combinations(outputs, 2):
+            if np.shares_memory(arrays[first], arrays[second]):
+                names = f"{infos[first].name!r} and {infos[second].name!r}"
+                raise Error(f"The outputs {names} overlap. Separate them.")
         self._executable.run(dense)
         for number in outputs:
             if dense[number] is not arrays[number]:
@@ -130,8 +134,19 @@ class Kernel:
         return evaluate
 
 
+def _listed(values: Any) -> list[Any]:
+    is_several = isinstance(values, Iterable) and not isinstance(values, Tensor)
+    return list(values) if is_several else [values]
+
+
+def _all_tensors(schedule: Schedule) -> list[Tensor]:
+    if not isinstance(schedule, Schedule):
+        raise Error(f"Expected the result of te.create_schedule, not {type(schedule).__name__}.")
+    return in_dependency_order(schedule.outputs)
+
+
 def _tensors(values: Iterable[Any]) -> list[Tensor]:
-    tensors = list(values)
+    tensors = _listed(values)
     for value in tensors:
         if not isinstance(value, Tensor):
             raise Error(f"Expected a tensor from te.placeholder or te.compute, not {value!r}.")

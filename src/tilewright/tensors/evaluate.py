@@ -6,6 +6,7 @@ not per element. Loads at affine indices are strided views.
 
 import math
 from collections.abc import Callable, Mapping
+from copy import copy
 from functools import reduce
 from typing import Any
 
@@ -17,7 +18,7 @@ from tilewright import dtypes
 from tilewright.errors import Error
 from tilewright.loops import index
 from tilewright.loops.expr import Call, Const, Expr, Load, Sum
-from tilewright.loops.rewrite import substitution
+from tilewright.loops.rewrite import is_select, substitution
 from tilewright.tensors.tensor import Axis, Operation, Tensor, identity_of, in_dependency_order
 
 Array = NDArray[Any]
@@ -42,12 +43,6 @@ def _convert(x: Array, dtype: str) -> Array:
     return np.where(x >= greatest, greatest, np.where(x <= least, least, inside))
 
 
-def _checked(position: Array, size: Array, _code: Array) -> Array:
-    if np.any((position < 0) | (position >= size)):
-        raise Error(f"an index is out of range for an axis of size {size}")
-    return position
-
-
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -66,7 +61,6 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "or": np.logical_or,
     "not": np.logical_not,
     "select": np.where,
-    "checked": _checked,
     "neg": np.negative,
     "abs": np.abs,
     "fma": lambda left, right, addend: left * right + addend,
@@ -133,6 +127,7 @@ class _Grid:
     def __init__(self, axes: tuple[Axis, ...], arrays: Mapping[Any, Array]) -> None:
         self.axes, self.arrays = axes, arrays
         self.shape: Any = tuple(axis.size for axis in axes)
+        self.is_wanted: Any = True
         positions = np.indices(self.shape, dtype=np.int64, sparse=True)
         self.values: dict[Expr, Array] = {
             axis: position + axis.start for axis, position in zip(axes, positions, strict=True)
@@ -165,13 +160,29 @@ class _Grid:
             return expression.value
         if isinstance(expression, Load):
             return self._load(expression)
+        if is_select(expression) and expression.may_fail:
+            return self._select(*expression.operands)
         operands = [self.value(operand) for operand in expression.operands]
         if isinstance(expression, Sum):
             return sum(map(np.multiply, operands, expression.coefficients), expression.constant)
         assert isinstance(expression, Call)
         if expression.function == "cast":
             return _convert(operands[0], expression.dtype)
+        if expression.function == "checked":
+            position, size, _ = operands
+            if np.any(self.is_wanted & ((position < 0) | (position >= size))):
+                raise Error(f"an index is out of range for an axis of size {size}")
+            return position
         return _FUNCTIONS[expression.function](*operands)
+
+    def _select(self, condition: Expr, *sides: Expr) -> Any:
+        """A position is checked only where its side is chosen."""
+        test, results = self.value(condition), []
+        for side, is_chosen in zip(sides, (test, ~test), strict=True):
+            grid = copy(self)
+            grid.values, grid.is_wanted = dict(self.values), self.is_wanted & is_chosen
+            results.append(grid.value(side))
+        return np.where(test, *results)
 
     def _load(self, load: Load) -> Any:
         array = self.arrays[load.buffer]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from tilewright import dtypes
 from tilewright.dtypes import BOOL, INDEX
@@ -40,13 +40,19 @@ class Reduction:
     source: Expr
     axes: tuple[Axis, ...]
 
-    def _refuse_arithmetic(self, *_: object) -> Any:
-        raise Error(
+    @property
+    def refusal(self) -> str:
+        """Why it cannot be an operand."""
+        return (
             f"A {self.kind} over an axis must be the whole body of a te.compute. "
             "Compute it as one tensor, and do the further arithmetic in another."
         )
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse_arithmetic
+    def _refuse_arithmetic(self, *_: object) -> Any:
+        raise Error(self.refusal)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _refuse_arithmetic
+    __truediv__ = __rtruediv__ = __floordiv__ = __mod__ = astype = _refuse_arithmetic
 
 
 def identity_of(kind: str, dtype: str) -> Expr:
@@ -101,6 +107,12 @@ class Tensor(Buffer):
             raise Error(f"An index into {self.name} is a float. Use `//`, or astype('int64').")
         return Load(self, tuple(arithmetic.cast(value, INDEX) for value in values))
 
+    def __iter__(self) -> NoReturn:
+        # Otherwise Python would index it for ever.
+        raise Error(
+            f"Cannot iterate over the tensor {self}. Give it an index, or put it in a list."
+        )
+
     def __call__(self, *indices: Operand) -> Expr:
         return self[indices]
 
@@ -118,7 +130,9 @@ def define(name: str, axes: Sequence[Axis], formula: Operand | Reduction) -> Ten
     """The tensor that has `formula` at each position of `axes`."""
     reduction = formula if isinstance(formula, Reduction) else None
     body = formula.source if isinstance(formula, Reduction) else arithmetic.expression(formula)
-    if body.dtype == INDEX or (body.dtype == BOOL and reduction and reduction.kind == "sum"):
+    if body.dtype == INDEX or (
+        body.dtype == BOOL and reduction and reduction.kind in ("sum", "prod")
+    ):
         body = arithmetic.cast(body, "int32")
     tensor = Tensor(name, tuple(axis.size for axis in axes), body.dtype)
     reducer, reduce_axes = (reduction.kind, reduction.axes) if reduction else (None, ())
@@ -151,10 +165,12 @@ def reduce_axis(extent: Size, name: str = "k", start: int = 0) -> Axis:
 
 
 def reduce(kind: str, source: Operand, axes: Axis | Iterable[Axis]) -> Reduction:
-    chosen = (axes,) if isinstance(axes, Expr) else tuple(axes)
+    chosen = tuple(axes) if isinstance(axes, Iterable) else (axes,)
     for axis in chosen:
         if not (isinstance(axis, Axis) and axis.is_reduction):
             raise Error(f"Cannot take a {kind} over {axis}. Make the axis with te.reduce_axis.")
+    if len(set(chosen)) < len(chosen):
+        raise Error(f"The {kind} over {list(chosen)} names an axis twice.")
     return Reduction(kind, arithmetic.expression(source), chosen)
 
 

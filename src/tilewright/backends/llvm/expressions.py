@@ -81,7 +81,7 @@ class ExpressionWriter(Writer):
             if expression is self.lane:
                 return vector_literal(list(range(int(expression.high) + 1)), INDEX)
             return self.bindings[expression][0]
-        if not expression.buffers:
+        if expression.is_movable:
             return self._hoisted(
                 expression, self._depth(expression), lambda: self._compute(expression, TRUE)
             )
@@ -128,10 +128,10 @@ class ExpressionWriter(Writer):
         def build() -> Value:
             return self.element_pointer(pointer, self.value(offset, guard), dtype)
 
-        return build() if offset.buffers else self._hoisted((pointer, offset), depth, build)
+        return self._hoisted((pointer, offset), depth, build) if offset.is_movable else build()
 
     def _depth(self, expression: Expr) -> int:
-        if expression.buffers:
+        if not expression.is_movable:
             return len(self.levels) - 1
         variables = (v for v in expression.variables if v is not self.lane)
         return max((self.bindings[variable][1] for variable in variables), default=0)
@@ -166,11 +166,18 @@ class ExpressionWriter(Writer):
     def _checked(self, call: Call, guard: Expr) -> Value:
         position, size, code = call.operands
         is_outside = arithmetic.any_of([position < 0, position >= size])
-        fails = self._any_lane(self.value(arithmetic.all_of([guard, is_outside]), guard))
+        fails = self._any_lane(self._holds(arithmetic.all_of([guard, is_outside])))
         # A store that goes nowhere when all is well keeps the code free of branches.
         error = self.element_pointer(CONTEXT, literal(Context.error.offset))
         self.do(f"store {self.value(code)}, {self.select(fails, error, self.sink())}")
         return self.value(arithmetic.select(is_outside, 0, position), guard)
+
+    def _holds(self, guard: Expr) -> Value:
+        """A guard's value. Each of its tests reads memory only where the earlier ones hold."""
+        if guard.is_movable or not (isinstance(guard, Call) and guard.function == "and"):
+            return self.value(guard)
+        outer, test = guard.operands
+        return self.binary("and", *self._uniform([self._holds(outer), self.value(test, outer)]))
 
     def sink(self) -> Value:
         if _SINK not in self.stack_slots:
@@ -215,9 +222,9 @@ class ExpressionWriter(Writer):
     def _select(self, choice: Call, guard: Expr) -> Value:
         condition, when_true, when_false = choice.operands
         first, second = (
-            self.value(
-                side, guard if all(map(_is_inside, loads)) else arithmetic.all_of([guard, test])
-            )
+            self.value(side, guard)
+            if not side.may_fail and all(map(_is_inside, loads))
+            else self.value(side, arithmetic.all_of([guard, test]))
             for side, test, loads in select_sides(choice)
         )
         reads_zero = (
@@ -251,7 +258,7 @@ class ExpressionWriter(Writer):
         if stride == 0 or (stride == 1 and not is_masked and not self._needs_widening(element)):
             pointer = self.address(element, guard)
             if guard is not TRUE:
-                test = self._any_lane(self.value(guard))
+                test = self._any_lane(self._holds(guard))
                 self.module.declarations[_ZEROS] = None
                 pointer = self.select(test, pointer, Value("@zeros", "ptr"))
             loaded = Value("", dtype, self.lanes if stride else None)
@@ -272,7 +279,7 @@ class ExpressionWriter(Writer):
     ) -> tuple[str, Value, Value]:
         """The intrinsic, the address or addresses, and the mask."""
         assert self.lane is not None and self.lanes is not None
-        mask, stride = self.broadcast(self.value(guard), self.lanes), self._stride(element)
+        mask, stride = self.broadcast(self._holds(guard), self.lanes), self._stride(element)
         pointer, dtype = self.address(element, guard), stored_dtype(element.dtype)
         if stride == 1:
             mask = self._resized(mask, 1 << (self.lanes - 1).bit_length())
@@ -303,4 +310,4 @@ def _alignment(dtype: str) -> Value:
 
 def _is_inside(element: Load) -> bool:
     (position,), (length,) = element.operands, element.buffer.shape
-    return not position.buffers and position.low >= 0 and index.less(position, length) is TRUE
+    return position.is_movable and position.low >= 0 and index.less(position, length) is TRUE

@@ -86,7 +86,7 @@ def _on_floats(writer: Writer, call: Call, operands: list[Value]) -> Value:
         case "min" | "max":
             return intrinsic(writer, _INTRINSICS[function], *operands, flags="nsz ")
         case "floordiv":
-            return intrinsic(writer, "floor", writer.binary("fdiv", first, last))
+            return _floor_quotient(writer, first, last)
         case "mod":
             rest = writer.binary("frem", first, last)
             is_off = _signs_differ(writer, rest, last)
@@ -94,6 +94,19 @@ def _on_floats(writer: Writer, call: Call, operands: list[Value]) -> Value:
         case "erf":
             return _lane_by_lane(writer, "erf", first)
     return intrinsic(writer, _INTRINSICS[function], *operands)
+
+
+def _floor_quotient(writer: Writer, dividend: Value, divisor: Value) -> Value:
+    """As in Python, it goes by the exact remainder: 1 // 0.1 is 9, though 1 / 0.1 rounds to 10."""
+    rest, one = writer.binary("frem", dividend, divisor), _like(divisor, 1)
+    near = writer.binary("fdiv", writer.binary("fsub", dividend, rest), divisor)
+    is_off = _signs_differ(writer, rest, divisor)
+    near = writer.select(is_off, writer.binary("fsub", near, one), near)
+    whole = intrinsic(writer, "floor", near)
+    is_short = writer.binary("fcmp ogt", writer.binary("fsub", near, whole), _like(one, 0.5))
+    whole = writer.select(is_short, writer.binary("fadd", whole, one), whole)
+    is_zero = writer.binary("fcmp oeq", divisor, _like(one, 0))
+    return writer.select(is_zero, writer.binary("fdiv", dividend, divisor), whole)
 
 
 def _lane_by_lane(writer: Writer, function: str, value: Value) -> Value:
