@@ -44,6 +44,7 @@ MISTAKES = [
     (over_eight(3), "function"),
     (lambda: list(A), "index"),
     (lambda: te.placeholder((-1,)), "negative"),
+    (lambda: te.placeholder((2**40, 2**30)), "too large"),
     (lambda: te.placeholder((2.5,)), "whole number"),
     (lambda: te.placeholder((k,)), "cannot be an extent"),
     (lambda: te.placeholder((2,), "A"), "not supported"),
@@ -168,3 +169,19 @@ def test_a_nested_condition_reads_only_where_the_outer_one_holds(vectorize):
     kernel = build([A, picks], te.compute((5,), formula), vectorize)
     kernel(floats(8), np.array([7, 2**40, 1, 3, 8]), y := floats(5))
     assert y.tolist() == [4, -1, -2, 0, -1]
+
+
+@pytest.mark.parametrize("vectorize", [False, True])
+def test_a_failed_read_of_an_empty_array_touches_no_memory(vectorize):
+    x = te.placeholder((te.var(), 10**9))
+    y = te.compute((4,), lambda i: te.if_then_else(i > 0, x[i, 10**9 - 1], 0))
+    with pytest.raises(tw.Error, match="out of range"):
+        build([x], y, vectorize)(np.empty((0, 10**9), "float32"), floats(4))
+
+
+def test_an_extent_that_comes_out_negative():
+    x = te.placeholder((n := te.var("n"),))
+    r = te.reduce_axis((0, n - 3))
+    kernel = build([x], te.compute((1,), lambda _: te.sum(x[r], r)))
+    with pytest.raises(tw.Error, match="n - 3 in compute is negative"):
+        kernel(floats(1), floats(1))

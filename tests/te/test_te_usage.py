@@ -139,3 +139,10 @@ def test_a_long_formula():
     a, b = whole_numbers(150), np.empty((), "float32")
     build(A, B)(a, b)
     assert b == a.sum()
+
+
+def test_an_index_does_not_wrap_when_compared_with_narrow_data():
+    labels = te.placeholder((2,), "uint8")
+    hot = te.compute((2, 300), lambda i, j: labels[i] == j)
+    build(labels, hot)(np.array([3, 255], "uint8"), result := np.empty((2, 300), "bool"))
+    assert np.argwhere(result).tolist() == [[0, 3], [1, 255]]

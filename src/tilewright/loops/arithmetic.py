@@ -83,12 +83,16 @@ def unify(*values: Operand) -> list[Expr]:
 
 def _binary(function: str, on_indices: Callable[[Expr, Expr], Expr]) -> Callable[..., Expr]:
     def build(left: Operand, right: Operand) -> Expr:
+        is_comparison = function in ("lt", "le", "eq", "ne")
         first, second = unify(left, right)
+        if is_comparison and first.dtype != BOOL and dtypes.byte_width(first.dtype) < 4:
+            # An index must not wrap around to fit the narrow data that it is compared with.
+            if any(isinstance(side, Expr) and side.dtype == INDEX for side in (left, right)):
+                first, second = cast(left, "int32"), cast(right, "int32")
         if first.dtype == BOOL and function not in ("min", "max"):
             first, second = cast(first, "int32"), cast(second, "int32")
         if first.dtype == INDEX:
             return on_indices(first, second)
-        is_comparison = function in ("lt", "le", "eq", "ne")
         return Call(function, (first, second), BOOL if is_comparison else first.dtype)
 
     return build

@@ -20,7 +20,11 @@ def size_requirements(op: Operation) -> list[Requirement]:
     """What the run-time sizes must satisfy. A read that is outside at any size is refused."""
     assert op.body is not None
     is_empty = arithmetic.any_of(axis.size <= 0 for axis in (*op.axis, *op.reduce_axis))
-    requirements = []
+    requirements = [
+        Requirement(fits, f"The extent {axis.size} in {op.name} is negative. Use larger arrays.")
+        for axis in (*op.axis, *op.reduce_axis)
+        if (fits := arithmetic.less_equal(0, axis.size)) is not arithmetic.TRUE
+    ]
     for load in _unconditional_loads(op.body):
         for position, size in zip(load.operands, load.buffer.shape, strict=True):
             if (ends := _affine_ends(position)) is None:

@@ -16,6 +16,8 @@ from tilewright.tensors.tensor import Axis, Reduction, Tensor
 
 Axes = Axis | Iterable[Axis]
 
+_MOST_ELEMENTS = 1 << 58
+
 
 def var(name: str = "n") -> Var:
     """A size that each call takes from the shapes of its arrays."""
@@ -124,7 +126,10 @@ def _is_reduction_axes(value: Any) -> bool:
 
 
 def _shape(shape: Any) -> Shape:
-    return tuple(map(_size, shape if isinstance(shape, Iterable) else [shape]))
+    sizes = tuple(map(_size, shape if isinstance(shape, Iterable) else [shape]))
+    if index.of(index.product(sizes)).low >= _MOST_ELEMENTS:
+        raise Error(f"The shape {list(sizes)} is too large to address.")
+    return sizes
 
 
 def _size(value: Any) -> Size:

@@ -254,16 +254,19 @@ class ExpressionWriter(Writer):
         dtype, stride = stored_dtype(element.dtype), self._stride(element)
         if _is_inside(element):
             guard = TRUE
-        is_masked = self.lane in guard.variables
+        is_masked, reads = self.lane in guard.variables, guard
+        if element.may_fail:
+            # A failed check reads at position 0, which an empty array lacks.
+            reads = arithmetic.all_of([guard, index.less(0, element.buffer.length)])
         if stride == 0 or (stride == 1 and not is_masked and not self._needs_widening(element)):
             pointer = self.address(element, guard)
-            if guard is not TRUE:
-                test = self._any_lane(self._holds(guard))
+            if reads is not TRUE:
+                test = self._any_lane(self._holds(reads))
                 self.module.declarations[_ZEROS] = None
                 pointer = self.select(test, pointer, Value("@zeros", "ptr"))
             loaded = Value("", dtype, self.lanes if stride else None)
             return self.let(f"load {loaded.type}, {pointer}, align 1", dtype, loaded.lanes)
-        function, place, mask = self._masked_access(element, guard, "load", "gather")
+        function, place, mask = self._masked_access(element, guard, reads, "load", "gather")
         zeros = Value("zeroinitializer", dtype, mask.lanes)
         result = self.call(
             function, place, _alignment(dtype), mask, zeros, dtype=dtype, lanes=mask.lanes
@@ -271,15 +274,15 @@ class ExpressionWriter(Writer):
         return self._resized(result, self.lanes)
 
     def _store_lanes(self, element: Load, value: Value, guard: Expr) -> None:
-        function, place, mask = self._masked_access(element, guard, "store", "scatter")
+        function, place, mask = self._masked_access(element, guard, guard, "store", "scatter")
         self.call(function, self._resized(value, mask.lanes), place, _alignment(value.dtype), mask)
 
     def _masked_access(
-        self, element: Load, guard: Expr, contiguous: str, scattered: str
+        self, element: Load, guard: Expr, happens: Expr, contiguous: str, scattered: str
     ) -> tuple[str, Value, Value]:
         """The intrinsic, the address or addresses, and the mask."""
         assert self.lane is not None and self.lanes is not None
-        mask, stride = self.broadcast(self._holds(guard), self.lanes), self._stride(element)
+        mask, stride = self.broadcast(self._holds(happens), self.lanes), self._stride(element)
         pointer, dtype = self.address(element, guard), stored_dtype(element.dtype)
         if stride == 1:
             mask = self._resized(mask, 1 << (self.lanes - 1).bit_length())
