@@ -57,7 +57,8 @@ class Rows:
 
     def schedule(self, workload: Workload) -> Schedule:
         result, (source,) = workload.anchor, workload.operands
-        output = workload.output(result.shape, lambda *i: result.op.at(i))
+        # The leading axis gives even a single row a loop to be computed in.
+        output = workload.output((1, *result.shape), lambda _, *i: result.op.at(i))
         schedule = workload.schedule(output)
         stage = schedule[output]
         *rows, column = output.op.axis

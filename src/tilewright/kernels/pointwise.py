@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from tilewright.dtypes import INDEX
 from tilewright.loops import index
 from tilewright.loops.expr import Expr, Load, Size
-from tilewright.loops.rewrite import rewriter, subexpressions
 from tilewright.schedule.stage import Stage
 from tilewright.target import Machine
 from tilewright.tensors.tensor import Axis
@@ -49,19 +49,18 @@ def schedule_pointwise(stage: Stage, machine: Machine, expand: Callable[[Expr], 
 
 def _indices_in(formula: Expr) -> list[Expr]:
     """The flat position of each load, and every other index that the formula uses."""
-    found: list[Expr] = []
-
-    def take_position(value: Expr) -> Expr:
+    found, seen, pending = [], set(), [formula]
+    while pending:
+        if (value := pending.pop()) in seen:
+            continue
+        seen.add(value)
         if isinstance(value, Load):
             found.append(value.buffer.offset(value.operands))
-            return Load(value.buffer, ())
-        return value
-
-    rest = rewriter(take_position)(formula)
-    users = (value for value in subexpressions(rest) if value.dtype != "index")
-    return found + [
-        operand for user in users for operand in user.operands if operand.dtype == "index"
-    ]
+        elif value.dtype == INDEX:
+            found.append(value)
+        else:
+            pending += value.operands
+    return found
 
 
 def _continues(position: Expr, outer: Axis, inner: Axis) -> bool:

@@ -72,8 +72,7 @@ class Workload:
         sizes = tuple(shape)
 
         def element(*i: Expr) -> Expr:
-            is_same = sizes == self._result.shape
-            position = i if is_same else index.unravel(index.ravel(i, sizes), self._result.shape)
+            position = index.reshaped(i, sizes, self._result.shape)
             epilogue = inline(self._result[position], (self._inlined - {self.anchor}).__contains__)
             # Fusion guarantees that the anchor is read at this position, however it is spelled.
             value = self.expanded(anchor(*i))

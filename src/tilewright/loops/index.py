@@ -185,14 +185,33 @@ def ravel(indices: Sequence[Size], shape: Shape) -> Expr:
 
 def unravel(position: Size, shape: Shape) -> tuple[Expr, ...]:
     """The row-major coordinates of a position that lies within `shape`."""
+    # The first axis that has a choice takes what is left, with no remainder to hide its range.
+    first = next((axis for axis, size in enumerate(shape) if size != 1), len(shape))
     coordinates = []
-    for size in reversed(shape[1:]):
+    for size in reversed(shape[first + 1 :]):
         divisor = 1 if size == 0 else size
         coordinates.append(floor_modulo(position, divisor))
         position = floor_divide(position, divisor)
-    if shape:
-        coordinates.append(of(0 if shape[0] == 1 else position))
-    return tuple(reversed(coordinates))
+    if first < len(shape):
+        coordinates.append(of(position))
+    return (*[of(0)] * first, *reversed(coordinates))
+
+
+def reshaped(indices: Sequence[Size], shape: Shape, other: Shape) -> tuple[Expr, ...]:
+    """The coordinates, under the `other` shape, of the element at `indices` in `shape`.
+
+    Runs of axes that hold equally many elements map to each other, whatever their sizes.
+    """
+    coordinates: list[Expr] = []
+    start = 0
+    for stop in range(1, len(shape) + 1):
+        count, done = product(shape[start:stop]), len(coordinates)
+        ends = (end for end in range(done + 1, len(other) + 1) if product(other[done:end]) == count)
+        if (end := next(ends, None)) is not None:
+            coordinates += unravel(ravel(indices[start:stop], shape[start:stop]), other[done:end])
+            start = stop
+    rest = unravel(ravel(indices[start:], shape[start:]), other[len(coordinates) :])
+    return (*coordinates, *rest)
 
 
 def factors_of(term: Expr) -> tuple[Expr, ...]:

@@ -25,7 +25,7 @@ def reshape(x: Tensor, *, shape: Shape) -> Tensor:
     have, want = index.product(x.shape), index.product(shape)
     if isinstance(have, int) and isinstance(want, int) and have != want:
         raise Error(f"cannot reshape {list(x.shape)} to {list(shape)}")
-    return compute(shape, lambda *i: x[index.unravel(index.ravel(i, shape), x.shape)], "reshape")
+    return compute(shape, lambda *i: x[index.reshaped(i, shape, x.shape)], "reshape")
 
 
 @operator(Kind.VIEW)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.runtime import abi, arguments, host, pool
-from tilewright.runtime.linker import LLVM_LOCK, link
+from tilewright.runtime import abi, arguments, host, llvm, pool
+from tilewright.runtime.linker import link
 from tilewright.runtime.memory import Array, allocate, new_array
 from tilewright.runtime.program import Program, TensorInfo
 
@@ -69,7 +69,7 @@ class Executable:
 
     def link(self) -> None:
         """Put off until needed, since a program for another machine can still be saved."""
-        with LLVM_LOCK:
+        with llvm.lock():
             if self._library is None:
                 host.check_can_run(self.program.platform)
                 library = link(self.program.objects, [abi.MEASURE, abi.RUN])

@@ -6,14 +6,13 @@ import re
 from functools import cache
 from pathlib import Path, PurePosixPath
 
-import llvmlite.binding as llvm
-
 from tilewright.errors import Error
+from tilewright.runtime import llvm
 from tilewright.runtime.program import Platform
 
 
 def triple() -> str:
-    return str(llvm.get_process_triple())
+    return str(llvm.binding().get_process_triple())
 
 
 def architecture(triple: str) -> str:
@@ -26,14 +25,15 @@ def system(triple: str) -> str:
 
 
 def cpu_name() -> str:
-    return str(llvm.get_host_cpu_name())
+    return str(llvm.binding().get_host_cpu_name())
 
 
 @cache
 def features() -> frozenset[str]:
     if architecture(triple()) != "x86_64":
         return frozenset()  # code for aarch64 uses only what every such CPU has
-    return frozenset(name for name, is_on in llvm.get_host_cpu_features().items() if is_on)
+    found = llvm.binding().get_host_cpu_features()
+    return frozenset(name for name, is_on in found.items() if is_on)
 
 
 def check_can_run(platform: Platform) -> None:
