@@ -90,8 +90,7 @@ def test_knobs_never_change_the_result(seed, monkeypatch):
             "tile_size": (2, 3, 4),
             "tile_rows": (1, 5),
             "tile_oc": (16, 32),
-            "block_tiles": (1, 7, 100),
-            "is_panel_major": (False, True),
+            "block_tiles": (None, None, 1, 7, 100),
         },
     }
 

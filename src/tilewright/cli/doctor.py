@@ -13,6 +13,7 @@ import typer
 
 from tilewright.cli import console
 from tilewright.cli.probes import PROBES
+from tilewright.files import cache_folder
 
 _PACKAGES = ("tilewright", "llvmlite", "numpy", "onnx")
 _PATIENCE_SECONDS = 120
@@ -76,8 +77,6 @@ def _examine(name: str) -> Finding:
 
 
 def _examine_cache() -> Finding:
-    from tilewright.compiler.cache import cache_folder
-
     folder = cache_folder()
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

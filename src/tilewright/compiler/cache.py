@@ -1,26 +1,19 @@
 """A disk cache of object code. It only ever saves time, so every failure counts as a miss."""
 
 import hashlib
-import os
 from contextlib import suppress
-from pathlib import Path
 
 import llvmlite
-import platformdirs
 
 from tilewright.backends.llvm import objects
 from tilewright.errors import Error
-from tilewright.files import replacing
+from tilewright.files import cache_folder, replacing
 from tilewright.target import Machine
 
 MOST_BYTES = 256 << 20
 _DIGEST_BYTES = hashlib.sha256().digest_size
 # Raise this when `objects` changes what it makes of the same text.
 _PIPELINE_VERSION = 1
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("TILEWRIGHT_CACHE") or platformdirs.user_cache_dir("tilewright"))
 
 
 def object_code(source: str, machine: Machine) -> bytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from tilewright.kernels.pointwise import is_at_most
@@ -50,7 +51,10 @@ class DirectConvolution:
                 // WANTED_TASKS
             )
             rows = even_step(typical(height), max(for_balance, -(-48 // typical(width))))
-        tile = best_register_tile(rows * width, outputs, workload.lanes, workload.machine)
+        run, depth = typical(width) if rows > 1 else None, inputs * math.prod(window.shape)
+        tile = best_register_tile(
+            rows * width, outputs, workload.lanes, workload.machine, run, depth
+        )
         unroll_kw = inputs * window.shape[-1] <= 32
         return cls(None, tile.columns, tile.rows, rows, unroll_kw, is_panel_major)
 

@@ -24,6 +24,7 @@ WANTED_TASKS = 32
 _LEAST_ACCUMULATORS = 10
 # Each row of a tile takes a general register for its address.
 _MOST_ROWS = 12
+_ADDRESS_CYCLES = 25
 
 
 def typical(size: Size) -> int:
@@ -46,8 +47,14 @@ class RegisterTile:
     columns: int
 
 
-def best_register_tile(rows: Size, columns: Size, lanes: int, machine: Machine) -> RegisterTile:
-    """The tile that a model of the multiply-add and load units finds fastest for this product."""
+def best_register_tile(
+    rows: Size, columns: Size, lanes: int, machine: Machine, run: int | None = None, depth: int = 1
+) -> RegisterTile:
+    """The tile that a model of the multiply-add and load units finds fastest for this product.
+
+    If rows are evenly spaced only within each `run` of them, a tile that may straddle two runs has
+    to work out every row's address, which counts where the `depth` is small.
+    """
     vectors, registers = -(-typical(columns) // lanes), machine.vector_unit.registers
     # Beside the sums, registers hold one row of the panel, a broadcast element, and one to spare.
     spare = 1 if registers <= 16 else 2
@@ -59,15 +66,14 @@ def best_register_tile(rows: Size, columns: Size, lanes: int, machine: Machine) 
     ]
 
     def cycles(tile: tuple[int, int]) -> float:
-        return (
-            sum(
-                row_count * column_count * _step_cycles(height, width)
-                for row_count, height in _pieces(typical(rows), tile[0])
-                for column_count, width in _pieces(vectors, tile[1])
-            )
-            * (1.01 if typical(rows) % tile[0] else 1)
-            * (1.01 if vectors % tile[1] else 1)
+        addressing = _ADDRESS_CYCLES / depth if run and run % tile[0] else 0
+        total = sum(
+            row_count * column_count * (_step_cycles(height, width) + height * addressing)
+            for row_count, height in _pieces(typical(rows), tile[0])
+            for column_count, width in _pieces(vectors, tile[1])
         )
+        # A remainder costs code, and unbalances the threads.
+        return total * (1.01 if typical(rows) % tile[0] else 1) * (1.04 if vectors % tile[1] else 1)
 
     height, width = min(candidates, key=cycles)
     return RegisterTile(height, width * lanes)

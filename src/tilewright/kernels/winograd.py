@@ -39,8 +39,9 @@ class Winograd:
     tile_size: int  # outputs along each side of a tile
     tile_rows: int  # tiles in a register tile
     tile_oc: int
-    block_tiles: int  # tiles in a task
-    is_panel_major: bool  # whether tasks divide the weights among them, or else only the tiles
+    # A task takes this many tiles through all three steps. With None, each step is a parallel loop
+    # of its own, and the tasks of the product divide the weights, so that those are read once.
+    block_tiles: int | None
 
     @classmethod
     def default(cls, workload: Workload) -> Winograd | None:
@@ -69,14 +70,13 @@ class Winograd:
         if cost(size) > 0.9 * cost(1):
             return None
         tiles, points = tile_count(size), (size + TAPS - 1) ** 2
-        weight_bytes = 4 * points * inputs * outputs
-        is_panel_major = weight_bytes > 0.6 * machine.level2_bytes
         tile = best_register_tile(tiles, outputs, workload.lanes, machine)
-        if is_panel_major:
-            most = machine.level2_bytes // 2 // (4 * points * tile.columns)
-        else:
-            most = max(2 * tile.rows, min(4 * tile.rows, tiles // WANTED_TASKS))
-        return cls(size, tile.rows, tile.columns, even_step(tiles, most, tile.rows), is_panel_major)
+        overflows_cache = 4 * points * inputs * outputs > 0.6 * machine.level2_bytes
+        if overflows_cache and 2 * inputs * outputs >= tiles * (inputs + outputs):
+            return cls(size, tile.rows, tile.columns, None)
+        most = tiles // (WANTED_TASKS // 2 if overflows_cache else WANTED_TASKS)
+        most = max(2 * tile.rows, min(4 * tile.rows, most))
+        return cls(size, tile.rows, tile.columns, even_step(tiles, most, tile.rows))
 
     def schedule(self, workload: Workload) -> Schedule:
         data, weight = workload.operands
@@ -106,7 +106,7 @@ class Winograd:
         sums = compute(
             (side, side, tiles, outputs),
             lambda a, b, tile, c: reduce(
-                "sum", points[a, b, tile, k] * panels[c // width, a, b, k, c % width], k
+                "sum", points[a, b, tile, k] * panels[a, b, c // width, k, c % width], k
             ),
             "sums",
         )
@@ -129,47 +129,46 @@ class Winograd:
         output = workload.output(workload.anchor.shape, pixel)
         schedule = workload.schedule(output)
         schedule[padded].compute_inline()
-        task, panel = self._schedule_output(schedule[output], schedule[half_tiles], workload.lanes)
+        tile_loop = self._schedule_output(schedule[output], schedule[half_tiles], workload.lanes)
         self._schedule_points(schedule[points], schedule[half_points], workload.lanes)
-        if not self.is_panel_major:
-            schedule[points].compute_at(schedule[output], task)
-
         stage = schedule[products]
-        stage.compute_at(schedule[output], panel)
-        _stagger_planes(stage, workload.lanes)
-        _, b, tile, c = products.op.axis
+        _stagger_planes(stage)
+        a, b, tile, c = products.op.axis
+        panel, c = stage.split(c, width)
+        stage.reorder(panel, tile)
+        if self.block_tiles is None:
+            panel = stage.fuse(a, b, panel)
+            stage.parallel(panel)
+            schedule[output].parallel(tile_loop)
+        else:
+            block, _ = schedule[output].split(tile_loop, self.block_tiles)
+            schedule[output].parallel(block)
+            schedule[points].compute_at(schedule[output], block)
+            stage.compute_at(schedule[output], block)
         schedule_tiles(
-            schedule, products, sums, tile, c, self.tile_rows, panels=panels, panel_loop=b
+            schedule, products, sums, tile, c, self.tile_rows, panels=panels, panel_loop=panel
         )
         return schedule
 
-    def _schedule_output(self, stage: Stage, half: Stage, lanes: int) -> tuple[Axis, Axis]:
-        """Gives the loop over tasks, and the loop inside which a block of one panel is made."""
+    def _schedule_output(self, stage: Stage, half: Stage, lanes: int) -> Axis:
+        """Gives the loop over tiles."""
         image, y, x, c = stage.op.axis
         tile_y, y = stage.split(y, self.tile_size, tail="mask")
         tile_x, x = stage.split(x, self.tile_size, tail="mask")
-        panel, c = stage.split(c, self.tile_oc)
         vector, c = stage.split(c, lanes)
-        stage.reorder(panel, image, tile_y, tile_x, vector, x, y, c)
-        block, _ = stage.split(stage.fuse(image, tile_y, tile_x), self.block_tiles)
-        if self.is_panel_major:
-            task = panel = stage.fuse(panel, block)
-        else:
-            stage.reorder(block, panel)
-            task = block
-        stage.parallel(task)
+        stage.reorder(image, tile_y, tile_x, vector, x, y, c)
         half.compute_at(stage, vector)
         _in_registers(stage, x, y, c)
         _in_registers(half, half.op.axis[0], half.op.axis[1], half.op.axis[-1])
-        return task, panel
+        return stage.fuse(image, tile_y, tile_x)
 
     def _schedule_points(self, stage: Stage, half: Stage, lanes: int) -> None:
         a, b, tile, c = stage.op.axis
         vector, c = stage.split(c, lanes)
         stage.reorder(tile, vector, b, a, c)
-        if self.is_panel_major:
+        if self.block_tiles is None:
             stage.parallel(tile)
-        _stagger_planes(stage, lanes)
+        _stagger_planes(stage)
         half.compute_at(stage, vector)
         _in_registers(stage, b, a, c)
         _in_registers(half, half.op.axis[0], half.op.axis[1], half.op.axis[-1])
@@ -181,7 +180,7 @@ def _in_registers(stage: Stage, first: Axis, second: Axis, channel: Axis) -> Non
     stage.vectorize(channel)
 
 
-def _stagger_planes(stage: Stage, lanes: int) -> None:
+def _stagger_planes(stage: Stage) -> None:
     """A transform touches every point's plane at once, so planes must not share cache sets."""
     stage.storage_align(stage.op.axis[1], 32, 16)
 
@@ -204,11 +203,11 @@ def _transform_weights(weight: Tensor, matrices: Transforms, width: int) -> Tens
     def entry(row: Expr, column: Expr) -> Expr:
         return choose(row, [choose(column, values) for values in matrices.weight])
 
-    def element(panel: Expr, a: Expr, b: Expr, k: Expr, lane: Expr) -> Reduction:
+    def element(a: Expr, b: Expr, panel: Expr, k: Expr, lane: Expr) -> Reduction:
         column = panel * width + lane
         tap = arithmetic.select(column < outputs, weight[column, k, r, s], 0)
         return reduce("sum", entry(a, r) * entry(b, s) * tap, [r, s])
 
     return compute(
-        (index.ceil_divide(outputs, width), side, side, inputs, width), element, "panels"
+        (side, side, index.ceil_divide(outputs, width), inputs, width), element, "panels"
     )

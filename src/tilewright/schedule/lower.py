@@ -202,7 +202,7 @@ class _Builder:
         """The body of the loop that has just been opened."""
         if split := next(nest.tails_to_peel(), None):
             is_full = Position(nest).relative(split.outer) < nest.full_tiles(split)
-            full = self.enter(nest.in_full_tile(split), scope, initialising)
+            full = self.enter(nest.in_tested_full_tile(split), scope, initialising)
             return branch(is_full, full, self.last_tile(nest, split, scope, initialising))
         body = self.loops(nest, scope, True) if initialising else self.with_producers(nest, scope)
         return branch(arithmetic.all_of(nest.new_guards()), body)

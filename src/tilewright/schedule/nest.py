@@ -72,6 +72,14 @@ class Nest:
     def in_full_tile(self, split: Split) -> Nest:
         return replace(self, tiles={**self.tiles, split.inner: self.step(split)})
 
+    def in_tested_full_tile(self, split: Split) -> Nest:
+        """Where a test has ruled out the last tile, a minimum tells the index algebra so too."""
+        nest, count = self.in_full_tile(split), self.full_tiles(split)
+        if not isinstance(count, int):
+            return nest
+        tile = index.minimum(Position(self).relative(split.outer), count - 1)
+        return replace(nest, values={**nest.values, split.outer: tile})
+
     def in_last_tile(self, split: Split, extent: Size) -> Nest:
         values = {**self.values, split.outer: index.of(self.full_tiles(split))}
         return replace(self, values=values, tiles={**self.tiles, split.inner: extent})
