@@ -85,7 +85,7 @@ def peak(threads):
     s[sums].unroll(i)
     s[sums].vectorize(j)
     arrays = [np.ones(tensor.shape, np.float32) for tensor in (a, b, sums)]
-    timer = te.build(s, [a, b, sums], threads=threads).time_evaluator(number=1, repeat=30)
+    timer = te.build(s, [a, b, sums], threads=threads).time_evaluator(number=1, repeat=200)
     return 2 * tasks * steps * ROWS * COLUMNS / timer(*arrays).min
 
 

@@ -21,7 +21,7 @@ def check(operator="Neg"):
 
 def test_a_second_compilation_reuses_the_kernel(folder, monkeypatch):
     check()
-    monkeypatch.setattr(cache.objects, "object_code", lambda *_: pytest.fail("compiled again"))
+    monkeypatch.setattr(cache, "ThreadPoolExecutor", lambda *_: pytest.fail("compiled again"))
     check()
 
 

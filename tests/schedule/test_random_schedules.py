@@ -131,7 +131,9 @@ def add_stages(schedule, chance):
 
 def split(stage, axis, chance):
     amount = {chance.choice(["factor", "factor", "nparts"]): chance.choice([1, 2, 3, 4, 5, 8, 16])}
-    stage.split(axis, **amount, tail=chance.choice(["peel", "mask"]))
+    outer, _ = stage.split(axis, **amount, tail=chance.choice(["peel", "mask"]))
+    if chance.random() < 0.25:  # tails of tails
+        split(stage, outer, chance)
 
 
 def rearrange_loops(stage, chance):
@@ -236,3 +238,15 @@ def test_random_schedule(formula, seed):
 @pytest.mark.parametrize("formula", FORMULAS)
 def test_many_random_schedules(formula, seed):
     check(formula, seed)
+
+
+@pytest.mark.parametrize("tails", [("peel", "mask"), ("mask", "peel"), ("peel", "peel")])
+def test_a_tail_within_a_tail_is_summed_once(tails):
+    x, k = te.placeholder((23,), "int32"), te.reduce_axis((0, 23))
+    total = te.compute((1,), lambda _: te.sum(x[k], axis=k))
+    schedule = te.create_schedule(total.op)
+    outer, _ = schedule[total].split(k, 5, tail=tails[0])
+    schedule[total].split(outer, 3, tail=tails[1])
+    result = np.zeros(1, np.int32)
+    te.build(schedule, [x, total])(np.arange(23, dtype=np.int32), result)
+    assert result == sum(range(23))

@@ -26,5 +26,5 @@ def peak_operations_per_second(threads: int) -> float:
     stage.vectorize(column)
     kernel = te.build(schedule, [left, right, sums], threads=threads)
     arrays = [np.ones(shape, np.float32) for shape in (_ROWS, columns, (tasks, _ROWS, columns))]
-    seconds = kernel.time_evaluator(number=1, repeat=60)(*arrays).min
+    seconds = kernel.time_evaluator(number=1, repeat=200)(*arrays).min
     return 2 * tasks * _STEPS * _ROWS * columns / seconds

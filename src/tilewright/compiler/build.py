@@ -1,6 +1,8 @@
 """From a graph to a program."""
 
-from collections.abc import Mapping
+import gc
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from tilewright import dtypes
 from tilewright.compiler.entries import KernelCall, byte_buffer, place, platform_of, program_objects
@@ -19,6 +21,19 @@ from tilewright.runtime.program import Program, Step, TensorInfo
 Kernels = dict[str, GroupKernel]
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Lowering makes many small objects and few cycles, so searching for those only costs time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def build_program(graph: Graph, options: Options) -> Program:
     options.progress("Optimising the graph", 0, None)
     graph = optimise(graph, options.opt_level)
@@ -72,10 +87,10 @@ def build_program(graph: Graph, options: Options) -> Program:
         requirements=tuple(requirement.message for requirement in graph.requirements),
         steps=tuple(steps),
         arena_bytes=plan.size if isinstance(plan.size, int) else None,
+        weights=weights.compute(options.progress),  # while LLVM finishes the last kernel
         objects=program_objects(
             calls, buffers, list(graph.sizes), graph.requirements, plan.size, shapes, options
         ),
-        weights=weights.compute(options.progress),
     )
 
 

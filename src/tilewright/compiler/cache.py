@@ -1,6 +1,8 @@
 """A disk cache of object code. It only ever saves time, so every failure counts as a miss."""
 
 import hashlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import llvmlite
@@ -16,26 +18,34 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 _PIPELINE_VERSION = 1
 
 
-def object_code(source: str, machine: Machine) -> bytes:
-    """Each file holds a digest of its key and its code, and then the code."""
+def object_code(source: str, machine: Machine) -> Callable[[], bytes]:
+    """A function that gives the code. LLVM works on it meanwhile, unless it is in the cache."""
     key = _digest(f"{_PIPELINE_VERSION} {llvmlite.__version__} {machine}\n{source}".encode())
     path = cache_folder() / f"{key.hex()}.kernel"
+    # Each file holds a digest of its key and its code, and then the code.
     with suppress(OSError):
         content = path.read_bytes()
         digest, code = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
         if digest == _digest(key + code):
             with suppress(OSError):
                 path.touch()
-            return code
-    code = objects.object_code(source, machine)
-    with suppress(OSError, Error):
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with replacing(path) as file:
-            file.write(_digest(key + code) + code)
-        # Listing the folder is slow, so only about one write in 256 does it.
-        if key[0] == 0:
-            trim()
-    return code
+            return lambda: code
+    background = ThreadPoolExecutor(1)
+    emitted = background.submit(objects.emitter(source, machine))
+    background.shutdown(wait=False)
+
+    def stored() -> bytes:
+        code = emitted.result()
+        with suppress(OSError, Error):
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with replacing(path) as file:
+                file.write(_digest(key + code) + code)
+            # Listing the folder is slow, so only about one write in 256 does it.
+            if key[0] == 0:
+                trim()
+        return code
+
+    return stored
 
 
 def trim(most_bytes: int = MOST_BYTES) -> None:

@@ -65,7 +65,7 @@ def program_objects(
     options.dump("loops", lambda: format_function(run))
     # Straight-line calls gain nothing from optimisation, whose time grows faster than their number.
     return (
-        *(kernel.code for kernel in kernels),
+        *(kernel.code() for kernel in kernels),
         object_code(source, options.machine, optimise=False),
     )
 

@@ -1,7 +1,7 @@
 """Compiles one kernel: from a fused group, or a schedule, to object code."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilewright.backends.llvm.functions import translate_kernel
@@ -23,7 +23,7 @@ from tilewright.tensors.tensor import Tensor, format_tensors, operation_count, s
 @dataclass(frozen=True, eq=False)
 class Kernel:
     function: Function
-    code: bytes
+    code: Callable[[], bytes]  # waits for LLVM
     operations: Size
 
 

@@ -2,7 +2,9 @@
 
 import zlib
 from collections.abc import Hashable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,9 +15,13 @@ from tilewright.compiler.options import Progress
 from tilewright.graph.ir import Node
 from tilewright.loops import index
 from tilewright.loops.expr import Buffer
+from tilewright.runtime.host import usable_cpus
 from tilewright.runtime.memory import Array, allocate, allocate_all
 from tilewright.tensors.evaluate import evaluate
 from tilewright.tensors.tensor import Tensor, compute, in_dependency_order, placeholder
+
+_LEAST_THREADED_BYTES = 1 << 18
+_MOST_THREADS = 8  # these saturate the memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,10 +67,22 @@ class Weights:
     def compute(self, progress: Progress) -> tuple[Array, ...]:
         recipes = list(self._recipes.values())
         blocks = allocate_all([recipe.byte_count for recipe in recipes], "The model's weights")
-        for number, (recipe, block) in enumerate(zip(recipes, blocks, strict=True)):
-            progress("Packing weights", number, len(recipes))
+
+        def fill(recipe: _Recipe, block: Array) -> None:
             shape: Any = recipe.formula.shape
             evaluate(recipe.formula, recipe.arrays, block.view(recipe.formula.dtype).reshape(shape))
+
+        # NumPy gives up the GIL while it copies, which for small weights is not worth a thread.
+        with ThreadPoolExecutor(min(usable_cpus(), _MOST_THREADS)) as pool:
+            jobs = [
+                pool.submit(fill, recipe, block).result
+                if len(block) >= _LEAST_THREADED_BYTES
+                else partial(fill, recipe, block)
+                for recipe, block in zip(recipes, blocks, strict=True)
+            ]
+            for number, finish in enumerate(jobs):
+                progress("Packing weights", number, len(jobs))
+                finish()
         return tuple(blocks)
 
 

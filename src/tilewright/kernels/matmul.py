@@ -121,17 +121,24 @@ class Matmul:
         schedule = workload.schedule(output)
         stage = schedule[output]
         *batch, row, column = output.op.axis
-        block, row = stage.split(row, self.block_rows)
+        if self.tile_depth is None:
+            # A masked last block shares its code with the others.
+            tile, row = stage.split(row, self.tile_rows)
+            tiles = -(-self.block_rows // self.tile_rows)
+            block, tile = stage.split(tile, tiles, tail="mask")
+            rows = [tile, row]
+        else:
+            block, *rows = stage.split(row, self.block_rows)
         panel, column = stage.split(column, width)
         tasks = [*batch, panel, block] if self.is_panel_major else [*batch, block, panel]
-        stage.reorder(*tasks, row, column)
+        stage.reorder(*tasks, *rows, column)
         task = stage.fuse(*tasks)
         stage.parallel(task)
         schedule_tiles(
             schedule,
             output,
             sums,
-            row,
+            rows[-1],
             column,
             self.tile_rows,
             depth_step=self.tile_depth,

@@ -128,9 +128,10 @@ def schedule_tiles(
     *others, sum_row, sum_column = producer.op.axis
     *taps, depth = producer.op.reduce_axis
     if depth_step is None or is_at_most(depth.size, depth_step):
-        tile, tile_row = consumer.split(row, height)
-        consumer.unroll(tile_row)
-        producer.compute_at(consumer, tile)
+        if not is_at_most(row.size, height):
+            _, row = consumer.split(row, height)
+        consumer.unroll(row)
+        producer.compute_at(consumer, consumer.leaves[consumer.position(row, "tile") - 1])
         producer.reorder(*others, *taps, depth, sum_row, sum_column)
         if panels is not None and panel_loop is not None:
             consumer.prefetch(panels, panel_loop, 1, spread=depth)

@@ -203,11 +203,12 @@ def _transform_weights(weight: Tensor, matrices: Transforms, width: int) -> Tens
     def entry(row: Expr, column: Expr) -> Expr:
         return choose(row, [choose(column, values) for values in matrices.weight])
 
-    def element(a: Expr, b: Expr, panel: Expr, k: Expr, lane: Expr) -> Reduction:
+    def tap(r: Expr, s: Expr, panel: Expr, k: Expr, lane: Expr) -> Expr:
         column = panel * width + lane
-        tap = arithmetic.select(column < outputs, weight[column, k, r, s], 0)
-        return reduce("sum", entry(a, r) * entry(b, s) * tap, [r, s])
+        return arithmetic.select(column < outputs, weight[column, k, r, s], 0)
 
-    return compute(
-        (side, side, index.ceil_divide(outputs, width), inputs, width), element, "panels"
-    )
+    def element(a: Expr, b: Expr, *i: Expr) -> Reduction:
+        return reduce("sum", entry(a, r) * entry(b, s) * taps[(r, s, *i)], [r, s])
+
+    taps = compute((TAPS, TAPS, index.ceil_divide(outputs, width), inputs, width), tap, "taps")
+    return compute((side, side, *taps.shape[2:]), element, "panels")

@@ -8,7 +8,7 @@ propagate NaN, and a float that does not fit an integer type saturates.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -81,8 +81,14 @@ def unify(*values: Operand) -> list[Expr]:
     return [cast(value, dtype) for value in values]
 
 
+def _is_index(value: Operand) -> TypeGuard[Size]:
+    return value.dtype == INDEX if isinstance(value, Expr) else type(value) is int
+
+
 def _binary(function: str, on_indices: Callable[[Expr, Expr], Expr]) -> Callable[..., Expr]:
     def build(left: Operand, right: Operand) -> Expr:
+        if _is_index(left) and _is_index(right):  # by far the commonest case
+            return on_indices(index.of(left), index.of(right))
         is_comparison = function in ("lt", "le", "eq", "ne")
         first, second = unify(left, right)
         if is_comparison and first.dtype != BOOL and dtypes.byte_width(first.dtype) < 4:

@@ -21,6 +21,7 @@ from tilewright.errors import Error
 
 _interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 _serials = itertools.count()
+_NONE: frozenset[Any] = frozenset()
 
 
 class Expr:
@@ -45,10 +46,15 @@ class Expr:
     def _create(cls, dtype: str, operands: tuple[Expr, ...] = ()) -> Self:
         node = object.__new__(cls)
         node.dtype, node.operands, node.serial = dtype, operands, next(_serials)
-        node.variables = frozenset().union(*[operand.variables for operand in operands])
-        node.buffers = frozenset().union(*[operand.buffers for operand in operands])
+        node.variables = node.buffers = _NONE
         node.may_fail = False
         for operand in operands:
+            # Sharing an operand's set where possible spares an allocation.
+            node.variables = (
+                node.variables | operand.variables if node.variables else operand.variables
+            )
+            if operand.buffers:
+                node.buffers = node.buffers | operand.buffers if node.buffers else operand.buffers
             node.may_fail |= operand.may_fail
         node.low, node.high = -math.inf, math.inf
         return node

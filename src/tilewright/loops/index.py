@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from tilewright.dtypes import BOOL, INDEX
 from tilewright.loops.expr import Call, Const, Expr, Shape, Size, Sum, Var
@@ -19,7 +20,12 @@ Terms = dict[Expr, int]
 
 
 def of(size: Size) -> Expr:
-    return size if isinstance(size, Expr) else Const(operator.index(size), INDEX)
+    return size if isinstance(size, Expr) else _constant(operator.index(size))
+
+
+@lru_cache(maxsize=4096)
+def _constant(value: int) -> Const:
+    return Const(value, INDEX)
 
 
 def plain(size: Size) -> Size:
@@ -39,7 +45,7 @@ def terms_of(value: Size) -> tuple[Terms, int]:
 def from_terms(terms: Terms, constant: int = 0) -> Expr:
     ordered = sorted([term for term, scale in terms.items() if scale], key=_serial)
     if not ordered:
-        return Const(constant, INDEX)
+        return _constant(constant)
     if len(ordered) == 1 and constant == 0 and terms[ordered[0]] == 1:
         return ordered[0]
     return Sum(tuple(ordered), tuple([terms[term] for term in ordered]), constant)
@@ -134,6 +140,9 @@ def maximum(left: Size, right: Size) -> Expr:
 
 def less(left: Size, right: Size) -> Expr:
     """`left < right`, normalised to `difference < 0`."""
+    left, right = of(left), of(right)
+    if left.high < right.low or left.low >= right.high:
+        return Const(left.high < right.low, BOOL)
     difference = subtract(left, right)
     if is_nonnegative(difference):
         return Const(False, BOOL)
@@ -164,8 +173,11 @@ def is_nonnegative(value: Expr) -> bool:
 
 def stride_of(value: Expr, variable: Var) -> Size | None:
     """How far `value` moves for each step of `variable`, or None if that is not uniform."""
+    terms = terms_of(value)[0]
+    if not any(variable in term.variables and term is not variable for term in terms):
+        return terms.get(variable, 0)
     parts = []
-    for term, scale in terms_of(value)[0].items():
+    for term, scale in terms.items():
         if variable in term.variables:
             others = [factor for factor in factors_of(term) if factor is not variable]
             is_linear = len(others) == len(factors_of(term)) - 1
@@ -242,8 +254,7 @@ def bounds_of_call(function: str, operands: tuple[Expr, ...]) -> tuple[float, fl
     return -math.inf, math.inf
 
 
-def _serial(term: Expr) -> int:
-    return term.serial
+_serial = operator.attrgetter("serial")
 
 
 def _is_call(value: Expr, function: str) -> bool:
@@ -363,7 +374,9 @@ def _rejoin_quotients(terms: Terms, constant: int) -> Expr:
     """n * (x // n) + x % n -> x, which undoes a fusion or a reshape."""
     if len(terms) > 1:
         for term, scale in terms.items():
-            for remainder in factors_of(term) if scale and isinstance(term, Call) else ():
+            if not scale or not isinstance(term, Call) or term.function not in ("mod", "mul"):
+                continue
+            for remainder in factors_of(term):
                 if not _is_call(remainder, "mod"):
                     continue
                 dividend, divisor = remainder.operands

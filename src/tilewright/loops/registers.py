@@ -17,25 +17,49 @@ from tilewright.loops.stmt import (
     Block,
     For,
     LoopKind,
+    Memory,
     Prefetch,
     Stmt,
     Store,
     block,
     map_children,
     map_expressions,
+    own_expressions,
     statements_in,
 )
 
 _MOST_ACCUMULATORS = 64
 
 
-def promote_accumulators(statement: Stmt) -> Stmt:
+def promote_accumulators(statement: Stmt, tiles: frozenset[Buffer] = frozenset()) -> Stmt:
+    """`tiles` are the buffers that a back end keeps in registers as they are."""
+    if isinstance(statement, Allocate) and _has_fixed_places(statement):
+        tiles |= {statement.buffer}
     if isinstance(statement, For) and statement.kind is LoopKind.VECTOR:
         return statement
     if isinstance(statement, For) and statement.kind is LoopKind.SERIAL:
-        if tile := _register_tile(statement):
+        is_done = all(
+            s.element.buffer in tiles for s in statements_in(statement) if isinstance(s, Store)
+        )
+        if not is_done and (tile := _register_tile(statement)):
             return _promote(statement, tile)
-    return map_children(statement, promote_accumulators)
+    return map_children(statement, lambda child: promote_accumulators(child, tiles))
+
+
+def _has_fixed_places(allocation: Allocate) -> bool:
+    """Whether the buffer is on the stack, and no loop counter takes part in its indices."""
+    if allocation.memory is not Memory.STACK:
+        return False
+    inside = list(statements_in(allocation.body))
+    lanes = {s.variable for s in inside if isinstance(s, For) and s.kind is LoopKind.VECTOR}
+    values = (value for statement in inside for value in own_expressions(statement))
+    return all(
+        load.variables <= lanes
+        for value in values
+        if allocation.buffer in value.buffers
+        for load in loads_in(value)
+        if load.buffer is allocation.buffer
+    )
 
 
 def _register_tile(loop: For) -> dict[Load, Var | None] | None:

@@ -1,5 +1,6 @@
 """Walking and rebuilding expressions. Shared subexpressions are visited once."""
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tilewright.loops import arithmetic, index
@@ -34,7 +35,9 @@ def rewriter(
             if is_select(value) and isinstance(choice := visit(value.operands[0]), Const):
                 result = visit(value.operands[1 if choice.value else 2])
             else:
-                result = rule(rebuild(value, [visit(operand) for operand in value.operands]))
+                operands = [visit(operand) for operand in value.operands]
+                is_same = all(map(operator.is_, operands, value.operands))
+                result = rule(value if is_same else rebuild(value, operands))
             done[value] = result
         return result
 
@@ -44,9 +47,10 @@ def rewriter(
 def substitution(values: Mapping[Var, Size]) -> Rewrite:
     """A function that replaces variables, all at once."""
     replacements: dict[Expr, Expr] = {key: index.of(value) for key, value in values.items()}
+    replaced = frozenset(replacements)
     return rewriter(
         lambda value: value,
-        lambda value: not value.variables.isdisjoint(replacements),
+        lambda value: not value.variables.isdisjoint(replaced),
         known=replacements,
     )
 

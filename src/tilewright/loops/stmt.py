@@ -135,7 +135,9 @@ def map_children(statement: Stmt, transform: Callable[[Stmt], Stmt]) -> Stmt:
             return block(map(transform, statement.statements))
         case If():
             return If(statement.condition, *map(transform, children(statement)))
-        case For() | Allocate():
+        case For():
+            return For(statement.variable, statement.kind, transform(statement.body))
+        case Allocate():
             return replace(statement, body=transform(statement.body))
     return statement
 

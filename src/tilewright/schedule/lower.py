@@ -187,7 +187,7 @@ class _Builder:
 
     def last_tile(self, nest: Nest, split: Split, scope: _Scope, initialising: bool) -> Stmt:
         def tile(extent: Size) -> Stmt:
-            return self.enter(nest.in_last_tile(split, extent), scope, initialising)
+            return self.peel(nest.in_last_tile(split, extent), scope, initialising)
 
         leftover = index.of(nest.leftover(split))
         is_unrolled = nest.tree.stage.kinds.get(split.inner) is LoopKind.UNROLLED
@@ -200,12 +200,15 @@ class _Builder:
 
     def enter(self, nest: Nest, scope: _Scope, initialising: bool) -> Stmt:
         """The body of the loop that has just been opened."""
+        # Guards come first, or a position beyond the end would pass for the last tile.
+        return branch(arithmetic.all_of(nest.new_guards()), self.peel(nest, scope, initialising))
+
+    def peel(self, nest: Nest, scope: _Scope, initialising: bool) -> Stmt:
         if split := next(nest.tails_to_peel(), None):
             is_full = Position(nest).relative(split.outer) < nest.full_tiles(split)
-            full = self.enter(nest.in_tested_full_tile(split), scope, initialising)
+            full = self.peel(nest.in_tested_full_tile(split), scope, initialising)
             return branch(is_full, full, self.last_tile(nest, split, scope, initialising))
-        body = self.loops(nest, scope, True) if initialising else self.with_producers(nest, scope)
-        return branch(arithmetic.all_of(nest.new_guards()), body)
+        return self.loops(nest, scope, True) if initialising else self.with_producers(nest, scope)
 
     def with_producers(self, nest: Nest, scope: _Scope) -> Stmt:
         stage = nest.tree.stage

@@ -18,7 +18,7 @@ from tilewright import dtypes
 from tilewright.errors import Error
 from tilewright.loops import index
 from tilewright.loops.expr import Call, Const, Expr, Load, Sum
-from tilewright.loops.rewrite import is_select, substitution
+from tilewright.loops.rewrite import is_select, loads_in, substitution
 from tilewright.tensors.tensor import Axis, Operation, Tensor, identity_of, in_dependency_order
 
 Array = NDArray[Any]
@@ -110,7 +110,10 @@ def _fill(op: Operation, arrays: dict[Tensor, Array]) -> None:
     if result.size <= _SLAB:
         result[...] = _Grid(op.axis + op.reduce_axis, arrays).reduced(op, op.body)
         return
-    sliced = next(position for position, size in enumerate(result.shape) if size > 1)
+    # Along the first axis that indexes every load, so that no slab repeats another's reading.
+    candidates = [position for position, size in enumerate(result.shape) if size > 1]
+    loads = loads_in(op.body)
+    sliced = min(candidates, key=lambda n: any(op.axis[n] not in e.variables for e in loads))
     length = result.shape[sliced]
     step = max(1, _SLAB * length // result.size)
     for start in range(0, length, step):

@@ -252,7 +252,7 @@ class ExpressionWriter(Writer):
     def _load(self, element: Load, guard: Expr) -> Value:
         """Gives zero where the guard fails, unless the element is known to exist."""
         dtype, stride = stored_dtype(element.dtype), self._stride(element)
-        if _is_inside(element):
+        if guard is not TRUE and _is_inside(element):
             guard = TRUE
         is_masked, reads = self.lane in guard.variables, guard
         if element.may_fail:
@@ -313,4 +313,8 @@ def _alignment(dtype: str) -> Value:
 
 def _is_inside(element: Load) -> bool:
     (position,), (length,) = element.operands, element.buffer.shape
-    return position.is_movable and position.low >= 0 and index.less(position, length) is TRUE
+    if not position.is_movable or position.low < 0:
+        return False
+    return (
+        position.high < length if isinstance(length, int) else index.less(position, length) is TRUE
+    )

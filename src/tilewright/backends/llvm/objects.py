@@ -1,6 +1,7 @@
 """LLVM IR to object code."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 
 import llvmlite.binding as llvm
 
@@ -41,8 +42,16 @@ def _optimised(
 
 
 def object_code(source: str, machine: Machine, *, optimise: bool = True) -> bytes:
+    return emitter(source, machine, optimise=optimise)()
+
+
+def emitter(source: str, machine: Machine, *, optimise: bool = True) -> Callable[[], bytes]:
+    """Makes the many short calls into LLVM now, and leaves the one long call to its result.
+
+    Each call gives up the GIL, so only the long one gains from running in another thread.
+    """
     generator, module = _optimised(source, machine, 2 if optimise else 0)
-    return bytes(generator.emit_object(module))
+    return partial(generator.emit_object, module)
 
 
 def assembly(source: str, machine: Machine) -> str:

@@ -2,12 +2,14 @@
 
 import struct
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from tilewright import dtypes
 from tilewright.dtypes import BOOL, INDEX
 
 
+@cache
 def scalar_type(dtype: str) -> str:
     if dtypes.is_float(dtype):
         return "float" if dtype == "float32" else "double"

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,11 @@ from onnx import AttributeProto
 from tilewright.errors import Error
 from tilewright.files import reading
 from tilewright.frontends.onnx.tensors import dtype_name, read_sparse_tensor, read_tensor
-from tilewright.runtime.memory import Array
+from tilewright.frontends.onnx.wire import parse_without_weights
+from tilewright.runtime.memory import Array, allocate
 from tilewright.runtime.program import TensorInfo
+
+Payloads = Sequence[memoryview | None]
 
 # Protobuf's limit. Larger models keep their weights in external files.
 _MOST_FILE_BYTES = 2**31 - 1
@@ -54,23 +58,26 @@ class Model:
 
 def read_model(source: Any) -> Model:
     if isinstance(source, onnx.ModelProto):
-        return _Reader(source, "The model", None).model()
+        return _Reader(source, "The model", None).model([])
     if not isinstance(source, str | os.PathLike):
         raise Error(f"A model is a path or an onnx.ModelProto, not {type(source).__name__}.")
-    return _Reader(_parse(source), str(source), Path(source).parent).model()
+    proto, weights = _parse(source)
+    return _Reader(proto, str(source), Path(source).parent).model(weights)
 
 
-def _parse(path: str | os.PathLike[str]) -> onnx.ModelProto:
+def _parse(path: str | os.PathLike[str]) -> tuple[onnx.ModelProto, Payloads]:
     with reading(path) as file:
-        if os.fstat(file.fileno()).st_size > _MOST_FILE_BYTES:
+        if (size := os.fstat(file.fileno()).st_size) > _MOST_FILE_BYTES:
             raise Error(f"{path} is over 2 GB, which no ONNX file is. Save it with external data.")
-        content = file.read(_MOST_FILE_BYTES)
+        # Read and not mapped, since the file may be rewritten while the model is still in use.
+        content = allocate(size, str(path)).data
+        content = content[: file.readinto(content)]  # type: ignore[attr-defined]
     if not content:
         raise Error(f"{path} is empty.")
     try:
-        return onnx.ModelProto.FromString(content)
+        return parse_without_weights(content)
     except DecodeError:
-        start = content[:64].lstrip()
+        start = bytes(content[:64]).lstrip()
         kinds = (kind for magic, kind in _OTHER_FILES.items() if start.startswith(magic))
         default = "not an ONNX model, or it is cut off. Download or export it again"
         raise Error(f"{path} is {next(kinds, default)}.") from None
@@ -84,18 +91,21 @@ class _Reader:
         self.context.ir_version = onnx.IR_VERSION
         self.context.opset_imports = self.opsets
 
-    def model(self) -> Model:
+    def model(self, weights: Payloads) -> Model:
         if not self.proto.graph.output or not self.opsets:
             raise Error(
                 f"{self.title} has no outputs or no opset, so it is cut off or not an ONNX model. "
                 "Download or export it again."
             )
-        return Model(self.graph(self.proto.graph), self.opsets.get("", 0))
+        return Model(self.graph(self.proto.graph, weights), self.opsets.get("", 0))
 
-    def graph(self, graph: onnx.GraphProto) -> OnnxGraph:
+    def graph(self, graph: onnx.GraphProto, weights: Payloads = ()) -> OnnxGraph:
         if any(isinstance(name, bytes) for name in _names(graph)):
             raise Error(f"{self.title} is damaged: one of its names is not UTF-8 text.")
-        constants = {tensor.name: read_tensor(tensor, self.folder) for tensor in graph.initializer}
+        constants = {
+            tensor.name: read_tensor(tensor, self.folder, payload)
+            for tensor, payload in zip_longest(graph.initializer, weights)
+        }
         for sparse in graph.sparse_initializer:
             constants[sparse.values.name] = read_sparse_tensor(sparse, self.folder)
         inputs = [value for value in graph.input if value.name not in constants]

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from tilewright import dtypes
 from tilewright.errors import Error
 from tilewright.runtime.memory import Array, check_fits
 
@@ -21,10 +22,18 @@ def dtype_name(element_type: int) -> str:
         return "undefined"
 
 
-def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Array:
+def read_tensor(
+    tensor: onnx.TensorProto, folder: Path | None, raw_data: memoryview | None = None
+) -> Array:
+    """`raw_data` stands in for the tensor's own."""
     try:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             return _map_external(tensor, folder)
+        if raw_data is not None:
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+            if dtype.name in dtypes.STORABLE and min(tensor.dims, default=0) >= 0:
+                return np.frombuffer(raw_data, dtype).reshape(tensor.dims)
+            tensor.raw_data = bytes(raw_data)  # ONNX's own reader unpacks the narrow types
         return numpy_helper.to_array(tensor)
     except (KeyError, TypeError, ValueError) as error:
         raise Error(f"The tensor {tensor.name!r} is damaged: {error}") from None
