@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tilewright import dtypes
 from tilewright.kernels.tiles import even_step, typical
 from tilewright.kernels.workload import Workload
 from tilewright.loops import index
@@ -13,6 +14,7 @@ from tilewright.schedule.schedule import Schedule
 from tilewright.tensors.tensor import Reduction, Tensor, compute, reduce
 
 _MOST_UNROLLED_TAPS = 9
+_STREAMED_PIXELS = 4
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,10 @@ class Channelwise:
     @classmethod
     def default(cls, workload: Workload) -> Channelwise:
         window = workload.attributes["window"]
-        most = workload.machine.vector_unit.registers // 4
+        data, most = workload.operands[0], workload.machine.vector_unit.registers // 4
+        if typical(data.length) * dtypes.byte_width(data.dtype) > workload.machine.level2_bytes:
+            # A narrow tile reads nearly in order, which the hardware's prefetcher can follow.
+            most = max(1, _STREAMED_PIXELS // window.strides[-1])
         unroll_kw = window.shape[-1] <= _MOST_UNROLLED_TAPS
         return cls(even_step(typical(workload.anchor.shape[-2]), most), unroll_kw)
 

@@ -52,8 +52,15 @@ class DirectConvolution:
             )
             rows = even_step(typical(height), max(for_balance, -(-48 // typical(width))))
         run, depth = typical(width) if rows > 1 else None, inputs * math.prod(window.shape)
+        stride = groups * inputs * window.strides[-1]
         tile = best_register_tile(
-            rows * width, outputs, workload.lanes, workload.machine, run, depth
+            rows * width,
+            outputs,
+            workload.lanes,
+            workload.machine,
+            stride=stride,
+            run=run,
+            depth=depth,
         )
         unroll_kw = inputs * window.shape[-1] <= 32
         return cls(None, tile.columns, tile.rows, rows, unroll_kw, is_panel_major)

@@ -90,7 +90,9 @@ class Matmul:
     def default(cls, workload: Workload) -> Matmul:
         product, machine = _Product.of(workload), workload.machine
         rows, depth, columns = map(typical, (product.rows, product.depth, product.columns))
-        tile = best_register_tile(product.rows, product.columns, workload.lanes, machine)
+        tile = best_register_tile(
+            product.rows, product.columns, workload.lanes, machine, stride=depth
+        )
         element = dtypes.byte_width(workload.anchor.dtype)
         # What neighbouring tasks do not share is read again and again, so it should be the smaller.
         is_panel_major = columns > rows
@@ -98,6 +100,8 @@ class Matmul:
         most_rows = machine.level2_bytes // 2 // (depth * element)
         for_balance = max(rows * tasks_across // WANTED_TASKS, 4 * tile.rows)
         block_rows = even_step(rows, min(most_rows, for_balance), tile.rows)
+        if not is_panel_major and depth * columns * element <= machine.level2_bytes // 2:
+            block_rows = tile.rows  # all panels stay in cache, and memory is walked in order
         return cls(tile.rows, tile.columns, None, block_rows, is_panel_major)
 
     def schedule(self, workload: Workload) -> Schedule:

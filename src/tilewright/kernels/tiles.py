@@ -25,6 +25,8 @@ _LEAST_ACCUMULATORS = 10
 # Each row of a tile takes a general register for its address.
 _MOST_ROWS = 12
 _ADDRESS_CYCLES = 25
+# Rows that lie a multiple of one way apart compete for the same few lines of the level 1 cache.
+_CACHE_WAY_BYTES, _CACHE_WAYS = 4096, 8
 
 
 def typical(size: Size) -> int:
@@ -48,20 +50,29 @@ class RegisterTile:
 
 
 def best_register_tile(
-    rows: Size, columns: Size, lanes: int, machine: Machine, run: int | None = None, depth: int = 1
+    rows: Size,
+    columns: Size,
+    lanes: int,
+    machine: Machine,
+    *,
+    stride: int,
+    run: int | None = None,
+    depth: int = 1,
 ) -> RegisterTile:
     """The tile that a model of the multiply-add and load units finds fastest for this product.
 
-    If rows are evenly spaced only within each `run` of them, a tile that may straddle two runs has
-    to work out every row's address, which counts where the `depth` is small.
+    Rows are `stride` elements apart. If that holds only within each `run` of them, a tile that may
+    straddle two runs works out every row's address, which counts where the `depth` is small.
     """
+    shares_sets = stride * machine.vector_unit.vector_bytes // lanes % _CACHE_WAY_BYTES == 0
+    most_rows = min(typical(rows), _CACHE_WAYS - 1 if shares_sets else _MOST_ROWS)
     vectors, registers = -(-typical(columns) // lanes), machine.vector_unit.registers
     # Beside the sums, registers hold one row of the panel, a broadcast element, and one to spare.
     spare = 1 if registers <= 16 else 2
     candidates = [
         (height, width)
         for width in range(1, min(vectors, 8) + 1)
-        for height in range(1, min(typical(rows), _MOST_ROWS) + 1)
+        for height in range(1, most_rows + 1)
         if (height + 1) * width + spare <= registers
     ]
 

@@ -70,7 +70,7 @@ class Winograd:
         if cost(size) > 0.9 * cost(1):
             return None
         tiles, points = tile_count(size), (size + TAPS - 1) ** 2
-        tile = best_register_tile(tiles, outputs, workload.lanes, machine)
+        tile = best_register_tile(tiles, outputs, workload.lanes, machine, stride=inputs)
         overflows_cache = 4 * points * inputs * outputs > 0.6 * machine.level2_bytes
         if overflows_cache and 2 * inputs * outputs >= tiles * (inputs + outputs):
             return cls(size, tile.rows, tile.columns, None)
