@@ -6,6 +6,9 @@ This pass moves transposes downstream, where they meet and cancel:
     conv -> transpose -> relu -> transpose -> conv   becomes   conv -> relu -> conv
 """
 
+from collections.abc import Set
+from functools import partial
+
 from tilewright.graph.fold import fold_constant
 from tilewright.graph.ir import Graph, Node, apply
 from tilewright.graph.rewrite import Rewriter, rewrite
@@ -14,11 +17,17 @@ from tilewright.operators.movement import inverse_order, reshape, transpose
 from tilewright.operators.operator import Attributes, Kind
 
 
-def sink_transpose(node: Node, rewriter: Rewriter) -> Node | None:
+def _suits_any_layout(node: Node) -> bool:
+    operator = node.operator
+    has_axes = operator.axis_attributes or operator.per_axis_attributes
+    return operator.kind is Kind.ELEMENTWISE or bool(has_axes)
+
+
+def sink_transpose(may_cancel: Set[Node | None], node: Node, rewriter: Rewriter) -> Node | None:
     """f(transpose(x), y) -> transpose(f(x, y transposed back))."""
     operator = node.operator
     is_elementwise = operator.kind is Kind.ELEMENTWISE
-    if not (is_elementwise or operator.axis_attributes or operator.per_axis_attributes):
+    if not _suits_any_layout(node):
         return None
     # A transposed operand that is broadcast is too small to be worth following.
     large = [n for n in node.inputs if n.shape == node.shape or not is_elementwise]
@@ -29,6 +38,10 @@ def sink_transpose(node: Node, rewriter: Rewriter) -> Node | None:
     orders = {source.attributes["order"] for source in large if source.operator is transpose}
     if len(orders) > 1:
         return None
+    # New transposes on other operands pay only if the moved one can cancel further on.
+    if any(n.operator is not transpose and not n.is_constant for n in large):
+        if may_cancel.isdisjoint(rewriter.users(node)):
+            return None
     inputs = [_untransposed(source, order, rewriter) for source in node.inputs]
     # The rules are not tried on it again, or it would follow the transposes just put on its inputs.
     moved = apply(operator, *inputs, name=node.name, **_untransposed_attributes(node, order))
@@ -53,4 +66,9 @@ def _untransposed_attributes(node: Node, order: tuple[int, ...]) -> Attributes:
 
 
 def choose_layouts(graph: Graph) -> Graph:
-    return rewrite(graph, fold_constant, *SIMPLIFICATIONS, sink_transpose)
+    may_cancel: set[Node | None] = set()  # transposes, and the nodes that lead on to one
+    for node in reversed(graph.nodes):
+        leads_on = _suits_any_layout(node) and not may_cancel.isdisjoint(graph.users[node])
+        if leads_on or node.operator is transpose:
+            may_cancel.add(node)
+    return rewrite(graph, fold_constant, *SIMPLIFICATIONS, partial(sink_transpose, may_cancel))

@@ -1,12 +1,13 @@
 """Chooses the template for a workload."""
 
+from tilewright.kernels.attention import Attention
 from tilewright.kernels.channelwise import Channelwise
 from tilewright.kernels.convolution import DirectConvolution
 from tilewright.kernels.general import Pointwise, Reduce, Rows
 from tilewright.kernels.matmul import Matmul
 from tilewright.kernels.winograd import Winograd
 from tilewright.kernels.workload import Template, Workload
-from tilewright.operators import reductions, windows
+from tilewright.operators import attention, reductions, windows
 from tilewright.operators.operator import Kind
 
 
@@ -20,6 +21,8 @@ def default_template(workload: Workload, *, allow_winograd: bool) -> Template:
             return Channelwise.default(workload)
         case reductions.matmul:
             return Matmul.default(workload)
+        case attention.attention:
+            return Attention.default(workload)
         case reductions.reduce:
             return Reduce()
     return Rows()

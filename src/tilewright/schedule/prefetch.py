@@ -42,7 +42,10 @@ class Stream:
             return Prefetch(Load(buffer, (*leading, position)))
 
         line = CACHE_LINE // dtypes.byte_width(buffer.dtype)
-        share = index.ceil_divide(self.length, index.plain(index.maximum(self.turns, 1)))
+        if not isinstance(self.turns, int):
+            # A share that varies would need a loop of its own, inside the innermost one.
+            return fetch(self.start + index.minimum(self.turn * line, self.length))
+        share = index.ceil_divide(self.length, max(self.turns, 1))
         start = self.start + self.turn * share
         lines = index.ceil_divide(share, line)
         if isinstance(lines, int) and lines <= _MOST_UNROLLED_LINES:

@@ -1,0 +1,115 @@
+"""Recognises attention, so that its scores never have to exist all at once."""
+
+import math
+from itertools import pairwise
+
+from tilewright import dtypes
+from tilewright.graph.ir import Node
+from tilewright.graph.rewrite import Rewriter
+from tilewright.operators import elementwise, movement, reductions
+from tilewright.operators.attention import Adjustment, attention, last_two_swapped
+from tilewright.operators.operator import Kind
+
+_MOST_STEPS = 8
+_REARRANGING = (movement.reshape, movement.transpose, movement.broadcast, movement.assume_shape)
+# Two scales within these bounds can be multiplied together with no fear of overflow.
+_LEAST_SCALE, _MOST_SCALE = 2.0**-16, 1.0
+
+
+def recognise_attention(node: Node, rewriter: Rewriter) -> Node | None:
+    """softmax(f(Q @ K)) @ V, where f is elementwise and nothing else reads what lies between."""
+    if node.operator is not reductions.matmul or not dtypes.is_float(node.dtype):
+        return None
+    weights, values = node.inputs
+    softmax = _without_nan_guard(weights, rewriter)
+    if softmax.operator is not reductions.softmax or not rewriter.is_private(weights):
+        return None
+    path = _path_to_product(softmax.inputs[0], rewriter, _MOST_STEPS)
+    # Batch axes that only the values have would compute the same weights again and again.
+    if path is None or softmax.shape[:-1] != node.shape[:-1]:
+        return None
+    (queries, query_scale), (keys, key_scale) = (_unscaled(x, rewriter) for x in path[0].inputs)
+    extras: list[Node] = []
+    steps = []
+    for before, step in pairwise(path):
+        others = [source for source in step.inputs if source is not before]
+        if step.operator is elementwise.add and others and _is_zero(others[0]):
+            continue
+        extras += [source for source in dict.fromkeys(others) if source not in extras]
+        operands = tuple(None if x is before else extras.index(x) for x in step.inputs)
+        steps.append(Adjustment(step.operator, operands, tuple(step.attributes.items())))
+    return rewriter.apply(
+        attention,
+        queries,
+        _flipped(keys, rewriter),
+        values,
+        *(_flipped(extra, rewriter) for extra in extras),
+        scale=query_scale * key_scale,
+        steps=tuple(steps),
+        zeroes_nan=softmax is not weights,
+        order=tuple(range(node.rank)),
+    )
+
+
+def transpose_inside_attention(node: Node, rewriter: Rewriter) -> Node | None:
+    """The kernel can write its heads side by side at no cost."""
+    if node.operator is not movement.transpose or node.inputs[0].operator is not attention:
+        return None
+    (inner,), order = node.inputs, node.attributes["order"]
+    if order[-1] != node.rank - 1 or not rewriter.is_private(inner):
+        return None
+    merged = tuple(inner.attributes["order"][axis] for axis in order)
+    return rewriter.apply(attention, *inner.inputs, **{**inner.attributes, "order": merged})
+
+
+def _without_nan_guard(node: Node, rewriter: Rewriter) -> Node:
+    """x, if the node is where(is_nan(x), 0, x) and nothing else reads x."""
+    if node.operator is elementwise.where:
+        test, zero, x = node.inputs
+        is_guard = test.operator is elementwise.is_nan and test.inputs[0] is x and zero.scalar == 0
+        if is_guard and x.shape == node.shape and len(rewriter.users(x)) == 2:
+            return x if rewriter.is_private(test) else node
+    return node
+
+
+def _path_to_product(node: Node, rewriter: Rewriter, most_steps: int) -> list[Node] | None:
+    """A matrix product, and the elementwise steps that lead from it to the node."""
+    if not rewriter.is_private(node):
+        return None
+    if node.operator is reductions.matmul:
+        return [node]
+    if node.operator.kind is not Kind.ELEMENTWISE or not most_steps:
+        return None
+    for source in node.inputs:
+        if (source.shape, source.dtype) == (node.shape, node.dtype):
+            if path := _path_to_product(source, rewriter, most_steps - 1):
+                return [*path, node]
+    return None
+
+
+def _unscaled(node: Node, rewriter: Rewriter) -> tuple[Node, float]:
+    """x and c, if the node is x * c, perhaps rearranged."""
+    moves: list[Node] = []
+    inner = node
+    while inner.operator in _REARRANGING and len(moves) < _MOST_STEPS:
+        moves.append(inner)
+        (inner,) = inner.inputs
+    if inner.operator not in (elementwise.multiply, elementwise.divide):
+        return node, 1.0
+    result, scale = inner.inputs[0], inner.inputs[1].scalar or math.nan
+    scale = scale if inner.operator is elementwise.multiply else 1 / scale
+    if result.shape != inner.shape or not _LEAST_SCALE <= scale <= _MOST_SCALE:
+        return node, 1.0
+    for move in reversed(moves):
+        result = rewriter.apply(move.operator, result, **move.attributes)
+    return result, scale
+
+
+def _flipped(node: Node, rewriter: Rewriter) -> Node:
+    if node.rank < 2:
+        node = rewriter.apply(movement.reshape, node, shape=(1, node.size))
+    return rewriter.apply(movement.transpose, node, order=last_two_swapped(node.rank))
+
+
+def _is_zero(node: Node) -> bool:
+    return node.data is not None and not node.data.any()

@@ -1,0 +1,154 @@
+"""Attention, one block of queries at a time, so that memory is linear in the length.
+
+The block's queries lie along the vector lanes. Each key's scores are then one row of a register
+tile, the softmax needs no sums across lanes, and keys and values are read where they are.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.kernels.tiles import best_register_tile, even_step, schedule_tiles, typical
+from tilewright.kernels.workload import Workload
+from tilewright.loops import arithmetic, index
+from tilewright.loops.arithmetic import real_function, select
+from tilewright.loops.expr import Expr, Load, Size
+from tilewright.loops.rewrite import load_rewriter
+from tilewright.operators.attention import adjusted
+from tilewright.operators.movement import inverse_order
+from tilewright.operators.operator import broadcast_load
+from tilewright.schedule.schedule import Schedule
+from tilewright.tensors.tensor import (
+    Reduction,
+    Tensor,
+    compute,
+    inline,
+    placeholder,
+    reduce,
+    reduce_axis,
+)
+
+_UNROLLED_COPIES = 8
+# Keys may lie a whole way of the cache apart, and then no more than this stay in it.
+_MOST_KEYS = 8
+
+
+@dataclass(frozen=True)
+class Attention:
+    block_queries: int  # queries in a task, and the width of a tile of scores
+    tile_keys: int  # the height of a tile of scores
+    tile_queries: int  # the height of a tile of results; it divides the block
+    tile_features: int
+
+    @classmethod
+    def default(cls, workload: Workload) -> Attention:
+        (queries, keys, values, *_), lanes = workload.operands, workload.lanes
+        machine, count = workload.machine, queries.shape[-2]
+        # The last block is computed whole, so a wide one pays only if it leaves few lanes idle.
+        widths = (2, 3, 1) if isinstance(count, int) else (2,)
+        block = lanes * min(widths, key=lambda n: -(-typical(count) // (n * lanes)) * (n + 0.2))
+        most_keys = (machine.vector_unit.registers - 1) // (block // lanes) - 1
+        tile_keys = even_step(typical(keys.shape[-2]), min(most_keys, _MOST_KEYS))
+        results = best_register_tile(block, values.shape[-1], lanes, machine, stride=1)
+        height = max(n for n in range(1, results.rows + 1) if block % n == 0)
+        return cls(block, tile_keys, height, results.columns)
+
+    def schedule(self, workload: Workload) -> Schedule:
+        queries, keys, values, *_ = workload.operands
+        order, width = workload.attributes["order"], self.block_queries
+        *batch, count, _ = (workload.anchor.shape[axis] for axis in inverse_order(order))
+        blocks = (*batch, index.ceil_divide(count, width))
+        (*_, length, depth), features = keys.shape, values.shape[-1]
+
+        def packed(*i: Expr) -> Expr:
+            *outer, block, feature, lane = i
+            query = index.minimum(block * width + lane, count - 1)
+            return broadcast_load(queries, (*outer, query, feature)) * workload.attributes["scale"]
+
+        def score(*i: Expr) -> Reduction:
+            *outer, block, key, lane = i
+            k = reduce_axis(depth)
+            term = broadcast_load(keys, (*outer, key, k)) * panel[(*outer, block, k, lane)]
+            return reduce("sum", term, k)
+
+        def over_keys(kind: str, source: Tensor, name: str) -> Tensor:
+            key = reduce_axis(length, "key")
+            return compute(
+                (*blocks, width), lambda *i: reduce(kind, source[(*i[:-1], key, i[-1])], key), name
+            )
+
+        def power(*i: Expr) -> Expr:
+            return real_function("exp", logits[i] - peaks[(*i[:-2], i[-1])])
+
+        def mixture(*i: Expr) -> Reduction:
+            *outer, query, feature = i
+            key = reduce_axis(length, "key")
+            weight = powers[(*outer, query // width, key, query % width)]
+            return reduce("sum", weight * broadcast_load(values, (*outer, key, feature)), key)
+
+        def result(*i: Expr) -> Expr:
+            *outer, query, feature = (i[axis] for axis in inverse_order(order))
+            factor = factors[(*outer, query // width, query % width)]
+            value = sums[(*outer, query, feature)] * factor
+            is_void = arithmetic.not_equal(factor, factor) & workload.attributes["zeroes_nan"]
+            return select(is_void, 0, value)
+
+        panel = compute((*blocks, depth, width), packed, "panel")
+        scores = compute((*blocks, length, width), score, "scores")
+        logits = _logits(workload, scores, count)
+        peaks = over_keys("max", logits, "peaks")
+        powers = compute(logits.shape, power, "powers")
+        totals = over_keys("sum", powers, "totals")
+        # The greatest power is 1, so only an empty sum is less.
+        factors = compute(totals.shape, lambda *i: 1 / arithmetic.maximum(totals[i], 1), "factors")
+        sums = compute((*batch, count, features), mixture, "sums")
+        output = workload.output(workload.anchor.shape, result)
+
+        schedule = workload.schedule(output)
+        stage = schedule[output]
+        *outer, query, feature = (output.op.axis[axis] for axis in inverse_order(order))
+        tile, query = stage.split(query, self.tile_queries)
+        block, tile = stage.split(tile, width // self.tile_queries, tail="mask")
+        part, feature = stage.split(feature, self.tile_features)
+        stage.reorder(*outer, block, part, tile, query, feature)
+        task = stage.fuse(*outer, block)
+        stage.parallel(task)
+        schedule_tiles(schedule, output, sums, query, feature, self.tile_queries)
+        *_, key, lane = logits.op.axis
+        schedule_tiles(schedule, logits, scores, key, lane, self.tile_keys)
+        for tensor in (panel, logits, peaks, powers, totals, factors):
+            schedule[tensor].compute_at(stage, task)
+        for tensor in (peaks, powers, totals, factors):
+            schedule[tensor].reorder(*tensor.op.reduce_axis, tensor.op.axis[-1])
+            schedule[tensor].vectorize(tensor.op.axis[-1])
+        # Copying single elements transposes faster than gathering them does.
+        copy, (*_, feature, lane) = schedule[panel], panel.op.axis
+        copy.reorder(lane, feature)
+        copy.unroll(copy.split(feature, _UNROLLED_COPIES)[1])
+        return schedule
+
+
+def _logits(workload: Workload, scores: Tensor, count: Size) -> Tensor:
+    """The scores after their scales and masks."""
+    *batch, _, length, width = scores.shape
+    plain = placeholder((*batch, length, count), scores.dtype)
+    steps = adjusted(plain, workload.operands[3:], workload.attributes["steps"])
+
+    def element(*i: Expr) -> Expr:
+        *outer, block, key, lane = i
+        query = block * width + lane
+
+        def locate(load: Load) -> Expr:
+            if load.buffer is plain:
+                return scores[i]
+            return (
+                select(query < count, load, arithmetic.constant(0, load.dtype))
+                if lane in load.variables
+                else load
+            )
+
+        return load_rewriter(locate)(
+            inline(steps[-1][(*outer, key, query)], steps[1:].__contains__)
+        )
+
+    return compute(scores.shape, element, "logits")
