@@ -3,6 +3,7 @@
 Weights are the published ones from the Hugging Face hub, but MobileNetV2's are seeded.
 """
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from torch import nn
 
-from benchmarks.zoo import sample_inputs
+from benchmarks import zoo
 
 
 class BasicBlock(nn.Module):
@@ -60,34 +61,101 @@ def mobilenetv2():
     return model
 
 
+def bert():
+    name = "google-bert/bert-base-uncased"
+    return transformers.AutoModel.from_pretrained(name, add_pooling_layer=False)
+
+
+def vit():
+    name = "google/vit-base-patch16-224"
+    return transformers.AutoModelForImageClassification.from_pretrained(name)
+
+
+def distilgpt2():
+    name = "distilbert/distilgpt2"
+    return transformers.AutoModelForCausalLM.from_pretrained(name, use_cache=False)
+
+
 class MainOutput(nn.Module):
+    """Only the first output of a model, whose inputs have the given names."""
+
+    def __init__(self, model, names):
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, *inputs):
+        if len(inputs) == 1:
+            result = self.model(*inputs)
+        else:
+            result = self.model(**dict(zip(self.names, inputs, strict=True)))
+        return result if isinstance(result, torch.Tensor) else result[0]
+
+
+class CachedDecoder(nn.Module):
+    """Takes each layer's keys and values so far. Gives the last logits, and the longer cache."""
+
     def __init__(self, model):
         super().__init__()
         self.model = model
 
-    def forward(self, *inputs):
-        result = self.model(*inputs)
-        return result if isinstance(result, torch.Tensor) else result[0]
+    def forward(self, input_ids, attention_mask, past):
+        cache = transformers.DynamicCache()
+        for layer in range(len(past) // 2):
+            cache.update(past[2 * layer], past[2 * layer + 1], layer)
+        result = self.model(
+            input_ids,
+            attention_mask=attention_mask,
+            past_key_values=cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
+        return result.logits, *(part for kept in cache.layers for part in (kept.keys, kept.values))
 
 
-MODELS = {build.__name__: build for build in (resnet18, resnet50, mobilenetv2)}
+MODELS = {
+    build.__name__: build for build in (resnet18, resnet50, mobilenetv2, bert, vit, distilgpt2)
+}
+OPTIONS = {"external_data": False, "verbose": False}
+
+
+def export_plain(name, batch, path):
+    is_open = batch == "open"
+    inputs = zoo.sample_inputs(name, 2 if is_open else int(batch))
+    torch.onnx.export(
+        MainOutput(MODELS[name](), list(inputs)).eval(),
+        tuple(map(torch.from_numpy, inputs.values())),
+        path,
+        input_names=list(inputs),
+        output_names=["output"],
+        dynamic_shapes=(({0: "batch"},) * len(inputs),) if is_open else None,
+        **OPTIONS,
+    )
+
+
+def export_decoder(path):
+    """One sequence, with any number of new tokens and of cached ones."""
+    past = {name: torch.from_numpy(array) for name, array in zoo.decoder_cache(3).items()}
+    tokens, mask = (torch.ones(1, length, dtype=torch.int64) for length in (2, 5))
+    torch.onnx.export(
+        CachedDecoder(distilgpt2()).eval(),
+        (tokens, mask, list(past.values())),
+        path,
+        input_names=["input_ids", "attention_mask", *past],
+        output_names=["logits", *(name.replace("past", "present") for name in past)],
+        dynamic_shapes=({1: "length"}, {1: "total"}, [{2: "past"}] * len(past)),
+        **OPTIONS,
+    )
 
 
 def export(name, batch, path):
     torch.manual_seed(0)
-    is_open = batch == "open"
-    inputs = sample_inputs(name, 2 if is_open else int(batch))
     partial = Path(path).with_suffix(".partial")
-    torch.onnx.export(
-        MainOutput(MODELS[name]()).eval(),
-        tuple(map(torch.from_numpy, inputs.values())),
-        partial,
-        input_names=list(inputs),
-        output_names=["output"],
-        dynamic_shapes=(({0: "batch"},) * len(inputs),) if is_open else None,
-        external_data=False,
-        verbose=False,
-    )
+    if name == "minilm":
+        shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), partial)
+    elif name == zoo.DECODER:
+        export_decoder(partial)
+    else:
+        export_plain(name, batch, partial)
     partial.replace(path)
 
 

@@ -14,7 +14,7 @@ def job(engine, path, threads, feed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=zoo.CNNS)
+    parser.add_argument("models", nargs="*", default=zoo.CNNS + zoo.TRANSFORMERS)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--target", default="llvm")

@@ -8,10 +8,16 @@ import numpy as np
 
 FOLDER = Path(__file__).parent / "models"
 CNNS = ("resnet18", "resnet50", "mobilenetv2")
+TRANSFORMERS = ("minilm", "bert", "vit", "distilgpt2")
+DECODER = "distilgpt2_cached"  # with a key/value cache
+
+_LENGTHS = {"minilm": 128, "bert": 128, "distilgpt2": 64}
+_SHARED_VOCABULARY = 30_000
 
 
 def model_path(name, batch=1):
-    """`batch` is a number, or "open"."""
+    """`batch` is a number, or "open". minilm is the hub's own file, whose sizes are all open."""
+    batch = "open" if name == "minilm" else batch
     path = FOLDER / f"{name}-{batch}.onnx"
     if not path.exists():
         FOLDER.mkdir(exist_ok=True)
@@ -21,6 +27,19 @@ def model_path(name, batch=1):
     return path
 
 
-def sample_inputs(name, batch=1):
+def sample_inputs(name, batch=1, length=None):
     random = np.random.default_rng(0)
-    return {"pixel_values": random.standard_normal((batch, 3, 224, 224), np.float32)}
+    if name not in _LENGTHS:
+        return {"pixel_values": random.standard_normal((batch, 3, 224, 224), np.float32)}
+    tokens = random.integers(_SHARED_VOCABULARY, size=(batch, length or _LENGTHS[name]))
+    feed = {"input_ids": tokens}
+    if name != "distilgpt2":
+        feed["attention_mask"] = np.ones_like(tokens)
+    if name == "minilm":
+        feed["token_type_ids"] = np.zeros_like(tokens)
+    return feed
+
+
+def decoder_cache(length):
+    """The keys and values of the decoder's six layers, by input name."""
+    return {f"past_{number}": np.zeros((1, 12, length, 64), np.float32) for number in range(12)}

@@ -2,11 +2,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
 def run_example(name, *arguments):
-    command = [sys.executable, EXAMPLES / name, *arguments]
+    command = [sys.executable, "-Werror:Compiling the model", EXAMPLES / name, *arguments]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
@@ -14,3 +16,22 @@ def test_matmul_tutorial_is_right_at_every_step():
     output = run_example("matmul.py", "101")
     assert output.count("of peak") == 5
     assert "in parallel(" in output
+
+
+@pytest.mark.full
+def test_search_finds_the_sentence_that_shares_no_word_with_the_query():
+    best, *others = run_example("search.py", "napping cat").splitlines()
+    assert "kitten" in best
+    assert len(others) == 4
+
+
+@pytest.mark.full
+def test_generation_gives_the_tokens_that_pytorch_gives():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name, prompt = "distilbert/distilgpt2", "Once upon a time, a compiler"
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    (tokens,) = AutoModelForCausalLM.from_pretrained(name).generate(
+        **tokenizer(prompt, return_tensors="pt"), max_new_tokens=30, do_sample=False
+    )
+    assert run_example("generate.py", prompt) == tokenizer.decode(tokens) + "\n"

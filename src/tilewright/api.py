@@ -14,11 +14,13 @@ from tilewright.target import Machine, Target
 
 if TYPE_CHECKING:
     import onnx
+    import torch
 
 
 def compile(
-    model: PathLike | onnx.ModelProto,
+    model: PathLike | onnx.ModelProto | torch.nn.Module,
     *,
+    example_inputs: Any = None,
     target: str | Target = "llvm",
     shapes: Mapping[str, Sequence[int]] | None = None,
     params: Mapping[str, Any] | None = None,
@@ -28,7 +30,9 @@ def compile(
     """Compile a model to native code.
 
     Args:
-        model: The path of an ONNX file, or an `onnx.ModelProto`.
+        model: The path of an ONNX file, an `onnx.ModelProto`, or a PyTorch module.
+        example_inputs: What to export a PyTorch module with: a tensor, a tuple of arguments, or a
+            dict of keyword arguments.
         target: A target string such as "llvm -mcpu=haswell". Bare "llvm" is this CPU.
         shapes: Input shapes, to pin sizes that the model leaves open. -1 leaves a size open.
         params: Arrays to bind to inputs as constants.
@@ -40,7 +44,9 @@ def compile(
     from tilewright.compiler.options import Options
 
     options = Options(Machine(target), opt_level, thread_count(threads))
-    return Module(compile_model(model, options, shapes=shapes, params=params))
+    return Module(
+        compile_model(model, options, example_inputs=example_inputs, shapes=shapes, params=params)
+    )
 
 
 def load(path: PathLike, *, threads: int | None = None) -> Module:

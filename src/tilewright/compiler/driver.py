@@ -14,6 +14,7 @@ from tilewright.frontends.onnx.builder import NeedsFixedSizes
 from tilewright.frontends.onnx.importer import import_graph
 from tilewright.frontends.onnx.model import Model, read_model
 from tilewright.frontends.onnx.signature import bind_inputs
+from tilewright.frontends.torch import is_torch_module, read_module
 from tilewright.runtime.arguments import bind_sizes
 from tilewright.runtime.executable import Executable, UnmetRequirement
 from tilewright.runtime.memory import Array
@@ -28,17 +29,29 @@ def compile_model(
     source: Any,
     options: Options,
     *,
+    example_inputs: Any = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     params: Mapping[str, Any] | None = None,
 ) -> CompiledModel:
     options.progress("Reading the model", 0, None)
-    model = bind_inputs(read_model(source), shapes, params)
+    model = bind_inputs(_read(source, example_inputs, shapes), shapes, params)
     try:
         graph = import_graph(model)
     except NeedsFixedSizes as obstacle:
         return _PerShape(model, options, general=str(obstacle))
     executable = Executable(build_program(graph, options), options.threads)
     return _PerShape(model, options, executable) if graph.requirements else executable
+
+
+def _read(source: Any, example_inputs: Any, shapes: Mapping[str, Sequence[int]] | None) -> Model:
+    if is_torch_module(source):
+        return read_module(source, example_inputs, shapes)
+    if example_inputs is not None:
+        raise Error(
+            f"example_inputs= is only for a torch.nn.Module, not a {type(source).__name__}. "
+            "Pin an ONNX model's sizes with shapes=."
+        )
+    return read_model(source)
 
 
 class _PerShape:

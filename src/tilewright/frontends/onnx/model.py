@@ -60,7 +60,8 @@ def read_model(source: Any) -> Model:
     if isinstance(source, onnx.ModelProto):
         return _Reader(source, "The model", None).model([])
     if not isinstance(source, str | os.PathLike):
-        raise Error(f"A model is a path or an onnx.ModelProto, not {type(source).__name__}.")
+        given = type(source).__name__
+        raise Error(f"A model is a path, an onnx.ModelProto or a torch.nn.Module, not {given}.")
     proto, weights = _parse(source)
     return _Reader(proto, str(source), Path(source).parent).model(weights)
 

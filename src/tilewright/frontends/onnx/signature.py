@@ -37,7 +37,7 @@ def bind_inputs(
 
     pinned: dict[str, int] = {}
     for name, shape in [*shapes.items(), *((name, array.shape) for name, array in bound.items())]:
-        sizes = _read_shape(name, shape)
+        sizes = read_shape(name, shape)
         if name in graph.unranked:
             declared[name] = replace(
                 declared[name], shape=tuple(f"{name}[{axis}]" for axis in range(len(sizes)))
@@ -58,7 +58,7 @@ def bind_inputs(
     )
 
 
-def _read_shape(name: str, shape: Any) -> list[int | None]:
+def read_shape(name: str, shape: Any) -> list[int | None]:
     """None stands for a size that stays open."""
     try:
         sizes = [-1 if size is None else operator.index(size) for size in shape]

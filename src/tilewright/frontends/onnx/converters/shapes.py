@@ -11,9 +11,9 @@ from tilewright.frontends.onnx.builder import Builder, normal_axes, normal_axis
 from tilewright.frontends.onnx.converters.elementwise import cast
 from tilewright.frontends.onnx.registry import converts
 from tilewright.graph.ir import Node, constant
-from tilewright.graph.sizes import tensor_of_sizes
+from tilewright.graph.sizes import quotient, tensor_of_sizes
 from tilewright.loops import arithmetic, index
-from tilewright.loops.expr import Size
+from tilewright.loops.expr import Shape, Size
 from tilewright.operators import movement
 from tilewright.operators.elementwise import add, multiply
 from tilewright.operators.operator import replace_at
@@ -92,10 +92,21 @@ def _reshape(build: Builder, x: Node, shape: Node, *, allowzero: int = 0) -> Nod
     if -1 in sizes:
         if known == 0:
             raise Error(f"-1 could be any size in {list(sizes)}")
-        sizes[sizes.index(-1)] = index.plain(index.floor_divide(x.size, known))
+        sizes[sizes.index(-1)] = _inferred_size(x.shape, sizes)
     if not isinstance(x.size, int) or not isinstance(known, int):
         build.require_equal(x.size, index.product(sizes), "the element counts")
     return build.reshape(x, sizes)
+
+
+def _inferred_size(shape: Shape, wanted: Iterable[Size]) -> Size:
+    """What -1 stands for. Shared sizes cancel first, since products of sums are hard to divide."""
+    remaining, divisors = list(shape), []
+    for size in wanted:
+        if size in remaining:
+            remaining.remove(size)
+        elif size != -1:
+            divisors.append(size)
+    return index.plain(quotient(index.product(remaining), index.product(divisors)))
 
 
 @converts("Flatten")

@@ -1,0 +1,202 @@
+"""Reads a PyTorch module through torch's own ONNX exporter. Only that imports torch."""
+
+import importlib.util
+import inspect
+import io
+import logging
+import re
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import Error
+from tilewright.frontends.onnx.model import Model, read_model
+from tilewright.frontends.onnx.signature import read_shape
+from tilewright.runtime.arguments import check_names
+from tilewright.runtime.program import TensorInfo
+
+
+def is_torch_module(model: Any) -> bool:
+    # Whoever holds a module has imported torch already.
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(model, torch.nn.Module)
+
+
+def read_module(
+    module: Any, example_inputs: Any, shapes: Mapping[str, Sequence[int]] | None
+) -> Model:
+    """Sizes are the examples', except that those for which `shapes` differs are left open."""
+    import torch
+
+    if importlib.util.find_spec("onnxscript") is None:
+        raise Error("torch's exporter needs onnxscript. Install it: pip install onnxscript")
+    arguments = _bind(module, example_inputs)
+    tensors = _named_tensors(arguments)
+    shapes = {} if shapes is None else shapes
+    check_names(shapes, list(tensors), "input", "shapes")
+    open_axes = {name: _open_axes(name, tensors[name], shape) for name, shape in shapes.items()}
+    dynamic = torch.export.ShapesCollection()
+    for name, axes in open_axes.items():
+        dynamic[tensors[name]] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
+    try:
+        with _evaluating(module), _silenced():
+            program = torch.onnx.export(
+                module,
+                arguments.args,
+                kwargs=arguments.kwargs,
+                dynamic_shapes=(
+                    dynamic.dynamic_shapes(module, arguments.args, arguments.kwargs)
+                    if any(open_axes.values())
+                    else None
+                ),
+                dynamo=True,
+                verbose=False,
+            )
+    except Exception as error:  # the export runs the caller's code, which may raise anything
+        raise Error(
+            f"torch could not export {type(module).__name__}: {_first_cause(error)} Check that it "
+            "runs on example_inputs, or call torch.onnx.export on it for the full report."
+        ) from None
+    _rename(program, list(tensors))
+    return _with_readable_sizes(_read_program(program), open_axes)
+
+
+def _bind(module: Any, examples: Any) -> inspect.BoundArguments:
+    import torch
+    from torch.utils import _pytree as pytree
+
+    if isinstance(examples, torch.Tensor):
+        examples = (examples,)
+    if not isinstance(examples, tuple | Mapping):
+        raise Error(
+            "A PyTorch module needs example_inputs=: a tensor, a tuple of arguments or a dict of "
+            f"keyword arguments, not {type(examples).__name__}."
+        )
+    positional, keywords = (examples, {}) if isinstance(examples, tuple) else ((), dict(examples))
+    # The exporter would take a tensor that is passed twice for one input.
+    positional, keywords = pytree.tree_map_only(
+        torch.Tensor, lambda tensor: tensor.detach().clone(), (positional, keywords)
+    )
+    signature = inspect.signature(module.forward)
+    try:
+        return signature.bind(*positional, **keywords)
+    except TypeError as error:
+        names = ", ".join(signature.parameters)
+        raise Error(f"example_inputs do not fit forward({names}): {error}.") from None
+
+
+def _named_tensors(arguments: inspect.BoundArguments) -> dict[str, Any]:
+    """In the exporter's order. The tensors in a list `past` are `past_0`, `past_1` and so on."""
+    import torch
+
+    named: dict[str, Any] = {}
+    for name, value in arguments.arguments.items():
+        is_keywords = arguments.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+        for path, leaf in _leaves(value):
+            label = "_".join(path if is_keywords else [name, *path])
+            if isinstance(leaf, np.ndarray):
+                raise Error(f"The example for {label!r} is a NumPy array. Use torch.from_numpy.")
+            if isinstance(leaf, torch.Tensor) and named.setdefault(label, leaf) is not leaf:
+                raise Error(f"Two inputs would be named {label!r}. Rename a parameter of forward.")
+    return named
+
+
+def _leaves(tree: Any) -> list[tuple[list[str], Any]]:
+    """What nested containers hold, each with the keys that lead to it."""
+    from torch.utils import _pytree as pytree
+
+    entries, _ = pytree.tree_flatten_with_path(tree)
+    return [([str(key).strip("[].'") for key in path], leaf) for path, leaf in entries]
+
+
+def _open_axes(name: str, example: Any, shape: Any) -> list[int]:
+    sizes = read_shape(name, shape)
+    if len(sizes) != example.ndim:
+        raise Error(f"The shape of {name!r} needs {example.ndim} sizes, as its example has.")
+    return [axis for axis, size in enumerate(sizes) if size != example.shape[axis]]
+
+
+@contextmanager
+def _evaluating(module: Any) -> Iterator[None]:
+    modes = [(part, part.training) for part in module.modules()]
+    try:
+        module.eval()
+        yield
+    finally:
+        for part, mode in modes:
+            part.training = mode
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    level, ignored = logging.root.manager.disable, io.StringIO()
+    logging.disable()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            with redirect_stdout(ignored), redirect_stderr(ignored):
+                yield
+    finally:
+        logging.disable(level)
+
+
+def _first_cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    lines = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip().splitlines() or [type(error).__name__]
+    return f"{lines[0][:300].rstrip('.')}."
+
+
+def _rename(program: Any, input_names: list[str]) -> None:
+    """Name inputs after forward's parameters, and outputs after the keys of its result."""
+    graph, structure = program.model.graph, program.exported_program.call_spec.out_spec
+    if len(graph.inputs) != len(input_names):
+        raise Error("example_inputs hold objects that hide tensors. Pass plain lists or dicts.")
+    paths = [path for path, _ in _leaves(structure.unflatten([0] * structure.num_leaves))]
+    returned = program.exported_program.graph_signature.user_outputs
+    paths = [path for path, result in zip(paths, returned, strict=True) if result is not None]
+    output_names = [
+        "_".join(path if path and not path[0].isdigit() else ["output", *path]) for path in paths
+    ]
+    if len(graph.outputs) != len(output_names):
+        raise Error("forward must return tensors, or lists or dicts of them, and change no input.")
+    output_names = [f"output_{name}" if name in input_names else name for name in output_names]
+    wanted = dict(zip([*graph.inputs, *graph.outputs], input_names + output_names, strict=True))
+    for value in [*graph.initializers.values(), *(v for node in graph for v in node.outputs)]:
+        if value not in wanted and value.name in wanted.values():
+            value.name = f"{value.name} (inner)"
+    for value, name in wanted.items():
+        value.name = name
+
+
+def _read_program(program: Any) -> Model:
+    """The weights go around protobuf, which holds at most 2 GB."""
+    initialisers = program.model.graph.initializers
+    # Copied, so that training the module further leaves the compiled one as it is.
+    weights = {name: np.array(value.const_value.numpy()) for name, value in initialisers.items()}
+    initialisers.clear()
+    model = read_model(program.model_proto)
+    return replace(model, graph=replace(model.graph, constants=weights))
+
+
+def _with_readable_sizes(model: Model, open_axes: Mapping[str, list[int]]) -> Model:
+    """A size that the exporter calls s77 is named after the first axis that has it."""
+    labels: dict[int | str, str] = {}
+    for info in model.graph.inputs:
+        for axis in open_axes.get(info.name, ()):
+            if isinstance(size := info.shape[axis], int):
+                raise Error(
+                    f"torch fixed axis {axis} of {info.name!r} at {size}. To leave it open, give "
+                    "an example of size 2 or more, and check that forward works at any size."
+                )
+            labels.setdefault(size, f"{info.name}[{axis}]")
+
+    def relabelled(infos: Sequence[TensorInfo]) -> tuple[TensorInfo, ...]:
+        return tuple(replace(i, shape=tuple(labels.get(s, s) for s in i.shape)) for i in infos)
+
+    inputs, outputs = relabelled(model.graph.inputs), relabelled(model.graph.outputs)
+    return replace(model, graph=replace(model.graph, inputs=inputs, outputs=outputs))
