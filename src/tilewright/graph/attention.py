@@ -12,7 +12,7 @@ from tilewright.operators.operator import Kind
 
 _MOST_STEPS = 8
 _REARRANGING = (movement.reshape, movement.transpose, movement.broadcast, movement.assume_shape)
-# Two scales within these bounds can be multiplied together with no fear of overflow.
+# A few scales within these bounds can be multiplied together with no fear of overflow.
 _LEAST_SCALE, _MOST_SCALE = 2.0**-16, 1.0
 
 
@@ -29,11 +29,15 @@ def recognise_attention(node: Node, rewriter: Rewriter) -> Node | None:
     if path is None or softmax.shape[:-1] != node.shape[:-1]:
         return None
     (queries, query_scale), (keys, key_scale) = (_unscaled(x, rewriter) for x in path[0].inputs)
+    scale = query_scale * key_scale
     extras: list[Node] = []
-    steps = []
+    steps: list[Adjustment] = []
     for before, step in pairwise(path):
         others = [source for source in step.inputs if source is not before]
         if step.operator is elementwise.add and others and _is_zero(others[0]):
+            continue
+        if before is path[0] and (factor := _scale_of(step)):
+            scale *= factor
             continue
         extras += [source for source in dict.fromkeys(others) if source not in extras]
         operands = tuple(None if x is before else extras.index(x) for x in step.inputs)
@@ -44,7 +48,7 @@ def recognise_attention(node: Node, rewriter: Rewriter) -> Node | None:
         _flipped(keys, rewriter),
         values,
         *(_flipped(extra, rewriter) for extra in extras),
-        scale=query_scale * key_scale,
+        scale=scale,
         steps=tuple(steps),
         zeroes_nan=softmax is not weights,
         order=tuple(range(node.rank)),
@@ -94,15 +98,21 @@ def _unscaled(node: Node, rewriter: Rewriter) -> tuple[Node, float]:
     while inner.operator in _REARRANGING and len(moves) < _MOST_STEPS:
         moves.append(inner)
         (inner,) = inner.inputs
-    if inner.operator not in (elementwise.multiply, elementwise.divide):
+    if (scale := _scale_of(inner)) is None:
         return node, 1.0
-    result, scale = inner.inputs[0], inner.inputs[1].scalar or math.nan
-    scale = scale if inner.operator is elementwise.multiply else 1 / scale
-    if result.shape != inner.shape or not _LEAST_SCALE <= scale <= _MOST_SCALE:
-        return node, 1.0
+    result = inner.inputs[0]
     for move in reversed(moves):
         result = rewriter.apply(move.operator, result, **move.attributes)
     return result, scale
+
+
+def _scale_of(node: Node) -> float | None:
+    """c, if the node is x * c and c can be applied anywhere in the product."""
+    if node.operator not in (elementwise.multiply, elementwise.divide):
+        return None
+    x, number = node.inputs[0], node.inputs[1].scalar or math.nan
+    scale = number if node.operator is elementwise.multiply else 1 / number
+    return scale if x.shape == node.shape and _LEAST_SCALE <= scale <= _MOST_SCALE else None
 
 
 def _flipped(node: Node, rewriter: Rewriter) -> Node:

@@ -14,8 +14,8 @@ from tilewright.loops import arithmetic, index
 from tilewright.loops.arithmetic import real_function, select
 from tilewright.loops.expr import Expr, Load, Size
 from tilewright.loops.rewrite import load_rewriter
-from tilewright.operators.attention import adjusted
-from tilewright.operators.movement import inverse_order
+from tilewright.operators.attention import adjusted, last_two_swapped
+from tilewright.operators.movement import inverse_order, transpose
 from tilewright.operators.operator import broadcast_load
 from tilewright.schedule.schedule import Schedule
 from tilewright.tensors.tensor import (
@@ -60,8 +60,8 @@ class Attention:
         blocks = (*batch, index.ceil_divide(count, width))
         (*_, length, depth), features = keys.shape, values.shape[-1]
 
-        def packed(*i: Expr) -> Expr:
-            *outer, block, feature, lane = i
+        def scaled(*i: Expr) -> Expr:
+            *outer, block, lane, feature = i
             query = index.minimum(block * width + lane, count - 1)
             return broadcast_load(queries, (*outer, query, feature)) * workload.attributes["scale"]
 
@@ -90,10 +90,11 @@ class Attention:
             *outer, query, feature = (i[axis] for axis in inverse_order(order))
             factor = factors[(*outer, query // width, query % width)]
             value = sums[(*outer, query, feature)] * factor
-            is_void = arithmetic.not_equal(factor, factor) & workload.attributes["zeroes_nan"]
-            return select(is_void, 0, value)
+            is_void = (value != value) & (factor != factor)
+            return select(is_void & workload.attributes["zeroes_nan"], 0, value)
 
-        panel = compute((*blocks, depth, width), packed, "panel")
+        rows = compute((*blocks, width, depth), scaled, "rows")
+        panel = transpose.formula(rows, order=last_two_swapped(rows.ndim))
         scores = compute((*blocks, length, width), score, "scores")
         logits = _logits(workload, scores, count)
         peaks = over_keys("max", logits, "peaks")
@@ -116,15 +117,14 @@ class Attention:
         schedule_tiles(schedule, output, sums, query, feature, self.tile_queries)
         *_, key, lane = logits.op.axis
         schedule_tiles(schedule, logits, scores, key, lane, self.tile_keys)
-        for tensor in (panel, logits, peaks, powers, totals, factors):
+        for tensor in (rows, panel, logits, peaks, powers, totals, factors):
             schedule[tensor].compute_at(stage, task)
-        for tensor in (peaks, powers, totals, factors):
+        for tensor in (rows, peaks, powers, totals, factors):
             schedule[tensor].reorder(*tensor.op.reduce_axis, tensor.op.axis[-1])
             schedule[tensor].vectorize(tensor.op.axis[-1])
-        # Copying single elements transposes faster than gathering them does.
-        copy, (*_, feature, lane) = schedule[panel], panel.op.axis
-        copy.reorder(lane, feature)
-        copy.unroll(copy.split(feature, _UNROLLED_COPIES)[1])
+        # Once the rows are in cache, copying single elements is faster than gathering them.
+        copy = schedule[panel]
+        copy.unroll(copy.split(panel.op.axis[-1], _UNROLLED_COPIES)[1])
         return schedule
 
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from tilewright.kernels.pointwise import is_at_most
 from tilewright.loops import arithmetic, index
-from tilewright.loops.expr import Expr, Shape, Size
-from tilewright.loops.rewrite import substitute
+from tilewright.loops.expr import Call, Expr, Shape, Size
+from tilewright.loops.rewrite import subexpressions, substitute
 from tilewright.schedule.schedule import Schedule
 from tilewright.target import Machine
 from tilewright.tensors.tensor import Axis, Tensor, compute
@@ -25,6 +25,7 @@ _LEAST_ACCUMULATORS = 10
 # Each row of a tile takes a general register for its address.
 _MOST_ROWS = 12
 _ADDRESS_CYCLES = 25
+_LONG_FUNCTIONS = ("erf", "exp", "gelu", "log", "pow", "tanh")
 # Rows that lie a multiple of one way apart compete for the same few lines of the level 1 cache.
 _CACHE_WAY_BYTES, _CACHE_WAYS = 4096, 8
 
@@ -117,6 +118,11 @@ def pack_panels(
     return compute((*outer, index.ceil_divide(columns, width), *depth, width), packed, "panels")
 
 
+def _is_long(epilogue: Expr | None) -> bool:
+    steps = subexpressions(epilogue) if epilogue is not None else ()
+    return any(isinstance(step, Call) and step.function in _LONG_FUNCTIONS for step in steps)
+
+
 def schedule_tiles(
     schedule: Schedule,
     result: Tensor,
@@ -141,7 +147,9 @@ def schedule_tiles(
     if depth_step is None or is_at_most(depth.size, depth_step):
         if not is_at_most(row.size, height):
             _, row = consumer.split(row, height)
-        consumer.unroll(row)
+        # A long epilogue needs registers of its own, so it takes the sums from memory, row by row.
+        if not _is_long(consumer.op.body):
+            consumer.unroll(row)
         producer.compute_at(consumer, consumer.leaves[consumer.position(row, "tile") - 1])
         producer.reorder(*others, *taps, depth, sum_row, sum_column)
         if panels is not None and panel_loop is not None:

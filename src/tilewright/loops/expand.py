@@ -24,6 +24,9 @@ from tilewright.target import Machine
 
 # Longer vector loops stay loops; shorter ones are most likely rows of a register tile.
 _MOST_UNROLLED_VECTORS = 8
+# A back end spreads a wider vector over several registers. That takes less code, and interleaves
+# their instructions, so that a long chain in one does not stall the others.
+_MOST_GROUPED_VECTORS = 4
 
 
 @cache
@@ -57,7 +60,11 @@ def _strip_mine(loop: For, machine: Machine) -> Stmt:
 
     count, rest = index.plain(loop.extent // lanes), index.plain(loop.extent % lanes)
     if isinstance(count, int) and count <= _MOST_UNROLLED_VECTORS:
-        parts = [vector(i * lanes, lanes) for i in range(count)]
+        parts, done = [], 0
+        while done < count:
+            group = min(_MOST_GROUPED_VECTORS, 1 << (count - done).bit_length() - 1)
+            parts.append(vector(done * lanes, group * lanes))
+            done += group
     else:
         strip = Var(loop.variable.name, count)
         parts = [For(strip, LoopKind.SERIAL, vector(strip * lanes, lanes))]

@@ -34,7 +34,7 @@ from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import MOST_UNROLLED, Split, Stage
 from tilewright.tensors.tensor import Axis, Tensor, identity_of
 
-# An unrolled tile of run-time size gets a copy for each possible remainder, up to this many.
+# A register tile of run-time height gets a copy for each possible remainder, up to this many.
 _MOST_REMAINDERS = 16
 
 
@@ -190,8 +190,12 @@ class _Builder:
             return self.peel(nest.in_last_tile(split, extent), scope, initialising)
 
         leftover = index.of(nest.leftover(split))
-        is_unrolled = nest.tree.stage.kinds.get(split.inner) is LoopKind.UNROLLED
-        if not (is_unrolled and leftover.variables and 1 <= leftover.high <= _MOST_REMAINDERS):
+        stage = nest.tree.stage
+        is_tile = stage.kinds.get(split.inner) is LoopKind.UNROLLED or (
+            stage.leaves[nest.depth] is split.inner
+            and self.attached.get((stage, stage.leaves[nest.depth - 1]))
+        )
+        if not (is_tile and leftover.variables and 1 <= leftover.high <= _MOST_REMAINDERS):
             return tile(index.plain(leftover))
         result = tile(int(leftover.high))
         for extent in reversed(range(1, int(leftover.high))):
