@@ -19,7 +19,7 @@ def saved_and_loaded(model, folder):
 @pytest.mark.parametrize(
     ("attention", "opset"),
     # torch cannot write its fused attention before opset 14.
-    [("eager", 11), *((kind, opset) for kind in ("eager", "sdpa") for opset in (14, 17, None))],
+    [("eager", 11), *((kind, opset) for kind in ("eager", "sdpa") for opset in (14, 17, 20, 23))],
 )
 @pytest.mark.parametrize(
     "architecture",

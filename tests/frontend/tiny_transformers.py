@@ -40,7 +40,7 @@ def sample(architecture, batch, length, past):
 
 
 def export(architecture, attention, opset, path):
-    """An opset selects the TorchScript exporter, and None the present one."""
+    """The TorchScript exporter writes the opsets before 18, and the present one the others."""
     torch.manual_seed(0)
     family, has_cache = architecture.split()[0], "cache" in architecture
     config = transformers.AutoConfig.for_model(family, **ENCODER, **SETTINGS[family])
@@ -61,10 +61,16 @@ def export(architecture, attention, opset, path):
         tensors, sizes = (*tensors[:2], list(tensors[2:])), (*sizes[:2], list(sizes[2:]))
     else:
         module, sizes = MainOutput(model, list(feed)), (sizes,)
-    if opset is None:
+    if opset >= 18:
         options = {"dynamic_shapes": sizes, "external_data": False}
     else:
-        options = {"dynamo": False, "dynamic_axes": axes, "opset_version": opset}
+        options = {"dynamo": False, "dynamic_axes": axes}
     torch.onnx.export(
-        module.eval(), tensors, path, input_names=list(feed), verbose=False, **options
+        module.eval(),
+        tensors,
+        path,
+        input_names=list(feed),
+        opset_version=opset,
+        verbose=False,
+        **options,
     )

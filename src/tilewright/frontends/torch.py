@@ -134,12 +134,11 @@ def _evaluating(module: Any) -> Iterator[None]:
 
 @contextmanager
 def _silenced() -> Iterator[None]:
-    level, ignored = logging.root.manager.disable, io.StringIO()
+    level, sink = logging.root.manager.disable, io.StringIO()
     logging.disable()
     try:
-        with warnings.catch_warnings(action="ignore"):
-            with redirect_stdout(ignored), redirect_stderr(ignored):
-                yield
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(sink), redirect_stderr(sink):
+            yield
     finally:
         logging.disable(level)
 

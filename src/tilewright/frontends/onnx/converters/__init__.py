@@ -1,6 +1,7 @@
 """The converters, one module for each family of operators. Importing them registers them."""
 
 from tilewright.frontends.onnx.converters import (
+    attention,
     elementwise,
     indexing,
     normalisation,
@@ -11,6 +12,7 @@ from tilewright.frontends.onnx.converters import (
 )
 
 __all__ = [
+    "attention",
     "elementwise",
     "indexing",
     "normalisation",
