@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from models import Net, assert_close, assert_same, reference
+from onnx.reference import ReferenceEvaluator
 
 import tilewright as tw
 
@@ -32,7 +33,16 @@ def test_small_transformers(architecture, attention, opset, tmp_path):
     module = saved_and_loaded(path, tmp_path)
     for batch, length, past in [(2, 5, 3), (1, 1, 0), (3, 19, 0), (1, 1, 7)]:
         feed = sample(architecture, batch, length, past)
-        assert_same(module.run(feed), reference(path, feed))
+        if opset < 23:
+            expected = reference(path, feed)
+        else:  # ONNX Runtime refuses the rotary tables that torch shares across a batch
+            evaluator = ReferenceEvaluator(str(path))
+            expected = dict(zip(evaluator.output_names, evaluator.run(None, feed), strict=True))
+        assert_same(module.run(feed), expected)
+    # Only this kind of export has no Reshape that reads a size of 0 as "copy".
+    if (attention, opset) == ("eager", 20):
+        empty = module.run(sample(architecture, 0, 5, 3))
+        assert [len(array) for array in empty.values()] == [0] * len(expected)
 
 
 def size(net, x, axis):

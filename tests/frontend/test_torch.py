@@ -65,6 +65,17 @@ def test_names_and_open_sizes(torch, by_keyword):
 
 
 @pytest.mark.full
+def test_a_dict_as_the_last_argument(torch):
+    class Difference(torch.nn.Module):
+        def forward(self, pair):
+            return pair["z"] - pair["a"]
+
+    z, a = torch.randn(2, 3)
+    module = tw.compile(Difference(), example_inputs=({"z": z, "a": a},))
+    assert_close(module.run({"pair_a": a, "pair_z": z})["output"], (z - a).numpy())
+
+
+@pytest.mark.full
 def test_mistakes_get_one_short_error(torch, capfd, monkeypatch):
     model, x = torch.nn.Linear(4, 2), torch.randn(3, 4)
     for options, message in [

@@ -43,11 +43,14 @@ def read_module(
     dynamic = torch.export.ShapesCollection()
     for name, axes in open_axes.items():
         dynamic[tensors[name]] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
+    positional = arguments.args
+    if positional and isinstance(positional[-1], dict) and not arguments.kwargs:
+        positional = (*positional, {})  # the exporter takes a last dict for the keyword arguments
     try:
         with _evaluating(module), _silenced():
             program = torch.onnx.export(
                 module,
-                arguments.args,
+                positional,
                 kwargs=arguments.kwargs,
                 dynamic_shapes=(
                     dynamic.dynamic_shapes(module, arguments.args, arguments.kwargs)
@@ -146,8 +149,9 @@ def _silenced() -> Iterator[None]:
 def _first_cause(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
-    lines = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip().splitlines() or [type(error).__name__]
-    return f"{lines[0][:300].rstrip('.')}."
+    uncoloured = re.sub(r"\x1b\[[0-9;]*m", "", f"{type(error).__name__}: {str(error).strip()}")
+    first_sentence = re.split(r"\n|\.\s", uncoloured)[0]
+    return f"{first_sentence[:300].rstrip('.: ')}."
 
 
 def _rename(program: Any, input_names: list[str]) -> None:
