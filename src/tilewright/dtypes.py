@@ -1,5 +1,6 @@
 """Element types, spelled as NumPy spells them."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,9 @@ BOOL = "bool"
 FLOATS = ("float32", "float64")
 SIGNED = ("int8", "int16", "int32", "int64")
 UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
-STORABLE = (BOOL, *SIGNED, *UNSIGNED, *FLOATS)
+# These are only stored and converted. Arithmetic on them is done in float32.
+HALVES = ("float16", "bfloat16")
+STORABLE = (BOOL, *SIGNED, *UNSIGNED, *HALVES, *FLOATS)
 
 
 def canonical(dtype: Any) -> str:
@@ -30,7 +33,16 @@ def is_float(dtype: str) -> bool:
     return dtype in FLOATS
 
 
+def is_integer(dtype: str) -> bool:
+    return dtype in SIGNED or dtype in UNSIGNED
+
+
+@cache
 def to_numpy(dtype: str) -> np.dtype[Any]:
+    if dtype == "bfloat16":
+        import ml_dtypes  # slow to load, and rarely needed
+
+        return np.dtype(ml_dtypes.bfloat16)
     return np.dtype("int64" if dtype == INDEX else dtype)
 
 
@@ -40,7 +52,7 @@ def byte_width(dtype: str) -> int:
 
 def value_range(dtype: str) -> tuple[float, float]:
     """The least and the greatest value, which for floats are the infinities."""
-    if is_float(dtype):
+    if is_float(dtype) or dtype in HALVES:
         return -np.inf, np.inf
     if dtype == BOOL:
         return False, True

@@ -1,10 +1,10 @@
 """Builds a program's two entry points, which `runtime.abi` describes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 
-from tilewright.backends.llvm.functions import translate_entries
+from tilewright import dtypes
+from tilewright.backends.llvm.entries import translate_entries
 from tilewright.backends.llvm.objects import object_code
 from tilewright.compiler.kernel import Kernel
 from tilewright.compiler.options import Options
@@ -12,16 +12,21 @@ from tilewright.graph.ir import Requirement
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Buffer, Load, Shape, Size, Var
 from tilewright.loops.printer import format_function
-from tilewright.loops.stmt import Function, Invoke, Store, block, branch
+from tilewright.loops.stmt import (
+    Function,
+    Invoke,
+    Request,
+    Service,
+    Stmt,
+    Store,
+    View,
+    block,
+    branch,
+    map_children,
+)
 from tilewright.runtime import abi
 from tilewright.runtime.program import Platform
 from tilewright.target import Machine
-
-
-@dataclass(frozen=True, eq=False)
-class KernelCall:
-    kernel: Kernel
-    places: tuple[Load, ...]  # the first byte of each argument
 
 
 def byte_buffer(name: str) -> Buffer:
@@ -33,54 +38,106 @@ def place(buffer: Buffer, offset: Size = 0) -> Load:
     return Load(buffer, (index.of(offset),))
 
 
+def element(start: Load, position: Size, dtype: str) -> Load:
+    """An element of the array whose first byte is `start`."""
+    offset = start.operands[0] // dtypes.byte_width(dtype)
+    return place(View(start.buffer, dtype), offset + position)
+
+
+def request(service: Service, *numbers: Size) -> Request:
+    return Request(service, tuple(map(index.of, numbers)))
+
+
 def platform_of(machine: Machine) -> Platform:
     return Platform(
         str(machine.target), machine.triple, tuple(sorted(machine.vector_unit.features))
     )
 
 
-def program_objects(
-    calls: Sequence[KernelCall],
-    buffers: Sequence[Buffer],
-    sizes: Sequence[Var],
-    requirements: Sequence[Requirement],
-    arena_bytes: Size,
-    output_shapes: Sequence[Shape],
-    options: Options,
-) -> tuple[bytes, ...]:
-    """The object code of the kernels, and of entry points that make `calls` in turn."""
-    kernels = list(dict.fromkeys(call.kernel for call in calls))
-    body = block(
-        Invoke(call.kernel.function.name, call.places, call.kernel.function.sizes) for call in calls
-    )
-    run = Function(abi.RUN, tuple(buffers), tuple(sizes), body)
-    measured = [
-        arena_bytes,
-        reduce(index.maximum, {k.function.shared_scratch: 0 for k in kernels}, index.of(0)),
-        reduce(index.maximum, {k.function.thread_scratch: 0 for k in kernels}, index.of(0)),
-        *(size for shape in output_shapes for size in shape),
-        *(call.kernel.operations for call in calls),
-    ]
-    source = translate_entries([_measure(sizes, requirements, measured), run], options.machine)
-    options.dump("loops", lambda: format_function(run))
-    # Straight-line calls gain nothing from optimisation, whose time grows faster than their number.
-    return (
-        *(kernel.code() for kernel in kernels),
-        object_code(source, options.machine, optimise=False),
-    )
+class Entries:
+    """Collects what the entry points have to know."""
+
+    def __init__(self, sizes: Sequence[Var]) -> None:
+        self.sizes = tuple(sizes)  # those that the caller gives
+        self.calls: list[Kernel] = []
+        self.requirements: list[Requirement] = []
+        self._measured_checks: list[Stmt] = []
+        self._table = Buffer("table", (0,), "int64")
+
+    def is_measurable(self, *values: Size) -> bool:
+        """Whether the values are known before the run."""
+        return all(index.of(value).variables <= set(self.sizes) for value in values)
+
+    def invoke(self, kernel: Kernel, places: Sequence[Load]) -> Stmt:
+        """`places` has the first byte of each argument."""
+        function = kernel.function
+        call = Invoke(function.name, tuple(places), function.sizes, len(self.calls))
+        self.calls.append(kernel)
+        scratch = function.shared_scratch, function.thread_scratch
+        return (
+            call
+            if self.is_measurable(*scratch)
+            else block([request(Service.SCRATCH, *scratch), call])
+        )
+
+    def check_before_run(self, requirement: Requirement) -> None:
+        self.requirements.append(requirement)
+        failure = self._store(0, len(self.requirements))
+        # The first one's store comes last, and so prevails.
+        self._measured_checks.insert(
+            0, branch(arithmetic.logical_not(requirement.condition), failure)
+        )
+
+    def check(self, requirement: Requirement) -> Stmt:
+        self.requirements.append(requirement)
+        failure = request(Service.FAIL, len(self.requirements))
+        return branch(arithmetic.logical_not(requirement.condition), failure)
+
+    def objects(
+        self,
+        body: Stmt,
+        buffers: Sequence[Buffer],
+        arena_bytes: Size,
+        output_shapes: Sequence[Shape],
+        options: Options,
+    ) -> tuple[bytes, ...]:
+        """The object code of the kernels and of the entry points."""
+        kernels = list(dict.fromkeys(self.calls))
+        scratch = [
+            reduce(index.maximum, filter(self.is_measurable, dict.fromkeys(sizes)), index.of(0))
+            for sizes in (
+                [kernel.function.shared_scratch for kernel in kernels],
+                [kernel.function.thread_scratch for kernel in kernels],
+            )
+        ]
+        measured = [
+            arena_bytes,
+            *scratch,
+            *(
+                size if self.is_measurable(size) else -1
+                for shape in output_shapes
+                for size in shape
+            ),
+            *(k.operations if self.is_measurable(k.operations) else 0 for k in self.calls),
+        ]
+        stores = [self._store(position, value) for position, value in enumerate(measured, start=1)]
+        measure = Function(
+            abi.MEASURE, (self._table,), self.sizes, block([*self._measured_checks, *stores])
+        )
+        body = block([request(Service.START), _with_least_scratch(body, scratch)])
+        run = Function(abi.RUN, tuple(buffers), self.sizes, body)
+        options.dump("loops", lambda: format_function(run))
+        source = translate_entries([measure, run], options.machine)
+        # Calls gain nothing from optimisation, whose time grows faster than their number.
+        entries = object_code(source, options.machine, optimise=False)
+        return *(kernel.code() for kernel in kernels), entries
+
+    def _store(self, position: int, value: Size) -> Store:
+        return Store(place(self._table, position), arithmetic.cast(value, "int64"))
 
 
-def _measure(
-    sizes: Sequence[Var], requirements: Sequence[Requirement], values: Sequence[Size]
-) -> Function:
-    table = Buffer("table", (1 + len(values),), "int64")
-
-    def store(position: int, value: Size) -> Store:
-        return Store(place(table, position), arithmetic.cast(value, "int64"))
-
-    checks = [
-        branch(arithmetic.logical_not(requirement.condition), store(0, number))
-        for number, requirement in enumerate(requirements, start=1)
-    ]
-    stores = [store(position, value) for position, value in enumerate(values, start=1)]
-    return Function(abi.MEASURE, (table,), tuple(sizes), block([*reversed(checks), *stores]))
+def _with_least_scratch(statement: Stmt, least: Sequence[Size]) -> Stmt:
+    """Once the scratch areas have moved, they must still serve the kernels that ask for none."""
+    if isinstance(statement, Request) and statement.service is Service.SCRATCH:
+        return request(Service.SCRATCH, *map(index.maximum, statement.numbers, least))
+    return map_children(statement, lambda child: _with_least_scratch(child, least))

@@ -1,7 +1,7 @@
 """Compiles one kernel: from a fused group, or a schedule, to object code."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.backends.llvm.functions import translate_kernel
@@ -11,13 +11,21 @@ from tilewright.compiler.options import Options
 from tilewright.graph.fusion import Group
 from tilewright.kernels.selection import default_template
 from tilewright.kernels.workload import Workload
-from tilewright.loops.expr import Size, Var
+from tilewright.loops.expr import Size
 from tilewright.loops.prepare import prepare
 from tilewright.loops.printer import format_function
-from tilewright.loops.stmt import Function
+from tilewright.loops.stmt import Function, size_variables_in
+from tilewright.operators.operator import Kind
+from tilewright.operators.routine import Filled
 from tilewright.schedule.lower import lower
 from tilewright.schedule.schedule import Schedule
-from tilewright.tensors.tensor import Tensor, format_tensors, operation_count, size_variables
+from tilewright.tensors.tensor import (
+    Tensor,
+    format_tensors,
+    operation_count,
+    placeholder,
+    size_variables,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,25 +41,22 @@ class GroupKernel:
 
     kernel: Kernel
     template: str
-    workload: Workload
-    operands: list[Tensor]  # each is in workload.inputs or in workload.packed
+    operands: list[Tensor]  # each is in `inputs` or in `packed`
+    inputs: Mapping[Tensor, int]  # with their positions among the group's
+    packed: Mapping[Tensor, Tensor]  # with the formulas that fill them at compile time
 
 
 def compile_schedule(
     schedule: Schedule, arguments: Sequence[Tensor], name: str, operations: Size, options: Options
 ) -> Kernel:
     tensors = [*arguments, *(stage.op.tensor for stage in schedule.stages)]
-    sizes: list[Var] = size_variables(tensors)
-    scheduled = lower(schedule, arguments, name, sizes)
-    function = prepare(scheduled, options.machine)
-    source = translate_kernel(function, options.machine)
-    options.dump("loops", lambda: format_function(scheduled))
-    options.dump("ll", lambda: source)
-    options.dump("asm", lambda: assembly(source, options.machine))
-    return Kernel(function, cache.object_code(source, options.machine), operations)
+    function = lower(schedule, arguments, name, size_variables(tensors))
+    return _compile_function(function, operations, options)
 
 
 def compile_group(group: Group, symbol: str, options: Options) -> GroupKernel:
+    if group.result.operator.kind is Kind.ROUTINE:
+        return _compile_routine(group, symbol, options)
     workload = Workload(group, options.machine)
     template = default_template(workload, allow_winograd=options.opt_level >= 3)
     schedule = template.schedule(workload)
@@ -60,7 +65,29 @@ def compile_group(group: Group, symbol: str, options: Options) -> GroupKernel:
     operands = [tensor for tensor in (*workload.inputs, *workload.packed) if tensor in read]
     operations = operation_count(workload.anchor, workload.operands)
     kernel = compile_schedule(schedule, [*operands, *schedule.outputs], symbol, operations, options)
-    return GroupKernel(kernel, str(template), workload, operands)
+    return GroupKernel(kernel, str(template), operands, workload.inputs, workload.packed)
+
+
+def _compile_routine(group: Group, symbol: str, options: Options) -> GroupKernel:
+    node = group.result
+    tensors = {n: placeholder(n.shape, n.dtype, f"x{i}") for i, n in enumerate(group.inputs)}
+    result = node.operator.formula(*map(tensors.get, node.inputs), **node.attributes)
+    assert isinstance(result, Filled)
+    operands = list(tensors.values())
+    sizes = {*size_variables([*operands, result]), *size_variables_in(result.statement)}
+    ordered = tuple(sorted(sizes, key=lambda size: size.serial))
+    function = Function(symbol, (*operands, result), ordered, result.statement)
+    inputs = {tensor: number for number, tensor in enumerate(operands)}
+    return GroupKernel(_compile_function(function, 0, options), "Routine", operands, inputs, {})
+
+
+def _compile_function(function: Function, operations: Size, options: Options) -> Kernel:
+    prepared = prepare(function, options.machine)
+    source = translate_kernel(prepared, options.machine)
+    options.dump("loops", lambda: format_function(function))
+    options.dump("ll", lambda: source)
+    options.dump("asm", lambda: assembly(source, options.machine))
+    return Kernel(prepared, cache.object_code(source, options.machine), operations)
 
 
 def symbol_for(group: Group) -> str:

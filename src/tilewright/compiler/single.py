@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tilewright.compiler.entries import KernelCall, byte_buffer, place, platform_of, program_objects
+from tilewright.compiler.entries import Entries, byte_buffer, place, platform_of
 from tilewright.compiler.kernel import compile_schedule
 from tilewright.compiler.options import Options
 from tilewright.errors import Error
@@ -47,8 +47,10 @@ def build_schedule(
         for t in arguments
     )
     buffers = [byte_buffer(tensor.name) for tensor in arguments]
-    call = KernelCall(kernel, tuple(map(place, buffers)))
-    sizes = list(variables.values())
+    entries = Entries(list(variables.values()))
+    for requirement in requirements:
+        entries.check_before_run(requirement)
+    body = entries.invoke(kernel, list(map(place, buffers)))
     return Program(
         platform=platform_of(options.machine),
         inputs=inputs,
@@ -57,8 +59,7 @@ def build_schedule(
         requirements=tuple(requirement.message for requirement in requirements),
         steps=(Step("kernel", "", (name,), (name,), ()),),
         arena_bytes=0,
-        objects=program_objects(
-            [call], [byte_buffer("arena"), *buffers], sizes, requirements, 0, [], options
-        ),
+        heap_slots=0,
+        objects=entries.objects(body, [byte_buffer("arena"), *buffers], 0, [], options),
         weights=(),
     )

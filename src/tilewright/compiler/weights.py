@@ -70,7 +70,8 @@ class Weights:
 
         def fill(recipe: _Recipe, block: Array) -> None:
             shape: Any = recipe.formula.shape
-            evaluate(recipe.formula, recipe.arrays, block.view(recipe.formula.dtype).reshape(shape))
+            elements = block.view(dtypes.to_numpy(recipe.formula.dtype))
+            evaluate(recipe.formula, recipe.arrays, elements.reshape(shape))
 
         # NumPy gives up the GIL while it copies, which for small weights is not worth a thread.
         with ThreadPoolExecutor(min(usable_cpus(), _MOST_THREADS)) as pool:

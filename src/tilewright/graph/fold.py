@@ -5,7 +5,9 @@ from collections.abc import Hashable
 from tilewright.errors import Error
 from tilewright.graph.ir import INPUT, Graph, Node, constant, instantiate
 from tilewright.graph.rewrite import Rewriter, rewrite
+from tilewright.operators.operator import Kind
 from tilewright.tensors.evaluate import evaluate
+from tilewright.tensors.tensor import in_dependency_order, size_variables
 
 # A result beyond both limits is cheaper to compute in each run than to store.
 _MOST_GROWTH = 4
@@ -16,14 +18,14 @@ _MOST_COMPARED = 1024
 def fold_constant(node: Node, _: Rewriter | None = None) -> Node | None:
     """Evaluate a node whose inputs are constants, from its operator's own formula."""
     arrays = [source.data for source in node.inputs if source.data is not None]
-    if node.operator is INPUT or node.is_constant or len(arrays) < len(node.inputs):
+    has_formula = node.operator.kind not in (Kind.SOURCE, Kind.ROUTINE, Kind.CONTROL)
+    if not has_formula or len(arrays) < len(node.inputs):
         return None
     limit = max(_ALWAYS_FOLDED, _MOST_GROWTH * sum(array.size for array in arrays))
     if not all(isinstance(size, int) for size in node.shape) or node.size > limit:
         return None
     result, placeholders = instantiate(node.operator, node.inputs, node.attributes)
-    assert result.op.body is not None
-    if any(variable.is_size for variable in result.op.body.variables):
+    if size_variables(in_dependency_order([result])):
         return None
     try:
         return constant(evaluate(result, dict(zip(placeholders, arrays, strict=True))), node.name)

@@ -15,6 +15,7 @@ from tilewright.operators.operator import Kind
 
 # Bounds the depth of a kernel's expression, and with it the time to compile one.
 MOST_FUSED_NODES = 24
+_SOLITARY = (Kind.ROUTINE, Kind.CONTROL)
 
 
 @dataclass(eq=False)
@@ -58,6 +59,7 @@ def fuse(graph: Graph, most_nodes: int = MOST_FUSED_NODES) -> list[Group]:
         reading = _Reading.REPEATEDLY
         if (
             group
+            and group.result.operator.kind not in _SOLITARY
             and len(group.nodes) < most_nodes
             and all(membership.get(u) is group for u in users)
         ):
@@ -94,4 +96,6 @@ def _may_join(node: Node, reading: _Reading, group: Group) -> bool:
             return group.anchor is None and reading is _Reading.IN_STEP
         case Kind.VIEW | Kind.MOVEMENT:
             return True
+        case kind if kind in _SOLITARY:
+            return False
     return reading is not _Reading.REPEATEDLY or not node.inputs

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, NoReturn
 
@@ -18,12 +19,12 @@ from tilewright.tensors.evaluate import Array
 from tilewright.tensors.tensor import Tensor, placeholder
 
 
-def _no_formula() -> NoReturn:
-    raise AssertionError("Inputs and constants have no formula.")
+def no_formula() -> NoReturn:
+    raise AssertionError("This operator has no formula.")
 
 
-INPUT = Operator("input", Kind.SOURCE, _no_formula)
-CONSTANT = Operator("constant", Kind.SOURCE, _no_formula)
+INPUT = Operator("input", Kind.SOURCE, no_formula)
+CONSTANT = Operator("constant", Kind.SOURCE, no_formula)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,6 +36,7 @@ class Node:
     inputs: tuple[Node, ...] = ()
     attributes: Attributes = field(default_factory=dict)
     data: Array | None = None
+    serial: int = field(default_factory=itertools.count().__next__)  # later nodes have greater ones
 
     @property
     def rank(self) -> int:
@@ -91,7 +93,9 @@ def _instantiate(
 def labelled(size: Size, labels: Mapping[Any, str]) -> int | str:
     """A size in the model's own words."""
     size = index.plain(size)
-    return size if isinstance(size, int) else format_expression(size, labels.__getitem__)
+    return (
+        size if isinstance(size, int) else format_expression(size, lambda v: labels.get(v, v.name))
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,12 +106,38 @@ class Requirement:
     message: str
 
 
+# What is read from data is clamped to this magnitude, which no real size reaches.
+SIZE_LIMIT = 2**50
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """A size that comes from data: an element of an int64 tensor, or a formula of other sizes."""
+
+    size: Var
+    value: Size  # with a `source`, the element's position in that
+    source: Node | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     inputs: tuple[Node, ...]
     outputs: Mapping[str, Node]
     sizes: Mapping[Var, str] = field(default_factory=dict)  # with the model's name for each
     requirements: tuple[Requirement, ...] = ()
+    # Oldest first. What a definition reads can mention only the sizes before it.
+    definitions: tuple[Definition, ...] = ()
+
+    @property
+    def roots(self) -> list[Node]:
+        """What is read from outside the graph. In this order, each size is known before its use."""
+        sources = [definition.source for definition in self.definitions if definition.source]
+        return [*sources, *self.outputs.values()]
+
+    def with_roots(self, new: Mapping[Node, Node]) -> Graph:
+        outputs = {name: new[node] for name, node in self.outputs.items()}
+        definitions = tuple(replace(d, source=d.source and new[d.source]) for d in self.definitions)
+        return replace(self, outputs=outputs, definitions=definitions)
 
     def labelled(self, shape: Shape) -> tuple[int | str, ...]:
         return tuple(labelled(size, self.sizes) for size in shape)
@@ -116,7 +146,7 @@ class Graph:
     def nodes(self) -> list[Node]:
         """Every node that an output needs, each after its inputs."""
         ordered: dict[Node, None] = {}
-        pending = [(node, False) for node in reversed(list(self.outputs.values()))]
+        pending = [(node, False) for node in reversed(self.roots)]
         while pending:
             node, is_ready = pending.pop()
             if is_ready:
@@ -128,12 +158,12 @@ class Graph:
 
     @cached_property
     def users(self) -> dict[Node, list[Node | None]]:
-        """The nodes that read each node. None stands for the caller, who reads the outputs."""
+        """The nodes that read each node. None stands for the caller, who reads the roots."""
         users: dict[Node, list[Node | None]] = {node: [] for node in self.nodes}
         for node in self.nodes:
             for source in dict.fromkeys(node.inputs):
                 users[source].append(node)
-        for node in self.outputs.values():
+        for node in self.roots:
             users[node].append(None)
         return users
 
@@ -154,5 +184,7 @@ class Graph:
                 arguments += [f"{key}={value!r}" for key, value in node.attributes.items()]
                 call = f"{node.operator}({', '.join(arguments)})"
                 lines.append(f"{labels[node]}: {self._type(node)} = {call}  # {node.name!r}")
+        for size, value, source in (vars(d).values() for d in self.definitions):
+            lines.append(f"size {size} = {f'{labels[source]}[{value}]' if source else value}")
         lines += [f"output {name!r} = {labels[node]}" for name, node in self.outputs.items()]
         return "\n".join(lines)

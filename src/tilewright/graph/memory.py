@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 from itertools import accumulate
 
 from tilewright.graph.ir import Node
 from tilewright.loops import index
 from tilewright.loops.expr import Size
 from tilewright.loops.memory import aligned_bytes
+
+# Each step reads some tensors, and writes one that needs a place or None.
+Steps = Sequence[tuple[Sequence[Node], Node | None]]
 
 # Older free slots have left the caches, and searching them all would take quadratic time.
 _MOST_CANDIDATES = 16
@@ -20,8 +22,7 @@ class MemoryPlan:
     size: Size
 
 
-def plan_memory(steps: Sequence[tuple[Sequence[Node], Node | None]]) -> MemoryPlan:
-    """Each step reads some tensors, and writes one that needs a place or None."""
+def assign_slots(steps: Steps) -> dict[Node, int]:
     last_use = {node: number for number, (reads, _) in enumerate(steps) for node in reads}
     slot_of: dict[Node, int] = {}
     tenants: list[dict[Size, None]] = []  # the byte sizes that each slot has to hold
@@ -39,8 +40,15 @@ def plan_memory(steps: Sequence[tuple[Sequence[Node], Node | None]]) -> MemoryPl
             tenants[slot][size] = None
             slot_of[result] = slot
         free += [slot_of[n] for n in dict.fromkeys(reads) if n in slot_of and last_use[n] == number]
-    sizes = (index.plain(reduce(index.maximum, sizes)) for sizes in tenants)
-    starts = [index.plain(start) for start in accumulate(sizes, initial=0)]
+    return slot_of
+
+
+def plan_memory(steps: Steps) -> MemoryPlan:
+    slot_of = assign_slots(steps)
+    sizes: dict[int, Size] = {}
+    for slot, size in {(s, aligned_bytes(n.size, n.dtype)): None for n, s in slot_of.items()}:
+        sizes[slot] = index.maximum(sizes.get(slot, 0), size)
+    starts = [index.plain(start) for start in accumulate(sizes.values(), initial=0)]
     return MemoryPlan({node: starts[slot] for node, slot in slot_of.items()}, starts[-1])
 
 

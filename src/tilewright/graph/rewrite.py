@@ -44,7 +44,7 @@ class Rewriter:
                 if result in inputs and old in self._users[result][:1]:
                     del self._users[result][0]  # `old` was a no-op, and no longer reads it
                 self._users[result] += graph.users[old]
-        return replace(graph, outputs={name: new[node] for name, node in graph.outputs.items()})
+        return graph.with_roots(new)
 
     def _improved(self, node: Node, users: list[Node | None]) -> Node:
         self._users[node] = list(users)

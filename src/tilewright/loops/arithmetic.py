@@ -50,6 +50,10 @@ def cast(value: Operand, dtype: str) -> Expr:
     value = expression(value)
     if value.dtype == dtype:
         return value
+    if isinstance(value, Const) and value.dtype in dtypes.HALVES:
+        return cast(constant(value.value, "float32"), dtype)
+    if "float32" not in (dtype, value.dtype) and {dtype, value.dtype} & set(dtypes.HALVES):
+        return Call("cast", (Call("cast", (value,), "float32"),), dtype)
     if isinstance(value, Const) and value.dtype in (INDEX, BOOL):
         return constant(np.int64(value.value), dtype)
     is_widened_index = isinstance(value, Call) and value.function == "cast"
@@ -69,6 +73,10 @@ def reinterpret(value: Expr, dtype: str) -> Expr:
 def unify(*values: Operand) -> list[Expr]:
     """Bring operands to one type. Python numbers and indices adapt to the data beside them."""
     found = {value.dtype for value in values if isinstance(value, Expr)}
+    if not found.isdisjoint(dtypes.HALVES):
+        return unify(
+            *(cast(v, "float32") if getattr(v, "dtype", "") in dtypes.HALVES else v for v in values)
+        )
     if len(found) == 1 and all(isinstance(value, Expr) for value in values):
         return list(values)  # type: ignore[arg-type]
     written = {expression(value).dtype for value in values}
@@ -120,6 +128,17 @@ equal = _binary("eq", lambda a, b: index.equal(a, b))
 not_equal = _binary("ne", lambda a, b: logical_not(index.equal(a, b)))
 
 
+def bitwise(function: str, left: Operand, right: Operand) -> Expr:
+    """One of bit_and, bit_or, bit_xor, shift_left and shift_right, on integer data.
+
+    A shift by the type's width or more, or by a negative amount, shifts every bit out.
+    """
+    first, second = unify(left, right)
+    if not dtypes.is_integer(first.dtype):
+        raise Error(f"{function} needs integers, but got {first.dtype}.")
+    return Call(function, (first, second), first.dtype)
+
+
 def true_divide(left: Operand, right: Operand) -> Expr:
     first, second = unify(left, right)
     if not dtypes.is_float(first.dtype):
@@ -128,11 +147,12 @@ def true_divide(left: Operand, right: Operand) -> Expr:
 
 
 def negate(value: Expr) -> Expr:
+    (value,) = unify(value)
     return Call("neg", (value,), value.dtype) if dtypes.is_float(value.dtype) else 0 - value
 
 
 def absolute(value: Operand) -> Expr:
-    value = expression(value)
+    (value,) = unify(value)
     if dtypes.is_float(value.dtype):
         return Call("abs", (value,), value.dtype)
     return value if value.dtype == BOOL else select(value < 0, -value, value)

@@ -6,6 +6,7 @@ The coefficients are weighted minimax fits. docs/accuracy.md states the error bo
 import math
 from collections.abc import Callable, Sequence
 
+from tilewright.dtypes import HALVES
 from tilewright.loops.arithmetic import (
     absolute,
     constant,
@@ -17,6 +18,7 @@ from tilewright.loops.arithmetic import (
     select,
 )
 from tilewright.loops.expr import Call, Expr
+from tilewright.loops.halves import narrowed, widened
 from tilewright.loops.rewrite import rewriter
 from tilewright.loops.stmt import Stmt, map_expressions
 
@@ -98,6 +100,11 @@ _APPROXIMATIONS: dict[str, Callable[[Expr], Expr]] = {
 
 def approximate_functions(statement: Stmt) -> Stmt:
     def approximate(value: Expr) -> Expr:
+        if isinstance(value, Call) and value.function == "cast":
+            (source,) = value.operands
+            if source.dtype in HALVES:
+                return widened(source)
+            return narrowed(source, value.dtype) if value.dtype in HALVES else value
         if isinstance(value, Call) and value.dtype == "float32":
             if approximation := _APPROXIMATIONS.get(value.function):
                 return approximation(*value.operands)

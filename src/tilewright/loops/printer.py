@@ -9,13 +9,16 @@ from tilewright.loops.notation import format_expression
 from tilewright.loops.stmt import (
     Allocate,
     Block,
+    Define,
     For,
     Function,
     If,
     Invoke,
     Prefetch,
+    Request,
     Stmt,
     Store,
+    While,
     children,
 )
 
@@ -69,6 +72,13 @@ class _Printer:
                 if children(otherwise) or not isinstance(otherwise, Block):
                     yield "else:"
                     yield from self.indented(otherwise)
+            case While():
+                yield f"while {self.text(statement.condition)}:"
+                yield from self.indented(statement.body)
+            case Define():
+                yield f"{self.name(statement.size)} = {self.text(statement.value)}"
+            case Request():
+                yield f"{statement.service.value}({self.text(*statement.numbers)})"
             case Allocate():
                 yield self.declaration(statement.buffer)
                 yield from self.lines(statement.body)

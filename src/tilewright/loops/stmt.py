@@ -1,9 +1,12 @@
 """Statements and functions of the loop IR.
 
     Function := name, buffers, size variables, Stmt
-    Stmt     := Block(Stmt...) | For(variable, kind, Stmt) | If(condition, Stmt, Stmt)
-              | Allocate(buffer, Stmt) | Store(element, value) | Prefetch(element)
-              | Invoke(function, elements, sizes)
+    Stmt     := Block(Stmt...) | For(variable, kind, Stmt) | While(condition, Stmt)
+              | If(condition, Stmt, Stmt) | Allocate(buffer, Stmt) | Store(element, value)
+              | Prefetch(element)
+
+A program's entry point also has Invoke(kernel, elements, sizes), Define(size, value) and
+Request(service, numbers).
 
 A loop runs over its variable's own range. A vector loop is the IR's form of SIMD code: its
 iterations run in lockstep, and a condition on its variable becomes a mask.
@@ -51,6 +54,12 @@ class For:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
+class While:
+    condition: Expr
+    body: Stmt
+
+
+@dataclass(frozen=True, eq=False, slots=True)
 class If:
     condition: Expr
     body: Stmt
@@ -87,9 +96,50 @@ class Invoke:
     function: str
     elements: tuple[Load, ...]
     sizes: tuple[Expr, ...]
+    step: int  # which of the program's steps it is
 
 
-Stmt = Block | For | If | Allocate | Store | Prefetch | Invoke
+@dataclass(frozen=True, eq=False, slots=True)
+class Define:
+    """Gives a size its value, for the rest of the enclosing loop body or branch."""
+
+    size: Var
+    value: Expr
+
+
+class Service(Enum):
+    START = "start"  # (): starts the profiler's clock
+    RESERVE = "reserve"  # (slot, bytes): lets a heap slot hold that much, and keeps its content
+    SWAP = "swap"  # (slot, slot)
+    SCRATCH = "scratch"  # (shared bytes, bytes for each thread)
+    FAIL = "fail"  # (the number of a requirement, from 1)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Request:
+    """Asks the runtime for something. A failure ends the caller."""
+
+    service: Service
+    numbers: tuple[Expr, ...]
+
+
+class HeapBuffer(Buffer):
+    """Whatever bytes a heap slot has at the moment."""
+
+    def __init__(self, slot: int) -> None:
+        super().__init__(f"heap{slot}", (0,), "uint8")
+        self.slot = slot
+
+
+class View(Buffer):
+    """The bytes of another buffer, as elements of some type."""
+
+    def __init__(self, source: Buffer, dtype: str) -> None:
+        super().__init__(source.name, (0,), dtype)
+        self.source = source
+
+
+Stmt = Block | For | While | If | Allocate | Store | Prefetch | Invoke | Define | Request
 NOTHING = Block()
 
 
@@ -124,7 +174,7 @@ def children(statement: Stmt) -> tuple[Stmt, ...]:
             return statement.statements
         case If():
             return statement.body, statement.otherwise
-        case For() | Allocate():
+        case For() | While() | Allocate():
             return (statement.body,)
     return ()
 
@@ -137,7 +187,7 @@ def map_children(statement: Stmt, transform: Callable[[Stmt], Stmt]) -> Stmt:
             return If(statement.condition, *map(transform, children(statement)))
         case For():
             return For(statement.variable, statement.kind, transform(statement.body))
-        case Allocate():
+        case While() | Allocate():
             return replace(statement, body=transform(statement.body))
     return statement
 
@@ -155,7 +205,7 @@ def own_expressions(statement: Stmt) -> tuple[Expr, ...]:
     match statement:
         case For():
             return (index.of(statement.extent),)
-        case If():
+        case If() | While():
             return (statement.condition,)
         case Allocate():
             return (index.of(statement.offset),)
@@ -165,11 +215,15 @@ def own_expressions(statement: Stmt) -> tuple[Expr, ...]:
             return (statement.element,)
         case Invoke():
             return statement.elements + statement.sizes
+        case Define():
+            return (statement.value,)
+        case Request():
+            return statement.numbers
     return ()
 
 
 def map_expressions(statement: Stmt, rewrite: Rewrite) -> Stmt:
-    """Rewrite every expression but loop extents, which depend on size variables alone."""
+    """Rewrite a kernel's expressions, but not loop extents, which depend on size variables alone."""
 
     def element(load: Load) -> Load:
         result = rewrite(load)
@@ -183,13 +237,12 @@ def map_expressions(statement: Stmt, rewrite: Rewrite) -> Stmt:
                 if isinstance(condition, Const):
                     return visit(statement.body if condition.value else statement.otherwise)
                 return If(condition, visit(statement.body), visit(statement.otherwise))
+            case While():
+                return While(rewrite(statement.condition), visit(statement.body))
             case Store():
                 return Store(element(statement.element), rewrite(statement.value))
             case Prefetch():
                 return Prefetch(element(statement.element))
-            case Invoke():
-                elements = tuple(map(element, statement.elements))
-                return Invoke(statement.function, elements, tuple(map(rewrite, statement.sizes)))
         return map_children(statement, visit)
 
     return visit(statement)
@@ -198,3 +251,11 @@ def map_expressions(statement: Stmt, rewrite: Rewrite) -> Stmt:
 def instantiate(loop: For, position: Size) -> Stmt:
     """The loop's body at one position."""
     return map_expressions(loop.body, substitution({loop.variable: position}))
+
+
+def size_variables_in(root: Stmt) -> set[Var]:
+    values: list[Size] = []
+    for statement in statements_in(root):
+        values += own_expressions(statement)
+        values += statement.buffer.shape if isinstance(statement, Allocate) else ()
+    return {v for value in values for v in index.of(value).variables if v.is_size}

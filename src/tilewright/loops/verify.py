@@ -11,6 +11,7 @@ from tilewright.loops.stmt import (
     LoopKind,
     Stmt,
     Store,
+    While,
     children,
     own_expressions,
 )
@@ -34,7 +35,7 @@ def verify(function: Function) -> None:
             case Allocate():
                 require(LoopKind.VECTOR not in loops, "A vector loop allocates")
                 scope |= {statement.buffer}
-            case If():
+            case If() | While():
                 require(statement.condition.dtype == BOOL, "A condition is not a bool")
             case Store(element=element):
                 require(element.dtype == statement.value.dtype, "A store changes type")

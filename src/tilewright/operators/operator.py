@@ -23,6 +23,8 @@ class Kind(Enum):
     MOVEMENT = auto()  # one element of its one input, and no arithmetic
     SELECTION = auto()  # one element, from a place that takes work to find
     ANCHOR = auto()  # many elements; it brings the loops that a kernel is built around
+    ROUTINE = auto()  # anything: it is written as loops, and is a kernel by itself
+    CONTROL = auto()  # it runs graphs of its own, or is one of the results of that
 
 
 @dataclass(frozen=True, eq=False)

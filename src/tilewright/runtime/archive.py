@@ -30,6 +30,7 @@ def write_program(program: Program, path: PathLike) -> None:
         "requirements": program.requirements,
         "steps": list(map(asdict, program.steps)),
         "arena_bytes": program.arena_bytes,
+        "heap_slots": program.heap_slots,
         "objects": len(program.objects),
         "weights": len(program.weights),
     }
@@ -90,6 +91,7 @@ def _read(file: BinaryIO, path: PathLike) -> Program:
             requirements=tuple(manifest["requirements"]),
             steps=tuple(Step(**_with_tuples(entry)) for entry in manifest["steps"]),
             arena_bytes=manifest["arena_bytes"],
+            heap_slots=manifest["heap_slots"],
             objects=tuple(archive.read(f"objects/{n}") for n in range(manifest["objects"])),
             weights=_read_weights(archive, manifest["weights"]),
         )

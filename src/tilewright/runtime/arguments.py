@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright import dtypes
 from tilewright.errors import Error, did_you_mean
 from tilewright.runtime.memory import Array
 from tilewright.runtime.program import TensorInfo
@@ -36,21 +37,22 @@ def dense_array(value: Any, info: TensorInfo) -> Array:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise Error(f"Input {info.name!r} is not an array: {error}") from None
-    if array.dtype != info.dtype and array.dtype.name != info.dtype:
+    dtype = dtypes.to_numpy(info.dtype)
+    if array.dtype != dtype and array.dtype.name != info.dtype:
         is_literal = not hasattr(value, "dtype") and array.dtype.kind in "biuf"
         if not (is_literal and _keeps_values(array, info.dtype)):
             raise Error(
                 f"Input {info.name!r} must be {info.dtype}, not {array.dtype}. "
                 f"Convert it with .astype({info.dtype!r})."
             )
-    is_ready = array.dtype == info.dtype and array.flags.c_contiguous and array.flags.aligned
-    return array if is_ready else np.array(array, info.dtype, order="C")
+    is_ready = array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned
+    return array if is_ready else np.array(array, dtype, order="C")
 
 
 def _keeps_values(literal: Array, dtype: str) -> bool:
     """Python's numbers have no width of their own, so they take the input's if they fit."""
     with np.errstate(all="ignore"):
-        return np.dtype(dtype).kind == "f" or np.array_equal(literal.astype(dtype), literal)
+        return "float" in dtype or np.array_equal(literal.astype(dtype), literal)
 
 
 def bind_sizes(arrays: Sequence[Array], expected: Sequence[TensorInfo]) -> dict[str, int]:
@@ -76,7 +78,6 @@ def bind_sizes(arrays: Sequence[Array], expected: Sequence[TensorInfo]) -> dict[
 
 def check_destinations(out: Mapping[str, Any], results: Sequence[TensorInfo]) -> None:
     """`results` have their run-time shapes."""
-    check_names(out, [info.name for info in results], "output", "out")
     for info in results:
         if info.name in out:
             array = out[info.name]

@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
+from tilewright import dtypes
 from tilewright.errors import Error
 
 Array = NDArray[Any]
@@ -66,6 +67,6 @@ def _pages(size: int) -> Array:
 
 def new_array(shape: Sequence[int], dtype: str, purpose: str) -> Array:
     try:
-        return np.empty(shape, dtype)
+        return np.empty(shape, dtypes.to_numpy(dtype))
     except (MemoryError, ValueError):
         raise Error(f"{purpose}, {dtype}{list(shape)}, does not fit in memory.") from None

@@ -46,5 +46,6 @@ class Program:
     requirements: tuple[str, ...]  # what to say when sizes break each one
     steps: tuple[Step, ...]
     arena_bytes: int | None  # None if it depends on the sizes
+    heap_slots: int
     objects: tuple[bytes, ...]
     weights: tuple[Array, ...]  # as bytes

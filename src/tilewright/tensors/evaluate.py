@@ -60,6 +60,11 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "and": np.logical_and,
     "or": np.logical_or,
     "not": np.logical_not,
+    "bit_and": np.bitwise_and,
+    "bit_or": np.bitwise_or,
+    "bit_xor": np.bitwise_xor,
+    "shift_left": np.left_shift,
+    "shift_right": np.right_shift,
     "select": np.where,
     "neg": np.negative,
     "abs": np.abs,
@@ -74,6 +79,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sin": np.sin,
     "cos": np.cos,
     "tanh": np.tanh,
+    **{name: getattr(np, name) for name in ("tan", "sinh", "cosh", "expm1", "log1p")},
+    **{name: getattr(np, name) for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh")},
     "erf": _erf,
     "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
 }
@@ -96,7 +103,9 @@ def evaluate(output: Tensor, inputs: Mapping[Tensor, Array], out: Array | None =
                 )
             else:
                 arrays[tensor] = (
-                    np.empty(shape, tensor.dtype) if destination is None else destination
+                    np.empty(shape, dtypes.to_numpy(tensor.dtype))
+                    if destination is None
+                    else destination
                 )
                 _fill(tensor.op, arrays)
     return arrays[output]
@@ -176,6 +185,8 @@ class _Grid:
             if np.any(self.is_wanted & ((position < 0) | (position >= size))):
                 raise Error(f"an index is out of range for an axis of size {size}")
             return position
+        if expression.function == "bitcast":
+            return operands[0].view(dtypes.to_numpy(expression.dtype))
         return _FUNCTIONS[expression.function](*operands)
 
     def _select(self, condition: Expr, *sides: Expr) -> Any:

@@ -107,11 +107,14 @@ class ExpressionWriter(Writer):
         for key in self.loaded_from.pop(element.buffer, ()):
             self.loaded.pop(key, None)
 
+    def base(self, buffer: Buffer) -> tuple[Value, int]:
+        """The buffer's address, and the level at which that is known."""
+        return self.bindings[buffer]
+
     def address(self, element: Load, guard: Expr = TRUE) -> Value:
         """The element's address; in a vector loop, without the terms that depend on the lane."""
         terms, constant = index.terms_of(element.operands[0])
-        base, base_depth = self.bindings[element.buffer]
-        pointer = base
+        pointer, base_depth = self.base(element.buffer)
         groups: dict[int, index.Terms] = {}
         for term, scale in terms.items():
             if self.lane not in term.variables:

@@ -1,8 +1,4 @@
-"""Translates statements and functions.
-
-A kernel is `void name(context, buffers..., sizes...)`. An entry point has the one signature that
-the runtime calls, `void name(context, buffers[], sizes[])`. `runtime.abi` describes the context.
-"""
+"""Translates a kernel's statements. A kernel is `void name(context, buffers..., sizes...)`."""
 
 from collections.abc import Sequence
 
@@ -19,79 +15,37 @@ from tilewright.loops.stmt import (
     For,
     Function,
     If,
-    Invoke,
     LoopKind,
     Memory,
     Prefetch,
     Stmt,
     Store,
+    While,
     own_expressions,
     statements_in,
 )
 from tilewright.runtime.abi import Context
 from tilewright.target import Machine
 
-_WORD = 8
-
-# Counts the step, notes the time if the profiler is on, and tells whether the kernel failed.
-_AFTER_KERNEL = f"""
-define internal i1 @after_kernel(ptr %context) #0 {{
-  %counter = getelementptr i8, ptr %context, i64 {Context.step.offset}
-  %step = load i64, ptr %counter
-  %next_step = add i64 %step, 1
-  store i64 %next_step, ptr %counter
-  %slot = getelementptr i8, ptr %context, i64 {Context.ticks.offset}
-  %ticks = load ptr, ptr %slot
-  %is_off = icmp eq ptr %ticks, null
-  br i1 %is_off, label %check, label %note
-note:
-  %now = call i64 @llvm.readcyclecounter()
-  %tick = getelementptr i64, ptr %ticks, i64 %step
-  store i64 %now, ptr %tick
-  br label %check
-check:
-  %field = getelementptr i8, ptr %context, i64 {Context.error.offset}
-  %error = load i64, ptr %field
-  %failed = icmp ne i64 %error, 0
-  ret i1 %failed
-}}
-declare i64 @llvm.readcyclecounter()
-"""
+WORD = 8
 
 
 def translate_kernel(function: Function, machine: Machine) -> str:
-    module = _new_module(machine)
-    writer = _FunctionWriter(module, machine, function.name)
+    module = new_module(machine)
+    writer = FunctionWriter(module, machine, function.name)
     parameters = writer.parameters([*function.buffers, *function.sizes])
     writer.statement(function.body)
     writer.finish(f"void @{function.name}({CONTEXT}{parameters})")
     return str(module)
 
 
-def translate_entries(functions: Sequence[Function], machine: Machine) -> str:
-    module = _new_module(machine)
-    module.definitions.append(_AFTER_KERNEL)
-    buffers, sizes = Value("%buffers", "ptr"), Value("%sizes", "ptr")
-    for function in functions:
-        writer = _FunctionWriter(module, machine, function.name)
-        for number, buffer in enumerate(function.buffers):
-            writer.bind(buffer, writer.read(buffers, number * _WORD, "ptr"))
-        for number, size in enumerate(function.sizes):
-            writer.bind(size, writer.read(sizes, number * _WORD, INDEX))
-        if any(isinstance(statement, Invoke) for statement in statements_in(function.body)):
-            writer.after_kernel()  # starts the profiler's clock
-        writer.statement(function.body)
-        writer.finish(f"void @{function.name}({CONTEXT}, {buffers}, {sizes})")
-    return str(module)
-
-
-def _new_module(machine: Machine) -> ModuleText:
+def new_module(machine: Machine) -> ModuleText:
     # Without the minimum width, LLVM cuts 512-bit vectors in two on CPUs that may prefer that.
     width = 8 * machine.vector_unit.vector_bytes
     return ModuleText(f'nounwind "min-legal-vector-width"="{width}" "tune-cpu"="{machine.cpu}"')
 
 
-class _FunctionWriter(ExpressionWriter):
+class FunctionWriter(ExpressionWriter):
     def __init__(self, module: ModuleText, machine: Machine, name: str) -> None:
         super().__init__(module, machine)
         self.name = name
@@ -137,19 +91,8 @@ class _FunctionWriter(ExpressionWriter):
                 # A read, into the level 2 cache, of data.
                 hints = [literal(hint, "int32") for hint in (0, 2, 1)]
                 self.call("llvm.prefetch.p0", self.address(statement.element), *hints)
-            case Invoke():
-                arguments = [
-                    *map(self.address, statement.elements),
-                    *map(self.value, statement.sizes),
-                ]
-                self.call(statement.function, CONTEXT, *arguments)
-                self.after_kernel()
-
-    def after_kernel(self) -> None:
-        failed = self.let(f"call i1 @after_kernel({CONTEXT})", dtypes.BOOL)
-        label = self.fresh("next")
-        self.do(f"br {failed}, label %done, label %{label}", f"{label}:")
-        self.loaded.clear()
+            case While():
+                self.repeat(statement)
 
     def masked(self, condition: Expr, body: Stmt) -> None:
         outer, self.mask = self.mask, arithmetic.all_of([self.mask, condition])
@@ -187,6 +130,14 @@ class _FunctionWriter(ExpressionWriter):
             f"{label}.end:",
         )
 
+    def repeat(self, loop: While) -> None:
+        label = self.fresh("while")
+        with self.nested_level() as lines:
+            test = self.value(loop.condition)
+            self.do(f"br {test}, label %{label}.body, label %{label}.end", f"{label}.body:")
+            self.statement(loop.body)
+        self.do(f"br label %{label}", f"{label}:", *lines, f"br label %{label}", f"{label}.end:")
+
     def allocate(self, statement: Allocate) -> None:
         buffer = statement.buffer
         if statement.memory is Memory.STACK:
@@ -221,7 +172,7 @@ class _FunctionWriter(ExpressionWriter):
         closure = Value(self.fresh("%closure"), "ptr")
         self.stack_slots.append(f"{closure.name} = alloca [{len(values)} x i64]")
         for number, value in enumerate(values):
-            self.write(closure, number * _WORD, value)
+            self.write(closure, number * WORD, value)
         count = self.value(index.of(loop.extent))
         parallel = self.read(CONTEXT, Context.parallel.offset, "ptr")
         self.do(f"call void {parallel.name}({CONTEXT}, ptr @{task}, {closure}, {count})")
@@ -232,12 +183,12 @@ class _FunctionWriter(ExpressionWriter):
     ) -> None:
         # Only parameters can be marked noalias, so the task unpacks its closure into a call.
         share = "i64 %begin, i64 %end, i64 %thread"
-        body = _FunctionWriter(self.module, self.machine, task)
+        body = FunctionWriter(self.module, self.machine, task)
         parameters = body.parameters(captured)
         body.loop(loop, Value("%begin", INDEX), Value("%end", INDEX))
         body.finish(f"internal void @{task}.body({CONTEXT}, {share}{parameters})")
-        entry = _FunctionWriter(self.module, self.machine, task)
+        entry = FunctionWriter(self.module, self.machine, task)
         closure = Value("%closure", "ptr")
-        unpacked = [entry.read(closure, n * _WORD, value.dtype) for n, value in enumerate(values)]
+        unpacked = [entry.read(closure, n * WORD, value.dtype) for n, value in enumerate(values)]
         entry.do(f"call void @{task}.body({', '.join(map(str, [CONTEXT, share, *unpacked]))})")
         entry.finish(f"internal void @{task}({CONTEXT}, {closure}, {share})")

@@ -91,8 +91,8 @@ def _on_floats(writer: Writer, call: Call, operands: list[Value]) -> Value:
             rest = writer.binary("frem", first, last)
             is_off = _signs_differ(writer, rest, last)
             return writer.select(is_off, writer.binary("fadd", rest, last), rest)
-        case "erf":
-            return _lane_by_lane(writer, "erf", first)
+    if function not in _INTRINSICS:  # the C library has it under this name
+        return _lane_by_lane(writer, function + "f" * (first.dtype == "float32"), first)
     return intrinsic(writer, _INTRINSICS[function], *operands)
 
 
@@ -135,6 +135,14 @@ def _on_integers(writer: Writer, call: Call, operands: list[Value]) -> Value:
             return writer.binary(f"icmp {function}", first, last)
         case "min" | "max":
             return intrinsic(writer, sign + function, first, last)
+        case "bit_and" | "bit_or" | "bit_xor":
+            return writer.binary(function.removeprefix("bit_"), first, last)
+        case "shift_left" | "shift_right":
+            top = _like(last, 8 * dtypes.byte_width(last.dtype) - 1)
+            opcode = "shl" if function == "shift_left" else "ashr" if sign == "s" else "lshr"
+            shifted = writer.binary(opcode, first, intrinsic(writer, "umin", last, top))
+            is_beyond = writer.binary("icmp ugt", last, top)
+            return writer.select(is_beyond, writer.binary(opcode, shifted, _like(last, 1)), shifted)
     return _divide(writer, call, first, last)
 
 
@@ -144,7 +152,8 @@ def _divide(writer: Writer, call: Call, dividend: Value, divisor: Value) -> Valu
     is_natural = _sign(dividend.dtype) == "u" or all(side.low >= 0 for side in call.operands)
     zero, one = _like(divisor, 0), _like(divisor, 1)
     opcode = ("u" if is_natural else "s") + ("div" if wants_quotient else "rem")
-    if is_natural and call.operands[1].low > 0:
+    known = call.operands[1]
+    if is_natural and (known.low > 0 or (isinstance(known, Const) and known.value > 0)):
         return writer.binary(opcode, dividend, divisor)
     is_special = writer.binary("icmp eq", divisor, zero)
     if not is_natural:

@@ -1,0 +1,243 @@
+"""Turns a graph into the statements that run it: kernel calls, their memory, and control flow.
+
+A tensor lives in the arena if its size is known before the run, and otherwise in a heap slot.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+
+from tilewright import dtypes
+from tilewright.compiler.entries import Entries, byte_buffer, element, place, request
+from tilewright.compiler.kernel import GroupKernel, compile_group, symbol_for
+from tilewright.compiler.options import Options
+from tilewright.compiler.weights import Weights
+from tilewright.dtypes import BOOL, INDEX
+from tilewright.graph.control import BRANCH, LOOP, RESULT
+from tilewright.graph.fusion import MOST_FUSED_NODES, Group, fuse
+from tilewright.graph.ir import (
+    INPUT,
+    SIZE_LIMIT,
+    Definition,
+    Graph,
+    Node,
+    Requirement,
+    apply,
+    labelled,
+)
+from tilewright.graph.memory import assign_slots, plan_memory
+from tilewright.graph.passes import optimise
+from tilewright.loops import arithmetic, index
+from tilewright.loops.expr import Expr, Load, Size, Var
+from tilewright.loops.stmt import Define, HeapBuffer, If, Service, Stmt, While, block
+from tilewright.operators.elementwise import cast
+from tilewright.operators.operator import Kind
+from tilewright.runtime.memory import check_fits
+from tilewright.runtime.program import Step
+
+Locate = Callable[[Node], Load]
+
+
+class Sequencer:
+    """Holds what the main graph and the graphs inside it share."""
+
+    def __init__(self, sizes: Mapping[Var, str], options: Options) -> None:
+        self._labels, self._options = sizes, options
+        self._kernels: dict[str, GroupKernel] = {}
+        self.entries, self.weights = Entries(list(sizes)), Weights()
+        self.steps: list[Step] = []
+        self.arena = byte_buffer("arena")
+        self.arena_bytes: Size = 0
+        self.heap_slots = 1  # the first is for scratch
+
+    def new_slot(self) -> HeapBuffer:
+        self.heap_slots += 1
+        return HeapBuffer(self.heap_slots - 1)
+
+    def run(self, graph: Graph, inputs: Sequence[Load], outputs: Sequence[Load]) -> Stmt:
+        """`inputs` and `outputs` have the first byte of each. A heap slot grows as it must."""
+        graph = optimise(graph, self._options.opt_level)
+        self._options.dump("graph", graph.__str__)
+        groups, owners, results = _arrange(graph, self._options.opt_level)
+        places = dict(zip([*graph.inputs, *results], [*inputs, *outputs], strict=True))
+        places |= self._temporaries(graph, groups, owners, places)
+        symbols = self._compile([g for g in groups if g.result.operator.kind is not Kind.CONTROL])
+
+        def locate(node: Node) -> Load:
+            node = owners.get(node, node)
+            if node.operator is RESULT:
+                return place(controls[node.inputs[0]][node.attributes["number"]])
+            return place(self.weights.plain(node)) if node.is_constant else places[node]
+
+        controls: dict[Node, list[HeapBuffer]] = {}
+        sizes = _Sizes(graph, owners, self.entries)
+        statements = sizes.start(locate)
+        for group in groups:
+            node = group.result
+            if node.operator in (BRANCH, LOOP):
+                emit = self._branch if node.operator is BRANCH else self._loop
+                statement, controls[node] = emit(node, locate)
+                statements.append(statement)
+            elif node.operator is not RESULT:
+                statements.append(self._call(group, symbols[group], locate))
+            statements += sizes.after(node, locate)
+        return block(statements)
+
+    def _temporaries(
+        self,
+        graph: Graph,
+        groups: Sequence[Group],
+        owners: Mapping[Node, Node],
+        given: Mapping[Node, Load],
+    ) -> dict[Node, Load]:
+        reads = [[owners.get(node, node) for node in group.inputs] for group in groups]
+        # A size may have to wait for an earlier one, so what it is read from lasts to the end.
+        kept = [owners.get(d.source, d.source) for d in graph.definitions if d.source]
+
+        def steps(is_measurable: bool) -> list[tuple[list[Node], Node | None]]:
+            def needs_place(node: Node) -> bool:
+                is_temporary = node not in given and node.operator.kind is not Kind.CONTROL
+                return is_temporary and self.entries.is_measurable(node.size) == is_measurable
+
+            writes = [group.result if needs_place(group.result) else None for group in groups]
+            return [*zip(reads, writes, strict=True), (kept, None)]
+
+        plan, start = plan_memory(steps(True)), self.arena_bytes
+        self.arena_bytes = index.plain(start + plan.size)
+        places = {node: place(self.arena, start + at) for node, at in plan.offsets.items()}
+        slots: dict[int, HeapBuffer] = defaultdict(self.new_slot)
+        return places | {node: place(slots[n]) for node, n in assign_slots(steps(False)).items()}
+
+    def _compile(self, groups: Sequence[Group]) -> dict[Group, str]:
+        symbols = {group: symbol_for(group) for group in groups}
+        new = {symbol: group for group, symbol in symbols.items() if symbol not in self._kernels}
+        for number, (symbol, group) in enumerate(new.items()):
+            self._options.progress("Compiling kernels", number, len(new))
+            if isinstance(size := _bytes(group.result), int):
+                node = group.result
+                check_fits(size, f"The result of node {node.name!r}, {list(node.shape)},")
+            self._kernels[symbol] = compile_group(group, symbol, self._options)
+        return symbols
+
+    def _call(self, group: Group, symbol: str, locate: Locate) -> Stmt:
+        compiled, sources = self._kernels[symbol], group.inputs
+        nodes = {tensor: sources[number] for tensor, number in compiled.inputs.items()}
+        operands = [
+            place(self.weights.packed(compiled.packed[tensor], nodes))
+            if tensor in compiled.packed
+            else locate(nodes[tensor])
+            for tensor in compiled.operands
+        ]
+        operators = tuple(node.operator.name for node in group.nodes)
+        shape = tuple(labelled(size, self._labels) for size in group.result.shape)
+        names = tuple(node.name for node in group.nodes)
+        self.steps.append(Step(symbol, compiled.template, operators, names, shape))
+        destination = locate(group.result)
+        call = self.entries.invoke(compiled.kernel, [*operands, destination])
+        if not isinstance(destination.buffer, HeapBuffer):
+            return call
+        end = destination.operands[0] + _bytes(group.result)
+        return block([request(Service.RESERVE, destination.buffer.slot, end), call])
+
+    def _captured(self, node: Node, locate: Locate) -> tuple[list[Graph], list[Load]]:
+        """The node's graphs, and the places of what they read from outside."""
+        operands = node.inputs[len(node.inputs) - node.attributes["captured"] :]
+        graphs = [region.given(operands) for region in node.attributes["regions"]]
+        # A constant has moved into the graphs, which store it in the layout that they want.
+        return graphs, [place(self.arena) if n.is_constant else locate(n) for n in operands]
+
+    def _branch(self, node: Node, locate: Locate) -> tuple[Stmt, list[HeapBuffer]]:
+        graphs, captured = self._captured(node, locate)
+        results = [self.new_slot() for _ in graphs[0].outputs]
+        sides = [self.run(graph, captured, list(map(place, results))) for graph in graphs]
+        return If(element(locate(node.inputs[0]), 0, BOOL), *sides), results
+
+    def _loop(self, node: Node, locate: Locate) -> tuple[Stmt, list[HeapBuffer]]:
+        (body,), captured = self._captured(node, locate)
+        initial = node.inputs[: len(node.inputs) - len(captured)]
+        state, following = ([self.new_slot() for _ in initial] for _ in range(2))
+        copies = [Node(INPUT, source.shape, source.dtype, source.name) for source in initial]
+        copying = Graph(tuple(copies), {str(number): copy for number, copy in enumerate(copies)})
+        start = self.run(copying, list(map(locate, initial)), list(map(place, state)))
+
+        iteration = Var("iteration")
+        stacked = list(body.outputs.values())[len(state) :]
+        stacks = [self.new_slot() for _ in stacked]
+        ends = [place(s, iteration * _bytes(row)) for s, row in zip(stacks, stacked, strict=True)]
+        statements = [
+            Define(iteration, _size_at(place(state[1]), 0)),
+            self.run(body, [*map(place, state), *captured], [*map(place, following), *ends]),
+            *(request(Service.SWAP, a.slot, b.slot) for a, b in zip(state, following, strict=True)),
+        ]
+        return block(
+            [start, While(element(place(state[0]), 0, BOOL), block(statements))]
+        ), state + stacks
+
+
+class _Sizes:
+    """Defines each size of a graph, and checks each requirement, as soon as that is possible."""
+
+    def __init__(self, graph: Graph, owners: Mapping[Node, Node], entries: Entries) -> None:
+        self._graph, self._owners, self._entries = graph, owners, entries
+        self._waiting = deque(graph.definitions)
+        self._computed: set[Node] = set()
+        ranks = {definition.size: rank for rank, definition in enumerate(graph.definitions)}
+        self._checks: dict[Var | None, list[Requirement]] = defaultdict(list)
+        for requirement in graph.requirements:
+            own = requirement.condition.variables & ranks.keys()
+            self._checks[max(own, key=ranks.__getitem__, default=None)].append(requirement)
+
+    def start(self, locate: Locate) -> list[Stmt]:
+        return [*map(self._entries.check, self._checks[None]), *self._ready(locate)]
+
+    def after(self, node: Node, locate: Locate) -> list[Stmt]:
+        self._computed.add(node)
+        return self._ready(locate)
+
+    def _ready(self, locate: Locate) -> list[Stmt]:
+        statements: list[Stmt] = []
+        while self._waiting and self._is_ready(self._waiting[0]):
+            size, value, source = vars(self._waiting.popleft()).values()
+            statements.append(
+                Define(size, _size_at(locate(source), value) if source else index.of(value))
+            )
+            statements += map(self._entries.check, self._checks[size])
+        return statements
+
+    def _is_ready(self, definition: Definition) -> bool:
+        if definition.source is None:
+            return True
+        owner = self._owners.get(definition.source, definition.source)
+        return owner.operator.kind is Kind.SOURCE or owner in self._computed
+
+
+def _size_at(start: Load, position: Size) -> Expr:
+    """An int64 from data. It is clamped so that sums of a few of them cannot overflow."""
+    value = arithmetic.cast(element(start, position, "int64"), INDEX)
+    return index.minimum(index.maximum(value, -SIZE_LIMIT), SIZE_LIMIT)
+
+
+def _bytes(node: Node) -> Size:
+    return index.plain(node.size * dtypes.byte_width(node.dtype))
+
+
+def _arrange(graph: Graph, opt_level: int) -> tuple[list[Group], dict[Node, Node], list[Node]]:
+    """The groups that do work, the node whose memory each view shares, and for each output the
+    node that is computed straight into its destination."""
+    groups: list[Group] = []
+    owners: dict[Node, Node] = {}
+    for group in fuse(graph, MOST_FUSED_NODES if opt_level else 1):
+        if group.is_view:
+            (source,) = group.inputs
+            owners[group.result] = owners.get(source, source)
+        else:
+            groups.append(group)
+    unclaimed = {g.result for g in groups if g.result.operator.kind is not Kind.CONTROL}
+    results = []
+    for node in graph.outputs.values():
+        result = owners.get(node, node)
+        if result not in unclaimed:  # an input, a constant, or another output
+            result = apply(cast, node, name=node.name, dtype=node.dtype)
+            groups.append(Group([result]))
+        unclaimed.discard(result)
+        results.append(result)
+    return groups, owners, results
