@@ -40,7 +40,7 @@ MISTAKES = [
     (over_eight(lambda i: te.exp(SMALL[i])), "needs floats"),
     (over_eight(lambda i: SMALL[i] + 300), "does not fit in int8"),
     (over_eight(lambda i: SMALL[i] & 3), "conditions"),
-    (over_eight(lambda i: A[i].astype("float16")), "float16 is not supported"),
+    (over_eight(lambda i: A[i].astype("complex64")), "complex64 is not supported"),
     (over_eight(3), "function"),
     (lambda: list(A), "index"),
     (lambda: te.placeholder((-1,)), "negative"),

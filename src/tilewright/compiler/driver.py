@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from tilewright.compiler.build import build_program
 from tilewright.compiler.options import Options
 from tilewright.compiler.weights import WeightPool
 from tilewright.errors import Error
-from tilewright.frontends.onnx.builder import NeedsFixedSizes
+from tilewright.frontends.onnx.builder import NeedsSpecialising
 from tilewright.frontends.onnx.importer import import_graph
 from tilewright.frontends.onnx.model import Model, read_model
 from tilewright.frontends.onnx.signature import bind_inputs
@@ -37,10 +37,12 @@ def compile_model(
     model = bind_inputs(_read(source, example_inputs, shapes), shapes, params)
     try:
         graph = import_graph(model)
-    except NeedsFixedSizes as obstacle:
-        return _PerShape(model, options, general=str(obstacle))
+    except NeedsSpecialising as obstacle:
+        return _Specialising(model, options, general=obstacle)
     executable = Executable(build_program(graph, options), options.threads)
-    return _PerShape(model, options, executable) if graph.requirements else executable
+    return (
+        _Specialising(model, options, executable) if executable.program.requirements else executable
+    )
 
 
 def _read(source: Any, example_inputs: Any, shapes: Mapping[str, Sequence[int]] | None) -> Model:
@@ -54,56 +56,89 @@ def _read(source: Any, example_inputs: Any, shapes: Mapping[str, Sequence[int]] 
     return read_model(source)
 
 
-class _PerShape:
-    """Compiles the model anew for the shapes that its general program, if any, cannot serve."""
+class _Specialising:
+    """Compiles the model anew for the inputs that its general program, if any, cannot serve: for
+    their shapes, and for the values of those that decide a shape."""
 
-    def __init__(self, model: Model, options: Options, general: Executable | str) -> None:
-        """`general` is the executable for open sizes, or the reason why there is none."""
+    def __init__(
+        self, model: Model, options: Options, general: Executable | NeedsSpecialising
+    ) -> None:
+        """`general` is the executable for any inputs, or the reason why there is none."""
         self._model, self._general = model, general
         self._options = Options(options.machine, options.opt_level, options.threads)
-        described = model.graph if isinstance(general, str) else general
+        described = general if isinstance(general, Executable) else model.graph
         self.inputs, self.outputs = described.inputs, described.outputs
-        self._executables: dict[tuple[tuple[int, ...], ...], Executable] = {}
+        self._executables: dict[Hashable, Executable] = {}
+        self._deciding: frozenset[str] = frozenset()
         self._pool: WeightPool | None = None
         self._compiling = threading.Lock()
 
     @property
     def program(self) -> Program:
-        if isinstance(self._general, str):
-            raise Error(
-                f"This model is compiled anew for each input shape. {self._general} "
-                "Pin its sizes with shapes=, or --input-shapes, to get one program."
-            )
-        return self._general.program
+        if isinstance(self._general, Executable):
+            return self._general.program
+        advice = "Pin its sizes with shapes=, or --input-shapes"
+        if self._general.inputs:
+            advice = f"Bind {sorted(self._general.inputs)} with params="
+        raise Error(
+            f"This model is compiled anew for each input shape. {self._general} "
+            f"{advice}, to get one program."
+        )
+
+    def run(
+        self, arrays: Sequence[Array], out: Mapping[str, Any] | None = None
+    ) -> dict[str, Array]:
+        obstacle = self._general
+        if isinstance(obstacle, Executable):
+            try:
+                return obstacle.run(arrays, out)
+            except UnmetRequirement as unmet:
+                return self._specialised(arrays, unmet).run(arrays, out)
+        return self._specialised(arrays, obstacle).run(arrays, out)
 
     def for_arrays(self, arrays: Sequence[Array]) -> Executable:
-        shapes = tuple(array.shape for array in arrays)
-        if executable := self._executables.get(shapes):
-            return executable
-        with self._compiling:
-            executable = self._executables.get(shapes) or self._choose(arrays)
-            self._executables[shapes] = executable
-            if len(self._executables) > _MOST_SHAPES:
-                del self._executables[next(iter(self._executables))]
-            return executable
-
-    def _choose(self, arrays: Sequence[Array]) -> Executable:
-        if isinstance(self._general, str):
-            bind_sizes(arrays, self.inputs)
-            return self._specialise(arrays, self._general, ())
+        if not isinstance(self._general, Executable):
+            return self._specialised(arrays, self._general)
         try:
-            self._general.demands(arrays)
-        except UnmetRequirement as obstacle:
-            return self._specialise(arrays, str(obstacle), self._general.program.weights)
+            self._general.run(arrays)
+        except UnmetRequirement as unmet:
+            return self._specialised(arrays, unmet)
         return self._general
 
-    def _specialise(
-        self, arrays: Sequence[Array], reason: str, known: tuple[Array, ...]
-    ) -> Executable:
-        shapes = {info.name: array.shape for info, array in zip(self.inputs, arrays, strict=True)}
-        program = build_program(import_graph(bind_inputs(self._model, shapes, None)), self._options)
+    def _specialised(self, arrays: Sequence[Array], reason: Error) -> Executable:
+        bind_sizes(arrays, self.inputs)
+        given = {info.name: array for info, array in zip(self.inputs, arrays, strict=True)}
+
+        def key() -> Hashable:
+            return tuple(
+                (a.shape, name in self._deciding and a.tobytes()) for name, a in given.items()
+            )
+
+        with self._compiling:
+            if (executable := self._executables.get(key())) is None:
+                executable = self._compile(given, reason)
+                self._executables[key()] = executable
+                if len(self._executables) > _MOST_SHAPES:
+                    del self._executables[next(iter(self._executables))]
+            return executable
+
+    def _compile(self, given: Mapping[str, Array], reason: Error) -> Executable:
+        model = bind_inputs(self._model, {name: array.shape for name, array in given.items()}, None)
+        while True:
+            try:
+                graph = import_graph(model, {name: given[name].copy() for name in self._deciding})
+                break
+            except NeedsSpecialising as obstacle:
+                self._deciding |= obstacle.inputs
+        program = build_program(graph, self._options)
         if self._pool is None:
-            self._pool = WeightPool(known)
-            warnings.warn(f"Compiling the model for each new input shape. {reason}", stacklevel=5)
+            general = self._general
+            self._pool = WeightPool(
+                general.program.weights if isinstance(general, Executable) else ()
+            )
+            values = f" and each value of {sorted(self._deciding)}" if self._deciding else ""
+            warnings.warn(
+                f"Compiling the model for each new input shape{values}. {reason}", stacklevel=5
+            )
         weights = tuple(map(self._pool.shared, program.weights))
         return Executable(replace(program, weights=weights), self._options.threads)

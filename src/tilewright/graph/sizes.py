@@ -38,12 +38,6 @@ def tensor_of_sizes(values: Shape, shape: Shape, dtype: str, name: str = "") -> 
     return apply(sizes, name=name, values=values, shape=shape, dtype=dtype)
 
 
-def quotient(dividend: Size, divisor: Size) -> Expr:
-    """An exact quotient has no trace of a divisor that may be 0, as `0 // divisor` would be."""
-    result = index.floor_divide(dividend, divisor)
-    return result - index.floor_divide(0, divisor) if index.divides(divisor, dividend) else result
-
-
 def fold_sizes(node: Node) -> Node | None:
     """Evaluate a node on symbolic sizes, one element at a time, from its operator's formula."""
     if node.dtype not in _SIZE_TYPES or not any(n.operator is sizes for n in node.inputs):
@@ -75,7 +69,7 @@ def _truncating(floored: Callable[[Size, Size], Expr]) -> Callable[[Expr, Expr],
 _ON_SIZES: dict[str, Callable[..., Expr]] = {
     "add": arithmetic.add,
     "sub": arithmetic.subtract,
-    "div": _truncating(quotient),
+    "div": _truncating(index.floor_divide),
     "rem": _truncating(index.floor_modulo),
     "le": arithmetic.less_equal,
 }

@@ -288,6 +288,8 @@ def _ceiling(term: Expr) -> Expr:
 
 def _is_remainder(value: Expr, divisor: Expr) -> bool:
     """Whether `value % divisor` is known to be `value`."""
+    if value is of(0):
+        return True  # even for a divisor that may be 0
     if divisor.high < 0:
         return divisor.high < value.low and value.high <= 0
     return value.low >= 0 and is_nonnegative(combine([(divisor, 1), (value, -1)], -1))

@@ -223,7 +223,7 @@ def own_expressions(statement: Stmt) -> tuple[Expr, ...]:
 
 
 def map_expressions(statement: Stmt, rewrite: Rewrite) -> Stmt:
-    """Rewrite a kernel's expressions, but not loop extents, which depend on size variables alone."""
+    """Rewrite a kernel's expressions, but not loop extents, which depend on sizes alone."""
 
     def element(load: Load) -> Load:
         result = rewrite(load)

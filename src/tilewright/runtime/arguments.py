@@ -43,7 +43,7 @@ def dense_array(value: Any, info: TensorInfo) -> Array:
         if not (is_literal and _keeps_values(array, info.dtype)):
             raise Error(
                 f"Input {info.name!r} must be {info.dtype}, not {array.dtype}. "
-                f"Convert it with .astype({info.dtype!r})."
+                f"Convert it, as with NumPy's .astype({info.dtype!r})."
             )
     is_ready = array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned
     return array if is_ready else np.array(array, dtype, order="C")

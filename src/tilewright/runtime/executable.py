@@ -127,7 +127,7 @@ class Executable:
             workspace.heap.failure = None
             raise failure
         if context.error < 0:
-            raise Error(self.program.requirements[-context.error - 1])
+            raise UnmetRequirement(self.program.requirements[-context.error - 1])
         if context.error:
             node = self.program.steps[context.step].nodes[context.error - 1]
             raise Error(f"Node {node!r} was given an index that is out of range. Check the inputs.")

@@ -20,6 +20,8 @@ class CompiledModel(Protocol):
     @property
     def program(self) -> Program: ...
 
+    def run(self, arrays: Sequence[Array], out: Mapping[str, Any] | None) -> dict[str, Array]: ...
+
     def for_arrays(self, arrays: Sequence[Array]) -> Executable: ...
 
 
@@ -43,7 +45,7 @@ class Module:
     ) -> dict[str, Array]:
         """The outputs by name, in the model's order: new arrays, or those that `out` gives."""
         arrays = input_arrays(inputs, self.inputs)
-        return self._compiled.for_arrays(arrays).run(arrays, out)
+        return self._compiled.run(arrays, out)
 
     def save(self, path: PathLike) -> None:
         """Write the code and the weights as one file, which `load` reads without compiling."""

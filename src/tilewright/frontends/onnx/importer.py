@@ -1,29 +1,41 @@
 """Converts a model, node by node, to a graph."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
+from collections import ChainMap, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from graphlib import CycleError, TopologicalSorter
 
+import onnx
+
+from tilewright import dtypes
 from tilewright.errors import Error
 from tilewright.frontends.onnx import converters  # noqa: F401 (fills the registry)
-from tilewright.frontends.onnx.builder import Builder, NeedsFixedSizes
+from tilewright.frontends.onnx.builder import Builder
+from tilewright.frontends.onnx.converters.elementwise import cast
+from tilewright.frontends.onnx.functions import called, defining_schema, standard_function
 from tilewright.frontends.onnx.model import Model, OnnxGraph, OnnxNode
 from tilewright.frontends.onnx.registry import Converter, find_converter
 from tilewright.graph.ir import INPUT, Graph, Node, constant
 from tilewright.loops.expr import Var
+from tilewright.runtime.memory import Array
 from tilewright.runtime.program import TensorInfo
 
 _MOST_LISTED_NODES = 3
+# These count what functions expand to.
+_MOST_NODES, _MOST_NESTING = 1_000_000, 24
+
+# The tensors in scope. A constant stays an array until a node reads it.
+Names = ChainMap[str, Node | Array | None]
 
 
-def import_graph(model: Model) -> Graph:
-    nodes = _needed_nodes(model.graph)
-    find = cache(lambda operator: find_converter(operator, model.opset))
-    _refuse_unsupported([node for node in nodes if find(node.operator) is None], model.opset)
+def import_graph(model: Model, values: Mapping[str, Array] | None = None) -> Graph:
+    """`values`, even if empty, asks for a graph that is specialised: it has these for inputs."""
+    _refuse_unsupported(_unsupported(_needed_nodes(model.graph), model), model.opset)
     variables = _size_variables(model.graph.inputs)
-    inputs = tuple(
+    inputs = [
         Node(
             INPUT,
             tuple(variables[s] if isinstance(s, str) else s for s in info.shape),
@@ -31,61 +43,134 @@ def import_graph(model: Model) -> Graph:
             info.name,
         )
         for info in model.graph.inputs
-    )
-    values = {node.name: node for node in inputs}
+    ]
+    labels = {variable: label for label, variable in variables.items()}
+    builder = Builder(labels, inputs, is_specialised=values is not None)
+    given = [constant(values[n.name], n.name) if values and n.name in values else n for n in inputs]
+    results = _Importer(model, builder).graph(model.graph, ChainMap(), *given)
+    outputs = {info.name: node for info, node in zip(model.graph.outputs, results, strict=True)}
+    return replace(builder.scopes[0].graph(inputs, outputs), sizes=labels)
 
-    def value(name: str) -> Node:
-        if name not in values:
-            if name not in model.graph.constants:
-                raise Error(f"nothing gives the tensor {name!r}")
-            values[name] = constant(model.graph.constants[name], name)
-        return values[name]
 
-    builder = Builder({variable: label for label, variable in variables.items()})
-    used = {name for node in nodes for name in node.inputs} | {o.name for o in model.graph.outputs}
-    for node in nodes:
+class _Importer:
+    def __init__(self, model: Model, builder: Builder) -> None:
+        self.functions, self.build = model.functions, builder
+        self.node_count = self.depth = 0
+
+    def graph(self, graph: OnnxGraph, outer: Names, *inputs: Node | None) -> list[Node]:
+        if len(inputs) != len(graph.inputs):
+            raise Error(f"its graph takes {len(graph.inputs)} inputs, not {len(inputs)}")
+        if self.depth > _MOST_NESTING:
+            raise Error(f"graphs and functions are nested more than {_MOST_NESTING} deep")
+        names = outer.new_child(dict(graph.constants))
+        names.update(zip((info.name for info in graph.inputs), inputs, strict=True))
+        nodes = _needed_nodes(graph)
+        used = {name for node in nodes for name in node.reads} | {o.name for o in graph.outputs}
+        caller = self.build.name, self.build.output_count
+        self.depth += 1
+        try:
+            for node in nodes:
+                names.update(self.node(node, names, used))
+        finally:
+            self.depth -= 1
+            self.build.name, self.build.output_count = caller
+        try:
+            return [_tensor(info.name, names) for info in graph.outputs]
+        except Error as error:
+            raise Error(f"Among the outputs, {str(error).rstrip('.')}.") from None
+
+    def node(self, node: OnnxNode, names: Names, used: set[str]) -> dict[str, Node]:
         operands: list[Node | None] = []
         try:
-            operands += [value(name) if name else None for name in node.inputs]
-            results = _convert(node, find(node.operator), operands, builder)
-            if missing := used.intersection(filter(None, node.outputs[len(results) :])):
+            self.node_count += 1
+            if self.node_count > _MOST_NODES:
+                raise Error(f"the model has more than {_MOST_NODES:,} nodes")
+            operands += [_tensor(name, names) if name else None for name in node.inputs]
+            self.build.name, self.build.output_count = node.name, len(node.outputs)
+            if converter := find_converter(node.operator, node.opset):
+                results = dict(
+                    zip(node.outputs, self.convert(node, converter, operands, names), strict=False)
+                )
+            else:
+                results = self.expand(node, operands)
+            if missing := used.intersection(node.outputs) - results.keys():
                 raise Error(f"its output {min(missing)!r} is not supported")
         except Error as error:
-            raise _at_node(node, operands, error, builder) from None
-        values.update(zip(node.outputs, results, strict=False))
-    try:
-        outputs = {info.name: value(info.name) for info in model.graph.outputs}
-    except Error as error:
-        raise Error(f"Among the model's outputs, {error}.") from None
-    return Graph(inputs, outputs, builder.sizes, tuple(builder.requirements.values()))
+            raise self.at_node(node, operands, error) from None
+        return results
+
+    def expand(self, node: OnnxNode, operands: list[Node | None]) -> dict[str, Node]:
+        function = self.functions.get(node.operator)
+        if function is None and defining_schema(node.operator, node.opset) is None:
+            raise Error(f"the operator is not supported in opset {node.opset}")
+        body = called(function or standard_function(node, operands), node)
+        left_out = [None] * (len(body.inputs) - len(operands))
+        results = self.graph(body, ChainMap(), *operands, *left_out)
+        return dict(zip(filter(None, node.outputs), results, strict=True))
+
+    def convert(
+        self, node: OnnxNode, converter: Converter, operands: list[Node | None], names: Names
+    ) -> Sequence[Node]:
+        attributes = {
+            key: partial(self.graph, value, names) if isinstance(value, OnnxGraph) else value
+            for key, value in node.attributes.items()
+        }
+        _check_signature(converter, operands, attributes)
+        build, halves = self.build, {} if converter.keeps_types else _half_results(node, operands)
+        if not converter.keeps_types:
+            operands = [
+                cast(build, x, "float32") if x and x.dtype in dtypes.HALVES else x for x in operands
+            ]
+        found = converter.convert(build, *operands, **attributes)
+        results = [found] if isinstance(found, Node) else found
+        return [cast(build, x, halves.get(number, x.dtype)) for number, x in enumerate(results)]
+
+    def at_node(self, node: OnnxNode, operands: list[Node | None], error: Error) -> Error:
+        tensors = filter(None, operands)
+        types = ", ".join(f"{t.dtype}[{', '.join(map(self.build.text, t.shape))}]" for t in tensors)
+        reason = str(error).removeprefix(f"Node {node.name!r}: ").rstrip(".")
+        error.args = (f"Node {node.name!r}, {node.operator}({types}): {reason}.",)
+        return error
 
 
-def _convert(
-    node: OnnxNode, converter: Converter | None, operands: list[Node | None], builder: Builder
-) -> Sequence[Node]:
-    assert converter is not None
+def _tensor(name: str, names: Names) -> Node:
+    scope = next((scope for scope in names.maps if name in scope), {})
+    if (value := scope.get(name)) is None:
+        raise Error(f"nothing gives the tensor {name!r}")
+    if not isinstance(value, Node):
+        value = scope[name] = constant(value, name)
+    return value
+
+
+def _check_signature(
+    converter: Converter, operands: Sequence[Node | None], attributes: Mapping[str, object]
+) -> None:
     parameters = converter.signature.parameters
-    for key in node.attributes:
+    for key in attributes:
         if key not in parameters or parameters[key].kind is not parameters[key].KEYWORD_ONLY:
             raise Error(f"its attribute {key!r} is not supported")
-    is_variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters.values())
-    if is_variadic and None in operands:
-        raise Error("none of its inputs may be left out")
     try:
-        converter.signature.bind(builder, *operands, **node.attributes)
+        arguments = converter.signature.bind(None, *operands, **attributes).arguments
     except TypeError as error:
         raise Error(f"its inputs or attributes do not fit: {error}") from None
-    builder.name, builder.output_count = node.name, len(node.outputs)
-    results = converter.convert(builder, *operands, **node.attributes)
-    return [results] if isinstance(results, Node) else results
+    for name, parameter in parameters.items():
+        if parameter.kind is parameter.VAR_POSITIONAL and None in arguments.get(name, ()):
+            raise Error("none of its inputs may be left out")
 
 
-def _at_node(node: OnnxNode, operands: list[Node | None], error: Error, builder: Builder) -> Error:
-    tensors = [operand for operand in operands if operand is not None]
-    types = ", ".join(f"{t.dtype}[{', '.join(map(builder.text, t.shape))}]" for t in tensors)
-    reason = str(error).removeprefix(f"Node {node.name!r}: ").rstrip(".")
-    message = f"Node {node.name!r}, {node.operator}({types}): {reason}."
-    return NeedsFixedSizes(message) if isinstance(error, NeedsFixedSizes) else Error(message)
+def _half_results(node: OnnxNode, operands: Sequence[Node | None]) -> dict[int, str]:
+    """The outputs that share a 16-bit float type with an input, and that type."""
+    if not any(x and x.dtype in dtypes.HALVES for x in operands):
+        return {}
+    schema = onnx.defs.get_schema(node.operator, node.opset)
+
+    def type_names(formals: Sequence[onnx.defs.OpSchema.FormalParameter], count: int) -> list[str]:
+        return [formals[min(number, len(formals) - 1)].type_str for number in range(count)]
+
+    pairs = zip(type_names(schema.inputs, len(operands)), operands, strict=True)
+    halves = {name: x.dtype for name, x in pairs if x and x.dtype in dtypes.HALVES}
+    names = enumerate(type_names(schema.outputs, len(node.outputs)))
+    return {number: halves[name] for number, name in names if name in halves}
 
 
 def _needed_nodes(graph: OnnxGraph) -> list[OnnxNode]:
@@ -100,7 +185,7 @@ def _needed_nodes(graph: OnnxGraph) -> list[OnnxNode]:
     pending = [producers[info.name] for info in graph.outputs if info.name in producers]
     while pending:
         if (node := pending.pop()) not in sources:
-            sources[node] = [producers[name] for name in node.inputs if name in producers]
+            sources[node] = [producers[name] for name in node.reads if name in producers]
             pending += sources[node]
     try:
         return list(
@@ -108,6 +193,21 @@ def _needed_nodes(graph: OnnxGraph) -> list[OnnxNode]:
         )
     except CycleError as error:
         raise Error(f"Node {error.args[1][0].name!r} depends on its own result.") from None
+
+
+def _unsupported(nodes: Iterable[OnnxNode], model: Model) -> Iterator[OnnxNode]:
+    """Those in subgraphs and in the model's functions too."""
+    pending, expanded = list(nodes), set()
+    for node in pending:
+        pending += (inner for graph in node.subgraphs for inner in _needed_nodes(graph))
+        if find_converter(node.operator, node.opset) or node.operator in expanded:
+            continue
+        if function := model.functions.get(node.operator):
+            expanded.add(node.operator)
+            with suppress(Error):  # converting the node says what is wrong with the call
+                pending += _needed_nodes(called(function, node))
+        elif not defining_schema(node.operator, node.opset):
+            yield node
 
 
 def _refuse_unsupported(nodes: Iterable[OnnxNode], opset: int) -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -39,6 +41,20 @@ class OnnxNode:
     inputs: tuple[str, ...]  # an optional one that is left out is ""
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any]
+    opset: int  # of its domain
+    proto: onnx.NodeProto  # for expanding a function; a Constant's is only an outline
+
+    @property
+    def subgraphs(self) -> list[OnnxGraph]:
+        return [value for value in self.attributes.values() if isinstance(value, OnnxGraph)]
+
+    @cached_property
+    def reads(self) -> list[str]:
+        """Its inputs, and what its subgraphs take from around them."""
+        return [
+            *filter(None, self.inputs),
+            *(n for graph in self.subgraphs for n in graph.free_names),
+        ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,21 +65,32 @@ class OnnxGraph:
     constants: Mapping[str, Array]
     unranked: frozenset[str]  # the inputs for which the model gives no shape at all
 
+    @property
+    def free_names(self) -> list[str]:
+        own = {*self.constants, *(info.name for info in self.inputs)}
+        own.update(name for node in self.nodes for name in node.outputs)
+        read = [
+            *(name for node in self.nodes for name in node.reads),
+            *(o.name for o in self.outputs),
+        ]
+        return [name for name in dict.fromkeys(read) if name not in own]
+
 
 @dataclass(frozen=True, eq=False)
 class Model:
     graph: OnnxGraph
     opset: int
+    functions: Mapping[str, onnx.FunctionProto]  # by the `operator` of the nodes that call them
 
 
 def read_model(source: Any) -> Model:
     if isinstance(source, onnx.ModelProto):
-        return _Reader(source, "The model", None).model([])
+        return Reader(source.opset_import, "The model", None).model(source, [])
     if not isinstance(source, str | os.PathLike):
         given = type(source).__name__
         raise Error(f"A model is a path, an onnx.ModelProto or a torch.nn.Module, not {given}.")
     proto, weights = _parse(source)
-    return _Reader(proto, str(source), Path(source).parent).model(weights)
+    return Reader(proto.opset_import, str(source), Path(source).parent).model(proto, weights)
 
 
 def _parse(path: str | os.PathLike[str]) -> tuple[onnx.ModelProto, Payloads]:
@@ -84,21 +111,24 @@ def _parse(path: str | os.PathLike[str]) -> tuple[onnx.ModelProto, Payloads]:
         raise Error(f"{path} is {next(kinds, default)}.") from None
 
 
-class _Reader:
-    def __init__(self, proto: onnx.ModelProto, title: str, folder: Path | None) -> None:
-        self.proto, self.title, self.folder = proto, title, folder
-        self.opsets = {_domain(entry.domain): entry.version for entry in proto.opset_import}
+class Reader:
+    def __init__(
+        self, opsets: Iterable[onnx.OperatorSetIdProto], title: str, folder: Path | None
+    ) -> None:
+        self.title, self.folder = title, folder
+        self.opsets = {_domain(entry.domain): entry.version for entry in opsets}
         self.context = onnx.checker.C.CheckerContext()
         self.context.ir_version = onnx.IR_VERSION
         self.context.opset_imports = self.opsets
 
-    def model(self, weights: Payloads) -> Model:
-        if not self.proto.graph.output or not self.opsets:
+    def model(self, proto: onnx.ModelProto, weights: Payloads) -> Model:
+        if not proto.graph.output or not self.opsets:
             raise Error(
                 f"{self.title} has no outputs or no opset, so it is cut off or not an ONNX model. "
                 "Download or export it again."
             )
-        return Model(self.graph(self.proto.graph, weights), self.opsets.get("", 0))
+        functions = {_operator(f.domain, f.name, f.overload): f for f in proto.functions}
+        return Model(self.graph(proto.graph, weights), self.opsets.get("", 0), functions)
 
     def graph(self, graph: onnx.GraphProto, weights: Payloads = ()) -> OnnxGraph:
         if any(isinstance(name, bytes) for name in _names(graph)):
@@ -126,15 +156,19 @@ class _Reader:
         name = node.name or next(filter(None, node.output), node.op_type)
         attributes = {attribute.name: self.attribute(attribute) for attribute in node.attribute}
         # The checker cannot see the names around a subgraph.
-        is_plain = not any(a.type == a.GRAPH for a in node.attribute)
+        outline, is_plain = _outline(node), not any(a.type == a.GRAPH for a in node.attribute)
         if is_plain and not domain and onnx.defs.has(node.op_type, self.opsets.get("", 0)):
             try:
-                onnx.checker.check_node(_outline(node), self.context)
+                onnx.checker.check_node(outline, self.context)
             except onnx.checker.ValidationError as error:
                 reason = str(error).splitlines()[0]
                 raise Error(f"Node {name!r} ({node.op_type}) is not valid ONNX: {reason}") from None
-        operator = f"{domain}.{node.op_type}" if domain else node.op_type
-        return OnnxNode(operator, name, tuple(node.input), tuple(node.output), attributes)
+        operator, opset = _operator(domain, node.op_type, node.overload), self.opsets.get(domain, 0)
+        # A part of a message would keep the whole alive, with any weights in it.
+        proto = outline if node.op_type == "Constant" else copy.deepcopy(node)
+        return OnnxNode(
+            operator, name, tuple(node.input), tuple(node.output), attributes, opset, proto
+        )
 
     def attribute(self, attribute: AttributeProto) -> Any:
         match attribute.type:
@@ -168,10 +202,15 @@ def _outline(node: onnx.NodeProto) -> onnx.NodeProto:
     attributes = [
         AttributeProto(name=a.name, type=a.type, t=empty) if a.type == a.TENSOR else a
         for a in node.attribute
+        if a.type != a.GRAPH
     ]
     return onnx.NodeProto(
         op_type=node.op_type, input=node.input, output=node.output, attribute=attributes
     )
+
+
+def _operator(domain: str, name: str, overload: str) -> str:
+    return ".".join(filter(None, (_domain(domain), name))) + (f":{overload}" if overload else "")
 
 
 def _domain(name: str) -> str:

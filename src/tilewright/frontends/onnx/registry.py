@@ -8,6 +8,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TypeVar
 
 import onnx
@@ -18,6 +19,8 @@ OLDEST_OPSET = 7
 NEWEST_OPSET = 29
 
 Convert = Callable[..., Node | Sequence[Node]]
+# An attribute that is a graph arrives as a function from its inputs to its outputs.
+Subgraph = Callable[..., list[Node]]
 AnyConvert = TypeVar("AnyConvert", bound=Convert)
 
 
@@ -26,22 +29,31 @@ class Converter:
     since: int
     convert: Convert
     signature: inspect.Signature
+    keeps_types: bool
 
 
 CONVERTERS: dict[str, list[Converter]] = defaultdict(list)
 
 
-def converts(*operators: str, since: int = OLDEST_OPSET) -> Callable[[AnyConvert], AnyConvert]:
-    """Register a converter for the opsets from `since` until the next one's."""
+def converts(
+    *operators: str, since: int = OLDEST_OPSET, keeps_types: bool = False
+) -> Callable[[AnyConvert], AnyConvert]:
+    """Register a converter for the opsets from `since` until the next one's.
+
+    Unless it `keeps_types`, it gets 16-bit floats as float32, and its results are rounded back.
+    """
 
     def register(convert: AnyConvert) -> AnyConvert:
         for operator in operators:
-            CONVERTERS[operator].append(Converter(since, convert, inspect.signature(convert)))
+            CONVERTERS[operator].append(
+                Converter(since, convert, inspect.signature(convert), keeps_types)
+            )
         return convert
 
     return register
 
 
+@cache
 def find_converter(operator: str, opset: int) -> Converter | None:
     if operator not in CONVERTERS or not onnx.defs.has(operator, opset):
         return None

@@ -1,23 +1,7 @@
 """The converters, one module for each family of operators. Importing them registers them."""
 
-from tilewright.frontends.onnx.converters import (
-    attention,
-    elementwise,
-    indexing,
-    normalisation,
-    products,
-    reductions,
-    shapes,
-    windows,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "attention",
-    "elementwise",
-    "indexing",
-    "normalisation",
-    "products",
-    "reductions",
-    "shapes",
-    "windows",
-]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

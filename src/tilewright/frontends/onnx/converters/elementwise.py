@@ -74,13 +74,13 @@ def cast(build: Builder, x: Node, dtype: str) -> Node:
     return x if x.dtype == dtype else build(elementwise.cast, x, dtype=dtypes.canonical(dtype))
 
 
-@converts("Cast")
+@converts("Cast", keeps_types=True)
 def _cast(build: Builder, x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node:
     # The last two attributes apply only to 8-bit floats, which are refused.
     return cast(build, x, dtype_name(to))
 
 
-@converts("CastLike")
+@converts("CastLike", keeps_types=True)
 def _cast_like(
     build: Builder, x: Node, like: Node, *, saturate: int = 1, round_mode: str = "up"
 ) -> Node:
@@ -158,7 +158,7 @@ def _gelu(build: Builder, x: Node, *, approximate: str = "none") -> Node:
     return build(elementwise.gelu if approximate == "none" else elementwise.gelu_tanh, x)
 
 
-@converts("Identity")
+@converts("Identity", keeps_types=True)
 def _identity(build: Builder, x: Node) -> Node:
     return x
 

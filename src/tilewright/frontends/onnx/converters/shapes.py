@@ -11,7 +11,7 @@ from tilewright.frontends.onnx.builder import Builder, normal_axes, normal_axis
 from tilewright.frontends.onnx.converters.elementwise import cast
 from tilewright.frontends.onnx.registry import converts
 from tilewright.graph.ir import Node, constant
-from tilewright.graph.sizes import quotient, tensor_of_sizes
+from tilewright.graph.sizes import tensor_of_sizes
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Shape, Size
 from tilewright.operators import movement
@@ -106,7 +106,7 @@ def _inferred_size(shape: Shape, wanted: Iterable[Size]) -> Size:
             remaining.remove(size)
         elif size != -1:
             divisors.append(size)
-    return index.plain(quotient(index.product(remaining), index.product(divisors)))
+    return index.plain(index.floor_divide(index.product(remaining), index.product(divisors)))
 
 
 @converts("Flatten")

@@ -1,0 +1,110 @@
+"""If, Loop and Scan."""
+
+from collections.abc import Sequence
+
+from tilewright.errors import Error
+from tilewright.frontends.onnx.builder import Builder, normal_axis
+from tilewright.frontends.onnx.converters.indexing import take
+from tilewright.frontends.onnx.regions import Iteration, branch, loop
+from tilewright.frontends.onnx.registry import Subgraph, converts
+from tilewright.graph.ir import Node
+from tilewright.operators import movement
+from tilewright.operators.operator import replace_at
+
+
+@converts("If", keeps_types=True)
+def _if(
+    build: Builder, condition: Node, *, then_branch: Subgraph, else_branch: Subgraph
+) -> Sequence[Node]:
+    return branch(build, condition, then_branch, else_branch)
+
+
+@converts("Loop", keeps_types=True)
+def _loop(
+    build: Builder,
+    count: Node | None = None,
+    condition: Node | None = None,
+    *initial: Node,
+    body: Subgraph,
+) -> list[Node]:
+    if count is None and condition is None:
+        raise Error("it has neither a trip count nor a condition, so it would never end")
+
+    def step(iteration: Node, *state: Node) -> Iteration:
+        goes_on, *results = body(iteration, build.scalar(True, "bool"), *state)
+        # Like ONNX Runtime, this heeds the body's condition even if the node has none.
+        return Iteration(results[: len(state)], results[len(state) :], goes_on)
+
+    state, stacks = loop(build, count, initial, step, condition)
+    return state + stacks
+
+
+def reversed_along(build: Builder, x: Node, axis: int) -> Node:
+    return take(build, x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
+@converts("Scan", since=9, keeps_types=True)
+def scan(
+    build: Builder,
+    *inputs: Node,
+    body: Subgraph,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> list[Node]:
+    if not 1 <= num_scan_inputs <= len(inputs):
+        raise Error(f"num_scan_inputs={num_scan_inputs} does not fit its inputs")
+    initial = inputs[:-num_scan_inputs]
+    sequences: list[Node] = []
+    for x, axis, is_reversed in _with_ways(
+        inputs[-num_scan_inputs:], scan_input_axes, scan_input_directions
+    ):
+        x = reversed_along(build, x, axis) if is_reversed else x
+        x = build.move_axis(x, axis, 0)
+        sequences.append(build.assume_shape(x, replace_at(x.shape, 0, [*sequences, x][0].shape[0])))
+
+    def step(iteration: Node, *state: Node) -> Iteration:
+        results = body(*state, *(build(movement.gather, x, iteration, axis=0) for x in sequences))
+        return Iteration(results[: len(state)], results[len(state) :])
+
+    results, stacks = loop(build, sequences[0].shape[0], initial, step)
+    for x, axis, is_reversed in _with_ways(stacks, scan_output_axes, scan_output_directions):
+        results.append(build.move_axis(reversed_along(build, x, 0) if is_reversed else x, 0, axis))
+    return results
+
+
+@converts("Scan", since=8, keeps_types=True)
+def _batched_scan(
+    build: Builder,
+    lengths: Node | None,
+    *inputs: Node,
+    body: Subgraph,
+    num_scan_inputs: int,
+    directions: Sequence[int] = (),
+) -> list[Node]:
+    if lengths is not None:
+        raise Error("sequence lengths are not supported before opset 9. Use a newer opset")
+
+    def step(iteration: Node) -> Iteration:
+        rows = (build(movement.gather, x, iteration, axis=0) for x in inputs)
+        results = scan(
+            build,
+            *rows,
+            body=body,
+            num_scan_inputs=num_scan_inputs,
+            scan_input_directions=directions,
+        )
+        return Iteration((), results)
+
+    return loop(build, inputs[0].shape[0], (), step)[1]
+
+
+def _with_ways(
+    nodes: Sequence[Node], axes: Sequence[int], directions: Sequence[int]
+) -> list[tuple[Node, int, int]]:
+    axes, directions = axes or [0] * len(nodes), directions or [0] * len(nodes)
+    if not len(nodes) == len(axes) == len(directions):
+        raise Error("it needs one axis and one direction for each scanned tensor")
+    return [(x, normal_axis(a, x.rank), d) for x, a, d in zip(nodes, axes, directions, strict=True)]

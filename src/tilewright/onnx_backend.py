@@ -1,0 +1,83 @@
+"""ONNX's standard backend interface, as in `onnx.backend.test.BackendTest(onnx_backend)`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+from onnx.backend import base
+
+from tilewright.api import compile
+from tilewright.errors import Error
+from tilewright.runtime.module import Module
+
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+
+class _Prepared(base.BackendRep):
+    def __init__(self, module: Module) -> None:
+        self._module = module
+
+    def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
+        """Takes arrays by name or in order. The result can be indexed in both ways too."""
+        if not isinstance(inputs, Mapping):
+            arrays = inputs if isinstance(inputs, list | tuple) else [inputs]
+            names = [info.name for info in self._module.inputs]
+            if len(arrays) != len(names):
+                raise Error(f"The model takes {len(names)} inputs, not {len(arrays)}: {names}.")
+            inputs = dict(zip(names, arrays, strict=True))
+        outputs = self._module.run(inputs)
+        return base.namedtupledict("Outputs", list(outputs))(*outputs.values())
+
+
+def supports_device(device: str) -> bool:
+    return device.partition(":")[0] == "CPU"
+
+
+def is_compatible(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> bool:
+    try:
+        prepare(model, device, **options)
+    except Error:
+        return False
+    return True
+
+
+def prepare(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> base.BackendRep:
+    """`options` are those of `tilewright.compile`."""
+    if not supports_device(device):
+        raise Error(f"The device {device!r} is not supported. Use 'CPU'.")
+    # ONNX's test runner passes its tolerances along.
+    options = {key: value for key, value in options.items() if key not in ("rtol", "atol")}
+    return _Prepared(compile(model, **options))
+
+
+def run_model(
+    model: onnx.ModelProto, inputs: Any, device: str = "CPU", **options: Any
+) -> tuple[Any, ...]:
+    return prepare(model, device, **options).run(inputs)
+
+
+def run_node(
+    node: onnx.NodeProto,
+    inputs: Sequence[Any],
+    device: str = "CPU",
+    outputs_info: object = None,
+    opset_version: int | None = None,
+    **options: Any,
+) -> tuple[Any, ...]:
+    """`outputs_info` is part of the interface, and not needed."""
+    names = list(filter(None, node.input))
+    if len(inputs) != len(names):
+        raise Error(f"The node takes {len(names)} inputs, not {len(inputs)}.")
+    arrays = dict(zip(names, map(np.asarray, inputs), strict=True))
+    declared = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in arrays.items()
+    ]
+    outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+    opset = helper.make_opsetid("", opset_version or onnx.defs.onnx_opset_version())
+    model = helper.make_model(
+        helper.make_graph([node], "node", declared, outputs), opset_imports=[opset]
+    )
+    return run_model(model, arrays, device, **options)
