@@ -22,6 +22,22 @@ class Pointwise:
 
 
 @dataclass(frozen=True)
+class Stages:
+    """For any formula: each of its tensors in turn, in parallel and vectorised."""
+
+    def schedule(self, workload: Workload) -> Schedule:
+        result = workload.anchor
+        output = workload.output(
+            result.shape, result if result.op.reducer else lambda *i: result.op.at(i)
+        )
+        schedule = workload.schedule(output)
+        for stage in schedule.stages:
+            if not stage.is_inlined:
+                schedule_pointwise(stage, workload.machine, workload.expanded)
+        return schedule
+
+
+@dataclass(frozen=True)
 class Reduce:
     vectors: int = 4  # independent sums, which hide the latency of an addition
 

@@ -3,7 +3,7 @@
 from tilewright.kernels.attention import Attention
 from tilewright.kernels.channelwise import Channelwise
 from tilewright.kernels.convolution import DirectConvolution
-from tilewright.kernels.general import Pointwise, Reduce, Rows
+from tilewright.kernels.general import Pointwise, Reduce, Rows, Stages
 from tilewright.kernels.matmul import Matmul
 from tilewright.kernels.winograd import Winograd
 from tilewright.kernels.workload import Template, Workload
@@ -25,7 +25,14 @@ def default_template(workload: Workload, *, allow_winograd: bool) -> Template:
             return Attention.default(workload)
         case reductions.reduce:
             return Reduce()
-    return Rows()
+        case (
+            reductions.softmax
+            | reductions.log_softmax
+            | reductions.layer_norm
+            | reductions.rms_norm
+        ):
+            return Rows()
+    return Stages()
 
 
 def _for_convolution(workload: Workload, allow_winograd: bool) -> Template:
