@@ -1,19 +1,20 @@
 """Exports one model of the zoo: `python -m benchmarks.export NAME BATCH PATH`.
 
-Weights are the published ones from the Hugging Face hub, but MobileNetV2's are seeded.
+Weights are the published ones from the Hugging Face hub, where it has them, and else seeded.
 """
 
 import shutil
 import sys
 from pathlib import Path
 
+import onnx
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from torch import nn
 
-from benchmarks import zoo
+from benchmarks import classics, networks, zoo
 
 
 class BasicBlock(nn.Module):
@@ -115,6 +116,7 @@ class CachedDecoder(nn.Module):
 MODELS = {
     build.__name__: build for build in (resnet18, resnet50, mobilenetv2, bert, vit, distilgpt2)
 }
+MODELS |= {"unet": networks.UNet, "tagger": networks.Tagger, "detector": networks.Detector}
 OPTIONS = {"external_data": False, "verbose": False}
 
 
@@ -128,6 +130,7 @@ def export_plain(name, batch, path):
         input_names=list(inputs),
         output_names=["output"],
         dynamic_shapes=(({0: "batch"},) * len(inputs),) if is_open else None,
+        dynamo=name != "detector",  # only the older exporter lets a function name its operator
         **OPTIONS,
     )
 
@@ -152,6 +155,8 @@ def export(name, batch, path):
     partial = Path(path).with_suffix(".partial")
     if name == "minilm":
         shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), partial)
+    elif name in zoo.CLASSICS:
+        onnx.save(classics.with_random_weights(name), partial, format="protobuf")
     elif name == zoo.DECODER:
         export_decoder(partial)
     else:

@@ -1,4 +1,4 @@
-"""Latency against the faster peer: `python -m benchmarks.speed [MODEL ...]`."""
+"""Latency against the faster peer: `python -m benchmarks.speed [MODEL or GROUP ...]`."""
 
 import argparse
 import statistics
@@ -14,7 +14,7 @@ def job(engine, path, threads, feed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=zoo.CNNS + zoo.TRANSFORMERS)
+    parser.add_argument("models", nargs="*", default=["cnns", "transformers"])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--target", default="llvm")
@@ -25,7 +25,7 @@ def main():
     print("| Model | Tilewright | ONNX Runtime | OpenVINO | Against the faster | Error |")
     print("|---|--:|--:|--:|--:|--:|")
     ratios = []
-    for name in arguments.models:
+    for name in (name for word in arguments.models for name in zoo.GROUPS.get(word, [word])):
         path, feed = zoo.model_path(name, arguments.batch), zoo.sample_inputs(name, arguments.batch)
         jobs = [partial(job, engine, path, arguments.threads, feed) for engine in contenders]
         results, (ours, *peers) = turns.race(jobs, arguments.turns)

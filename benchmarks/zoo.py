@@ -9,9 +9,25 @@ import numpy as np
 FOLDER = Path(__file__).parent / "models"
 CNNS = ("resnet18", "resnet50", "mobilenetv2")
 TRANSFORMERS = ("minilm", "bert", "vit", "distilgpt2")
+CLASSICS = tuple(
+    f"light_{name}"
+    for name in [
+        "bvlc_alexnet",
+        "densenet121",
+        "inception_v1",
+        "inception_v2",
+        "resnet50",
+        "shufflenet",
+        "squeezenet",
+        "vgg19",
+        "zfnet512",
+    ]
+)
+OTHERS = ("unet", "tagger", "detector")
+GROUPS = {"cnns": CNNS, "transformers": TRANSFORMERS, "classics": CLASSICS, "others": OTHERS}
 DECODER = "distilgpt2_cached"  # with a key/value cache
 
-_LENGTHS = {"minilm": 128, "bert": 128, "distilgpt2": 64}
+_LENGTHS = {"minilm": 128, "bert": 128, "distilgpt2": 64, "tagger": 64}
 _SHARED_VOCABULARY = 30_000
 
 
@@ -33,7 +49,7 @@ def sample_inputs(name, batch=1, length=None):
         return {"pixel_values": random.standard_normal((batch, 3, 224, 224), np.float32)}
     tokens = random.integers(_SHARED_VOCABULARY, size=(batch, length or _LENGTHS[name]))
     feed = {"input_ids": tokens}
-    if name != "distilgpt2":
+    if name in ("minilm", "bert"):
         feed["attention_mask"] = np.ones_like(tokens)
     if name == "minilm":
         feed["token_type_ids"] = np.zeros_like(tokens)

@@ -74,3 +74,10 @@ def test_one_saved_resnet_serves_every_batch(tmp_path):
     module = saved_and_loaded(path, tmp_path)
     for batch in (1, 2, 5, 32):
         assert_matches(module, path, zoo.sample_inputs("resnet18", batch))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", zoo.CLASSICS + zoo.OTHERS)
+def test_other_networks(name):
+    path = zoo.model_path(name)
+    assert_matches(tw.compile(path), path, zoo.sample_inputs(name))

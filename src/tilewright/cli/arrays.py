@@ -70,7 +70,7 @@ def with_missing_filled(
             array = inputs[info.name] = new_array(shape, info.dtype, f"Input {info.name!r}")
             if mode is not FillMode.RANDOM:
                 array[...] = mode is FillMode.ONES
-            elif array.dtype.kind in "biu":
+            elif "float" not in info.dtype:
                 array[...] = random.integers(0, 2, shape)  # valid as an index and as a mask
             else:
                 array[...] = random.uniform(-1, 1, shape)

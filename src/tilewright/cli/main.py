@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tilewright.cli import compile, console, demo, doctor, inspect, run
+from tilewright.cli import compile, console, demo, doctor, inspect, run, verify
 from tilewright.errors import Error
 
 app = typer.Typer(
@@ -18,7 +18,14 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (demo.demo, compile.compile, run.run, inspect.inspect, doctor.doctor):
+for _command in (
+    demo.demo,
+    compile.compile,
+    run.run,
+    inspect.inspect,
+    verify.verify,
+    doctor.doctor,
+):
     app.command()(_command)
 
 

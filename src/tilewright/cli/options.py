@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +18,9 @@ from tilewright.runtime.pool import thread_count
 from tilewright.target import Machine
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="A saved model, or an ONNX file.")]
+Inputs = Annotated[
+    Path | None, typer.Option("-i", "--inputs", help="An .npz file, keyed by input name.")
+]
 Target = Annotated[
     str | None,
     typer.Option("--target", help="Such as 'llvm -mcpu=haswell'. The default is this CPU."),
@@ -52,6 +56,11 @@ def parse_shapes(text: str | None) -> Shapes:
     return shapes
 
 
+def settings(target: str | None, opt_level: int | None, threads: int | None = None) -> Options:
+    machine = Machine("llvm" if target is None else target)
+    return Options(machine, 3 if opt_level is None else opt_level, thread_count(threads))
+
+
 def compiled(
     model: object,
     target: str | None = None,
@@ -63,13 +72,11 @@ def compiled(
     # Imported here, so that running a saved model never pays for the compiler.
     from tilewright.compiler.driver import compile_model
 
-    machine, level = (
-        Machine("llvm" if target is None else target),
-        3 if opt_level is None else opt_level,
-    )
+    chosen = settings(target, opt_level, threads)
     with console.progress() as progress:
-        options = Options(machine, level, thread_count(threads), progress, dumps or {})
-        return compile_model(model, options, shapes=shapes)
+        return compile_model(
+            model, replace(chosen, progress=progress, dumps=dumps or {}), shapes=shapes
+        )
 
 
 def opened(

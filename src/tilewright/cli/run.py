@@ -19,9 +19,7 @@ _MOST_PRINTED_ROWS = 16
 
 def run(
     file: options.File,
-    inputs: Annotated[
-        Path | None, typer.Option("-i", "--inputs", help="An .npz file, keyed by input name.")
-    ] = None,
+    inputs: options.Inputs = None,
     outputs: Annotated[
         Path | None, typer.Option("-o", "--outputs", help="The .npz file to write.")
     ] = None,

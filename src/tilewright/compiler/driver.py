@@ -34,7 +34,10 @@ def compile_model(
     params: Mapping[str, Any] | None = None,
 ) -> CompiledModel:
     options.progress("Reading the model", 0, None)
-    model = bind_inputs(_read(source, example_inputs, shapes), shapes, params)
+    return compile_read(bind_inputs(_read(source, example_inputs, shapes), shapes, params), options)
+
+
+def compile_read(model: Model, options: Options) -> CompiledModel:
     try:
         graph = import_graph(model)
     except NeedsSpecialising as obstacle:

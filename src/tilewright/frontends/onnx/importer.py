@@ -33,7 +33,7 @@ Names = ChainMap[str, Node | Array | None]
 
 def import_graph(model: Model, values: Mapping[str, Array] | None = None) -> Graph:
     """`values`, even if empty, asks for a graph that is specialised: it has these for inputs."""
-    _refuse_unsupported(_unsupported(_needed_nodes(model.graph), model), model.opset)
+    _refuse_unsupported(_unsupported(needed_nodes(model.graph), model), model.opset)
     variables = _size_variables(model.graph.inputs)
     inputs = [
         Node(
@@ -64,7 +64,7 @@ class _Importer:
             raise Error(f"graphs and functions are nested more than {_MOST_NESTING} deep")
         names = outer.new_child(dict(graph.constants))
         names.update(zip((info.name for info in graph.inputs), inputs, strict=True))
-        nodes = _needed_nodes(graph)
+        nodes = needed_nodes(graph)
         used = {name for node in nodes for name in node.reads} | {o.name for o in graph.outputs}
         caller = self.build.name, self.build.output_count
         self.depth += 1
@@ -173,7 +173,7 @@ def _half_results(node: OnnxNode, operands: Sequence[Node | None]) -> dict[int, 
     return {number: halves[name] for number, name in names if name in halves}
 
 
-def _needed_nodes(graph: OnnxGraph) -> list[OnnxNode]:
+def needed_nodes(graph: OnnxGraph) -> list[OnnxNode]:
     """The nodes that the outputs depend on, in an order in which they can run."""
     producers: dict[str, OnnxNode] = {}
     given = {*graph.constants, *(info.name for info in graph.inputs)}
@@ -199,13 +199,13 @@ def _unsupported(nodes: Iterable[OnnxNode], model: Model) -> Iterator[OnnxNode]:
     """Those in subgraphs and in the model's functions too."""
     pending, expanded = list(nodes), set()
     for node in pending:
-        pending += (inner for graph in node.subgraphs for inner in _needed_nodes(graph))
+        pending += (inner for graph in node.subgraphs for inner in needed_nodes(graph))
         if find_converter(node.operator, node.opset) or node.operator in expanded:
             continue
         if function := model.functions.get(node.operator):
             expanded.add(node.operator)
             with suppress(Error):  # converting the node says what is wrong with the call
-                pending += _needed_nodes(called(function, node))
+                pending += needed_nodes(called(function, node))
         elif not defining_schema(node.operator, node.opset):
             yield node
 

@@ -1,0 +1,133 @@
+"""Finds where a compiled model and a reference part."""
+
+import warnings
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from tilewright.cli.options import Shapes
+from tilewright.compiler.driver import compile_read
+from tilewright.compiler.options import Options
+from tilewright.errors import Error
+from tilewright.frontends.onnx.importer import needed_nodes
+from tilewright.frontends.onnx.model import Model, OnnxNode, read_model
+from tilewright.frontends.onnx.signature import bind_inputs
+from tilewright.runtime.memory import Array
+from tilewright.runtime.module import Module
+from tilewright.runtime.program import TensorInfo
+
+Arrays = Mapping[str, Array]
+
+_TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+
+
+@dataclass(frozen=True)
+class Difference:
+    is_small: bool
+    text: str
+
+
+def difference(actual: Array, expected: Array, tolerance: float | None) -> Difference:
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        ours, theirs = (f"{array.dtype}{list(array.shape)}" for array in (actual, expected))
+        return Difference(False, f"{ours} against {theirs}")
+    if actual.dtype.name not in _TOLERANCES:
+        count = int(np.count_nonzero(actual != expected))
+        return Difference(count == 0, f"{count} of {actual.size} elements differ")
+    limit = _TOLERANCES[actual.dtype.name] if tolerance is None else tolerance
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    finite = np.isfinite(actual) & np.isfinite(expected)
+    if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
+        return Difference(False, "NaN or infinity in other places")
+    # Dividing first keeps the squares of large values finite.
+    scale = np.abs(expected[finite]).max(initial=0) or 1
+    gap, size = (
+        np.linalg.norm(x[finite] / scale)
+        for x in (actual - np.where(finite, expected, 0), expected)
+    )
+    error = float(gap / (size or 1))
+    return Difference(error <= limit, f"relative error {error:.1e}")
+
+
+class Comparison:
+    def __init__(
+        self, path: Path, shapes: Shapes, options: Options, tolerance: float | None
+    ) -> None:
+        self.model = bind_inputs(read_model(path), shapes, None)
+        self._path, self._options, self._tolerance = path, options, tolerance
+        self._expected: dict[str, Array] = {}
+
+    def use_onnxruntime(self, feed: Arrays) -> None:
+        """Take every tensor's expected value from there, and not from an unoptimised build."""
+        try:
+            import onnxruntime
+        except ImportError:
+            raise Error("ONNX Runtime is missing. Run `pip install onnxruntime`.") from None
+        proto = onnx.load(self._path, format="protobuf", load_external_data=False)
+        declared = {output.name for output in proto.graph.output}
+        inner = [name for name in _tensors_behind(self.model) if name not in declared]
+        proto.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, inner))
+        settings = onnxruntime.SessionOptions()
+        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        settings.log_severity_level = 4
+        key = "session.model_external_initializers_file_folder_path"
+        settings.add_session_config_entry(key, str(self._path.parent))
+        try:
+            session = onnxruntime.InferenceSession(
+                proto.SerializeToString(), settings, ["CPUExecutionProvider"]
+            )
+            values = session.run(None, dict(feed))
+        except Exception as error:  # its exceptions have no other common base
+            reason = str(error).splitlines()[0][:200].rstrip(".")
+            raise Error(f"ONNX Runtime cannot run the model: {reason}.") from None
+        self._expected = dict(
+            zip((output.name for output in proto.graph.output), values, strict=True)
+        )
+
+    def differences(self, names: Sequence[str], feed: Arrays) -> dict[str, Difference]:
+        """Only these become outputs, so that what leads up to them is fused as it usually is."""
+        actual = self._run(names, feed, self._options)
+        if missing := [name for name in names if name not in self._expected]:
+            self._expected |= self._run(missing, feed, replace(self._options, opt_level=0))
+        return {n: difference(actual[n], self._expected[n], self._tolerance) for n in names}
+
+    def first_parting(self, name: str, feed: Arrays) -> str:
+        """Describes a node behind the tensor whose result differs although its inputs agree."""
+        found: dict[str, Difference] = {}
+
+        def differs(tensor: str) -> bool:
+            if tensor not in found:
+                found.update(self.differences([tensor], feed))
+            return not found[tensor].is_small
+
+        while candidates := _tensors_behind(self._with_outputs([name])):
+            order = list(candidates)
+            if (position := bisect_left(order, True, key=differs)) == len(order):
+                break
+            node = candidates[order[position]]
+            name = next((n for n in node.reads if n in candidates and differs(n)), "")
+            if not name:
+                return (
+                    f"They first part at node {node.name!r} ({node.operator}), whose inputs agree. "
+                    f"Its output {order[position]!r}: {found[order[position]].text}."
+                )
+        return f"{name!r} differs only while the model's other outputs are computed with it."
+
+    def _with_outputs(self, names: Sequence[str]) -> Model:
+        outputs = tuple(TensorInfo(name, (), "undefined") for name in names)
+        return replace(self.model, graph=replace(self.model.graph, outputs=outputs))
+
+    def _run(self, names: Sequence[str], feed: Arrays, options: Options) -> dict[str, Array]:
+        with warnings.catch_warnings(action="ignore"):
+            return Module(compile_read(self._with_outputs(names), options)).run(feed)
+
+
+def _tensors_behind(model: Model) -> dict[str, OnnxNode]:
+    """What the outputs need, in the order in which it is computed, with each one's node."""
+    nodes = needed_nodes(model.graph)
+    used = {name for node in nodes for name in node.reads} | {o.name for o in model.graph.outputs}
+    return {name: node for node in nodes for name in node.outputs if name in used}
