@@ -37,6 +37,10 @@ def _real(name: str) -> Operator:
     return _lift(name, partial(real_function, name))
 
 
+def _bitwise(name: str) -> Operator:
+    return _lift(name, partial(arithmetic.bitwise, name))
+
+
 add = _lift("add", arithmetic.add)
 subtract = _lift("subtract", arithmetic.subtract)
 multiply = _lift("multiply", arithmetic.multiply)
@@ -69,6 +73,30 @@ cos = _real("cos")
 tanh = _real("tanh")
 erf = _real("erf")
 power = _real("pow")
+expm1 = _real("expm1")
+log1p = _real("log1p")
+tan = _real("tan")
+asin = _real("asin")
+acos = _real("acos")
+atan = _real("atan")
+sinh = _real("sinh")
+cosh = _real("cosh")
+asinh = _real("asinh")
+acosh = _real("acosh")
+atanh = _real("atanh")
+
+bit_and = _bitwise("bit_and")
+bit_or = _bitwise("bit_or")
+bit_xor = _bitwise("bit_xor")
+shift_left = _bitwise("shift_left")
+shift_right = _bitwise("shift_right")
+reinterpret = _lift("reinterpret", arithmetic.reinterpret)
+
+
+@_elementwise
+def bit_not(x: Expr) -> Expr:
+    least, greatest = dtypes.value_range(x.dtype)
+    return arithmetic.bitwise("bit_xor", x, -1 if least else greatest)
 
 
 @_elementwise
@@ -114,6 +142,78 @@ def integer_power(x: Expr, *, exponent: int) -> Expr:
     for digit in f"{exponent:b}"[1:]:
         result = result * result * x if digit == "1" else result * result
     return result
+
+
+def _is_odd(whole: Expr) -> Expr:
+    return arithmetic.not_equal(arithmetic.bitwise("bit_and", whole, 1), 0)
+
+
+def _wrapping_power(x: Expr, exponent: Expr) -> Expr:
+    """Exact for integers. A negative exponent gives 1 / x ** n, rounded towards zero."""
+    one = arithmetic.constant(1, x.dtype)
+    result, square = select(_is_odd(exponent), x, one), x
+    for bit in range(1, int(dtypes.value_range(exponent.dtype)[1]).bit_length()):
+        square = square * square
+        is_set = arithmetic.not_equal(arithmetic.bitwise("bit_and", exponent, 1 << bit), 0)
+        result = result * select(is_set, square, one)
+    is_fraction = arithmetic.all_of([exponent < 0, arithmetic.not_equal(arithmetic.absolute(x), 1)])
+    return select(is_fraction, 0, result)
+
+
+def _mixed_power(x: Expr, exponent: Expr) -> Expr:
+    """Of the type of `x`, whatever the type of the exponent."""
+    if not dtypes.is_float(x.dtype) and not dtypes.is_float(exponent.dtype):
+        return _wrapping_power(x, exponent)
+    wide = real_function("pow", arithmetic.cast(x, "float64"), arithmetic.cast(exponent, "float64"))
+    real = arithmetic.cast(wide, x.dtype)
+    if not dtypes.is_float(x.dtype):
+        whole = arithmetic.cast(exponent, "int32")
+        is_whole = arithmetic.equal(
+            arithmetic.cast(whole, "float64"), arithmetic.cast(exponent, "float64")
+        )
+        return select(is_whole, _wrapping_power(x, whole), real)
+    if dtypes.is_float(exponent.dtype):
+        return real
+    # As a float, a huge odd exponent becomes even.
+    return select(arithmetic.all_of([x < 0, _is_odd(exponent)]), -arithmetic.absolute(real), real)
+
+
+mixed_power = _lift("mixed_power", _mixed_power, same_type_from=1)
+
+
+def _expm1_below_zero(x: Expr) -> Expr:
+    """Through tanh, which is vectorised and, unlike exp(x) - 1, does not cancel near zero."""
+    half = real_function("tanh", x * 0.5)
+    return 2 * half / (1 - half)
+
+
+@_elementwise
+def exponential_linear(x: Expr, *, scale: float, width: float = 1.0) -> Expr:
+    """x above zero, and scale * (exp(x / width) - 1) below."""
+    scaled = x if width == 1 else x / width
+    curve = _expm1_below_zero(scaled) if width > 0 else real_function("expm1", scaled)
+    return select(x < 0, scale * curve, x)
+
+
+@_elementwise
+def softplus(x: Expr) -> Expr:
+    small = real_function("exp", -arithmetic.absolute(x))
+    if x.dtype != "float32":
+        return arithmetic.maximum(x, 0) + real_function("log1p", small)
+    # log(1 + e) is 2 atanh(e / (2 + e)), whose series vectorises and gains a digit with each term.
+    ratio = small / (2 + small)
+    series: Expr = arithmetic.constant(2 / 15, x.dtype)
+    for degree in range(13, 0, -2):
+        series = arithmetic.multiply_add(series, ratio * ratio, 2 / degree)
+    return arithmetic.multiply_add(series, ratio, arithmetic.maximum(x, 0))
+
+
+@_elementwise
+def mish(x: Expr) -> Expr:
+    # tanh(log(1 + e)) is n / (n + 2) for n = e (e + 2). From x = 20 on, that rounds to 1.
+    growth = real_function("exp", arithmetic.minimum(x, 20))
+    numerator = growth * (growth + 2)
+    return x * (numerator / (numerator + 2))
 
 
 @_elementwise

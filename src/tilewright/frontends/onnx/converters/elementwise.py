@@ -1,5 +1,6 @@
 """Arithmetic, comparisons, activations and casts."""
 
+import math
 from functools import partial, reduce
 
 from tilewright import dtypes
@@ -7,8 +8,8 @@ from tilewright.errors import Error
 from tilewright.frontends.onnx.builder import Builder
 from tilewright.frontends.onnx.registry import converts
 from tilewright.frontends.onnx.tensors import dtype_name
-from tilewright.graph.ir import Node, constant
-from tilewright.operators import elementwise
+from tilewright.graph.ir import Node
+from tilewright.operators import elementwise, movement
 from tilewright.operators.elementwise import (
     add,
     divide,
@@ -25,19 +26,33 @@ _MOST_SQUARED_EXPONENT = 16
 
 _DIRECT = {
     "Abs": elementwise.absolute,
+    "Acos": elementwise.acos,
+    "Acosh": elementwise.acosh,
     "Add": add,
     "And": elementwise.logical_and,
+    "Asin": elementwise.asin,
+    "Asinh": elementwise.asinh,
+    "Atan": elementwise.atan,
+    "Atanh": elementwise.atanh,
+    "BitwiseAnd": elementwise.bit_and,
+    "BitwiseNot": elementwise.bit_not,
+    "BitwiseOr": elementwise.bit_or,
+    "BitwiseXor": elementwise.bit_xor,
     "Ceil": elementwise.ceil,
     "Cos": elementwise.cos,
+    "Cosh": elementwise.cosh,
     "Div": divide,
     "Equal": elementwise.equal,
     "Erf": elementwise.erf,
     "Exp": elementwise.exp,
+    "Expm1": elementwise.expm1,
     "Floor": elementwise.floor,
     "IsNaN": elementwise.is_nan,
     "Less": elementwise.less,
     "LessOrEqual": elementwise.less_equal,
     "Log": elementwise.log,
+    "Log1p": elementwise.log1p,
+    "Mish": elementwise.mish,
     "Mul": multiply,
     "Neg": elementwise.negate,
     "Not": elementwise.logical_not,
@@ -48,8 +63,11 @@ _DIRECT = {
     "Sigmoid": elementwise.sigmoid,
     "Sign": elementwise.sign,
     "Sin": elementwise.sin,
+    "Sinh": elementwise.sinh,
+    "Softplus": elementwise.softplus,
     "Sqrt": elementwise.sqrt,
     "Sub": subtract,
+    "Tan": elementwise.tan,
     "Tanh": elementwise.tanh,
     "Where": where,
     "Xor": elementwise.not_equal,
@@ -104,6 +122,8 @@ def _mean(build: Builder, *inputs: Node) -> Node:
 
 @converts("Mod")
 def _mod(build: Builder, left: Node, right: Node, *, fmod: int = 0) -> Node:
+    if fmod not in (0, 1):
+        raise Error(f"fmod={fmod} is neither 0 nor 1")
     return build(elementwise.remainder if fmod else elementwise.floor_modulo, left, right)
 
 
@@ -114,13 +134,45 @@ def _reciprocal(build: Builder, x: Node) -> Node:
 
 @converts("Pow")
 def _power(build: Builder, x: Node, exponent: Node) -> Node:
-    if not dtypes.is_float(x.dtype):
-        exponent = constant(build.known(exponent, "exponent"))
     if exponent.rank <= x.rank and exponent.scalar in range(1, _MOST_SQUARED_EXPONENT + 1):
         return build(elementwise.integer_power, x, exponent=int(exponent.scalar))
+    is_plain = dtypes.is_float(x.dtype) and x.dtype == exponent.dtype
+    return build(elementwise.power if is_plain else elementwise.mixed_power, x, exponent)
+
+
+@converts("IsInf")
+def _is_infinite(
+    build: Builder, x: Node, *, detect_negative: int = 1, detect_positive: int = 1
+) -> Node:
     if not dtypes.is_float(x.dtype):
-        raise Error("an integer can only be raised to a small, constant power")
-    return build(elementwise.power, x, cast(build, exponent, x.dtype))
+        raise Error(f"it needs floats, not {x.dtype}")
+    if detect_negative and detect_positive:
+        return build(elementwise.equal, build(elementwise.absolute, x), math.inf)
+    if detect_negative or detect_positive:
+        return build(elementwise.equal, x, math.inf if detect_positive else -math.inf)
+    return _filled_like(build, x, False, dtypes.BOOL)
+
+
+def _filled_like(build: Builder, x: Node, value: float, dtype: str) -> Node:
+    return build(movement.broadcast, build.scalar(value, dtype), shape=x.shape)
+
+
+@converts("BitShift")
+def _bit_shift(build: Builder, x: Node, amount: Node, *, direction: str) -> Node:
+    if direction not in ("LEFT", "RIGHT"):
+        raise Error(f"direction={direction!r} is unknown")
+    shift = elementwise.shift_left if direction == "LEFT" else elementwise.shift_right
+    return build(shift, x, amount)
+
+
+@converts("BitCast", keeps_types=True)
+def _bit_cast(build: Builder, x: Node, *, to: int) -> Node:
+    dtype = dtype_name(to)
+    if dtypes.byte_width(dtype) != dtypes.byte_width(x.dtype):
+        raise Error(f"{x.dtype} and {dtype} differ in width")
+    if dtype == x.dtype or dtypes.BOOL in (dtype, x.dtype):  # a bool holds only 0 or 1
+        return cast(build, x, dtype)
+    return build(elementwise.reinterpret, x, dtype=dtype)
 
 
 @converts("Clip")
@@ -141,6 +193,25 @@ def _leaky_relu(build: Builder, x: Node, *, alpha: float = 0.01) -> Node:
     return build(elementwise.leaky_relu, x, alpha)
 
 
+@converts("Elu")
+def _elu(build: Builder, x: Node, *, alpha: float = 1.0) -> Node:
+    return build(elementwise.exponential_linear, x, scale=alpha)
+
+
+@converts("Selu")
+def _selu(
+    build: Builder, x: Node, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
+) -> Node:
+    return build(multiply, _elu(build, x, alpha=alpha), gamma)
+
+
+@converts("Celu")
+def _celu(build: Builder, x: Node, *, alpha: float = 1.0) -> Node:
+    if alpha == 0:
+        raise Error("its alpha, which it divides by, is 0")
+    return build(elementwise.exponential_linear, x, scale=alpha, width=alpha)
+
+
 @converts("HardSigmoid")
 def _hard_sigmoid(build: Builder, x: Node, *, alpha: float = 0.2, beta: float = 0.5) -> Node:
     return build(minimum, build(maximum, build(add, build(multiply, x, alpha), beta), 0), 1)
@@ -158,14 +229,24 @@ def _gelu(build: Builder, x: Node, *, approximate: str = "none") -> Node:
     return build(elementwise.gelu if approximate == "none" else elementwise.gelu_tanh, x)
 
 
-@converts("Identity", keeps_types=True)
+@converts("Identity", "OptionalGetElement", keeps_types=True)
 def _identity(build: Builder, x: Node) -> Node:
     return x
 
 
+@converts("OptionalHasElement", keeps_types=True)
+def _has_element(build: Builder, x: Node | None = None) -> Node:
+    return build.scalar(x is not None, dtypes.BOOL)
+
+
 @converts("Dropout")
-def _dropout_by_attribute(build: Builder, x: Node, *, ratio: float = 0.5) -> Node:
-    return x
+def _dropout_with_float_mask(build: Builder, x: Node, *, ratio: float = 0.5) -> list[Node]:
+    return [x, _filled_like(build, x, 1, x.dtype)]
+
+
+@converts("Dropout", since=10)
+def _dropout_by_attribute(build: Builder, x: Node, *, ratio: float = 0.5) -> list[Node]:
+    return _dropout(build, x)
 
 
 @converts("Dropout", since=12)
@@ -176,8 +257,8 @@ def _dropout(
     training: Node | None = None,
     *,
     seed: int = 0,
-) -> Node:
+) -> list[Node]:
     if training is not None and build.number(training, "training mode"):
         if ratio is None or build.number(ratio, "ratio") != 0:
             raise Error("it is in training mode. Export the model for inference")
-    return x
+    return [x, _filled_like(build, x, True, dtypes.BOOL)]
