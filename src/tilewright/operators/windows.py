@@ -1,15 +1,18 @@
 """Convolution and pooling, over any number of spatial axes. Data has its channels last."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from tilewright import dtypes
 from tilewright.errors import Error
-from tilewright.loops import index
+from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Expr, Shape, Size
 from tilewright.operators.movement import Padding, pad
-from tilewright.operators.operator import Kind, operator, require_same_type
+from tilewright.operators.operator import Kind, operator, replace_at, require_same_type
 from tilewright.tensors.tensor import Axis, Reduction, Tensor, compute, reduce, reduce_axis
+
+_MOST_UNROLLED_TERMS = 16
 
 
 @dataclass(frozen=True)
@@ -90,3 +93,61 @@ def pool(data: Tensor, *, window: Window, reducer: str) -> Tensor:
         return reduce(reducer, padded[(n, *window.source(rest[:-1], taps), rest[-1])], taps)
 
     return compute((batch, *window.output_sizes(tuple(sizes)), channels), element, "pool")
+
+
+def sum_of_taps(counts: Shape, term: Callable[..., Expr]) -> Expr | Reduction:
+    """The sum of `term(*tap)`. A short one is written out, so it needs no pass of its own."""
+    fixed = [count for count in counts if isinstance(count, int)]
+    if len(fixed) == len(counts) and 0 < index.of(index.product(fixed)).low <= _MOST_UNROLLED_TERMS:
+        first, *others = (term(*map(index.of, tap)) for tap in product(*map(range, fixed)))
+        return sum(others, first)
+    taps = [reduce_axis(count, f"tap{number}") for number, count in enumerate(counts)]
+    return reduce("sum", term(*taps), taps)
+
+
+@operator(Kind.ANCHOR, axes=("axis",))
+def neighbouring_squares(x: Tensor, *, axis: int, size: int) -> Tensor:
+    """The sum of squares over `size` places around each element, in any layout."""
+
+    def square(i: Shape, tap: Expr) -> Expr:
+        at = i[axis] + tap - (size - 1) // 2
+        value = arithmetic.select((at >= 0) & (at < x.shape[axis]), x[replace_at(i, axis, at)], 0)
+        return value * value
+
+    return compute(x.shape, lambda *i: sum_of_taps((size,), lambda tap: square(i, tap)), "squares")
+
+
+@operator(Kind.ANCHOR)
+def peak_positions(data: Tensor, peaks: Tensor, *, window: Window, is_column_major: bool) -> Tensor:
+    """Where each window first has its peak, as a flat position in the data with channels first.
+
+    A window that holds only padding gives -1.
+    """
+    sizes, channels, taps = data.shape[1:-1], data.shape[-1], window.taps()
+    nowhere = index.product(window.shape)
+
+    def source(position: Shape, tap: Sequence[Size]) -> list[Expr]:
+        pairs = zip(window.source(position, tap), window.padding, strict=True)
+        return [index.of(at - before) for at, (before, _) in pairs]
+
+    def first_tap(*i: Expr) -> Reduction:
+        place = source(i[1:-1], taps)
+        inside = [(at >= 0) & (at < size) for at, size in zip(place, sizes, strict=True)]
+        value = data[(i[0], *place, i[-1])]
+        is_peak = arithmetic.equal(value, peaks[i]) | arithmetic.not_equal(value, value)
+        number, none = (
+            arithmetic.cast(n, "int32") for n in (index.ravel(taps, window.shape), nowhere)
+        )
+        found = arithmetic.select(is_peak, number, none)
+        return reduce("min", arithmetic.select(arithmetic.all_of(inside), found, none), taps)
+
+    chosen = compute(peaks.shape, first_tap, "chosen")
+
+    def element(*i: Expr) -> Expr:
+        number = arithmetic.cast(chosen[i], dtypes.INDEX)
+        place = source(i[1:-1], index.unravel(number, window.shape))
+        step = -1 if is_column_major else 1
+        flat = index.ravel((i[0], i[-1], *place[::step]), (data.shape[0], channels, *sizes[::step]))
+        return arithmetic.select(number < nowhere, arithmetic.cast(flat, "int64"), -1)
+
+    return compute(peaks.shape, element, "peak_positions")

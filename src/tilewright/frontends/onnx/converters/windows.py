@@ -9,25 +9,24 @@ from tilewright.frontends.onnx.builder import Builder
 from tilewright.frontends.onnx.registry import converts
 from tilewright.graph.ir import Node
 from tilewright.loops import arithmetic, index
-from tilewright.loops.expr import Size
-from tilewright.operators import movement, windows
-from tilewright.operators.elementwise import add, divide
+from tilewright.loops.expr import Shape, Size
+from tilewright.operators import elementwise, movement, windows
+from tilewright.operators.elementwise import add, divide, multiply, power, sqrt
 from tilewright.operators.operator import replace_at
 from tilewright.operators.windows import Window
 
 Integers = Sequence[int] | None
 
 
-def _window(
-    build: Builder,
-    x: Node,
+def checked_window(
+    sizes: Shape,
     shape: Sequence[int],
     auto_pad: str,
     pads: Integers,
     strides: Integers,
     dilations: Integers,
 ) -> Window:
-    rank = x.rank - 2
+    rank = len(sizes)
     strides, dilations = strides or (1,) * rank, dilations or (1,) * rank
     pads = pads or (0,) * (2 * rank)
     if rank < 1 or {len(shape), len(strides), len(dilations), len(pads) / 2} != {rank}:
@@ -41,7 +40,7 @@ def _window(
     if auto_pad not in ("", "NOTSET") and any(pads):
         raise Error("it has both auto_pad and pads")
     if auto_pad.startswith("SAME"):
-        sides = zip(x.shape[2:], window.reaches, strides, strict=True)
+        sides = zip(sizes, window.reaches, strides, strict=True)
         padding = tuple(_same_padding(*side, auto_pad == "SAME_UPPER") for side in sides)
     return replace(window, padding=padding)
 
@@ -52,10 +51,14 @@ def _same_padding(size: Size, reach: int, stride: int, more_after: bool) -> tupl
     return (less, more) if more_after else (more, less)
 
 
-def _channels_last(build: Builder, x: Node, window: Window) -> Node:
-    for size, reach, pair in zip(x.shape[2:], window.reaches, window.padding, strict=True):
+def require_fit(build: Builder, sizes: Shape, window: Window) -> None:
+    for size, reach, pair in zip(sizes, window.reaches, window.padding, strict=True):
         need = f"its window of {reach} to fit in the size {build.text(size)} with its padding"
         build.require(index.less(reach - 1, size + sum(pair)), need)
+
+
+def channels_last(build: Builder, x: Node, window: Window) -> Node:
+    require_fit(build, x.shape[2:], window)
     return build.move_axis(x, 1, -1)
 
 
@@ -76,11 +79,11 @@ def convolution(
     filters = [build.fixed(size, "weights' size") for size in weight.shape]
     if group < 1 or list(kernel_shape or filters[2:]) != filters[2:]:
         raise Error(f"group={group} or kernel_shape={kernel_shape} does not fit the weights")
-    window = _window(build, x, filters[2:], auto_pad, pads, strides, dilations)
+    window = checked_window(x.shape[2:], filters[2:], auto_pad, pads, strides, dilations)
     if not isinstance(x.shape[1], int):
         x = build.assume_shape(x, replace_at(x.shape, 1, filters[1] * group))
     result = build(
-        windows.convolution, _channels_last(build, x, window), weight, window=window, groups=group
+        windows.convolution, channels_last(build, x, window), weight, window=window, groups=group
     )
     if bias is not None:
         result = build(add, result, build.assume_shape(bias, filters[:1]))
@@ -109,13 +112,24 @@ def _max_pool(
     ceil_mode: int = 0,
     dilations: Integers = None,
     pads: Integers = None,
-    storage_order: int = 0,  # concerns the second output
+    storage_order: int = 0,
     strides: Integers = None,
-) -> Node:
-    window = _window(build, x, kernel_shape, auto_pad, pads, strides, dilations)
+) -> list[Node]:
+    window = checked_window(x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations)
     window = _rounded_up(window, x) if ceil_mode else window
-    peaks = build(windows.pool, _channels_last(build, x, window), window=window, reducer="max")
-    return build.move_axis(peaks, -1, 1)
+    data = channels_last(build, x, window)
+    results = [build(windows.pool, data, window=window, reducer="max")]
+    if build.output_count > 1:
+        results.append(
+            build(
+                windows.peak_positions,
+                data,
+                results[0],
+                window=window,
+                is_column_major=bool(storage_order),
+            )
+        )
+    return [build.move_axis(result, -1, 1) for result in results]
 
 
 @converts("AveragePool")
@@ -131,9 +145,9 @@ def _average_pool(
     pads: Integers = None,
     strides: Integers = None,
 ) -> Node:
-    stated = _window(build, x, kernel_shape, auto_pad, pads, strides, dilations)
+    stated = checked_window(x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations)
     window = _rounded_up(stated, x) if ceil_mode else stated
-    sums = build(windows.pool, _channels_last(build, x, window), window=window, reducer="sum")
+    sums = build(windows.pool, channels_last(build, x, window), window=window, reducer="sum")
     # The divisor is the same pooling, over ones wherever elements count.
     counted = stated.padding if count_include_pad else ((0, 0),) * len(kernel_shape)
     sizes = [index.plain(size + sum(pair)) for size, pair in zip(x.shape[2:], counted, strict=True)]
@@ -146,3 +160,47 @@ def _average_pool(
         ones = build(movement.broadcast, build.scalar(1, x.dtype), shape=(1, *sizes, 1))
         counts = build(windows.pool, ones, window=rest, reducer="sum")
     return build.move_axis(build(divide, sums, counts), -1, 1)
+
+
+@converts("LpPool")
+def _lp_pool(
+    build: Builder,
+    x: Node,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Integers = None,
+    p: int = 2,
+    pads: Integers = None,
+    strides: Integers = None,
+) -> Node:
+    if p < 1:
+        raise Error(f"p={p} must be at least 1")
+    window = checked_window(x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations)
+    window = _rounded_up(window, x) if ceil_mode else window
+    magnitudes = build(elementwise.absolute, channels_last(build, x, window))
+    powers = build(elementwise.integer_power, magnitudes, exponent=p)
+    sums = build(windows.pool, powers, window=window, reducer="sum")
+    return build.move_axis(_raised(build, sums, 1 / p), -1, 1)
+
+
+def _raised(build: Builder, x: Node, exponent: float) -> Node:
+    """Square roots are many times faster than a general power."""
+    if exponent == 1:
+        return x
+    if exponent not in (0.5, 0.75):
+        return build(power, x, exponent)
+    root = build(sqrt, x)
+    return root if exponent == 0.5 else build(multiply, root, build(sqrt, root))
+
+
+@converts("LRN")
+def _local_response_norm(
+    build: Builder, x: Node, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1
+) -> Node:
+    if x.rank < 2 or size < 1:
+        raise Error(f"it needs an axis of channels, and size={size} to be positive")
+    squares = build(windows.neighbouring_squares, x, axis=1, size=size)
+    base = build(add, build(multiply, squares, alpha / size), bias)
+    return build(divide, x, _raised(build, base, beta))
