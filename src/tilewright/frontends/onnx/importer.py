@@ -146,7 +146,9 @@ def _check_signature(
     converter: Converter, operands: Sequence[Node | None], attributes: Mapping[str, object]
 ) -> None:
     parameters = converter.signature.parameters
-    for key in attributes:
+    # A converter with **attributes takes those of ONNX's schema, which the reader has checked.
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    for key in () if takes_all else attributes:
         if key not in parameters or parameters[key].kind is not parameters[key].KEYWORD_ONLY:
             raise Error(f"its attribute {key!r} is not supported")
     try:

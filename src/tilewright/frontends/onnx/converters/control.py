@@ -4,11 +4,15 @@ from collections.abc import Sequence
 
 from tilewright.errors import Error
 from tilewright.frontends.onnx.builder import Builder, normal_axis
+from tilewright.frontends.onnx.converters.elementwise import cast
 from tilewright.frontends.onnx.converters.indexing import take
 from tilewright.frontends.onnx.regions import Iteration, branch, loop
 from tilewright.frontends.onnx.registry import Subgraph, converts
 from tilewright.graph.ir import Node
-from tilewright.operators import movement
+from tilewright.graph.sizes import size_values, tensor_of_sizes
+from tilewright.loops import index
+from tilewright.loops.expr import Size
+from tilewright.operators import elementwise, movement, reductions
 from tilewright.operators.operator import replace_at
 
 
@@ -41,6 +45,22 @@ def _loop(
 
 def reversed_along(build: Builder, x: Node, axis: int) -> Node:
     return take(build, x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
+def row_at(build: Builder, x: Node, position: Size, axis: int = 0) -> Node:
+    """`x` without an axis, at a position that must exist."""
+    return build.reshape(take(build, x, axis, position, 1), replace_at(x.shape, axis))
+
+
+def sequence_lengths(build: Builder, lengths: Node, batch: Size, most: Size) -> Node:
+    """One int64 for each sequence, which each run checks to be in range."""
+    lengths = cast(build, build.assume_shape(lengths, (batch,)), "int64")
+    is_long = build(elementwise.less, tensor_of_sizes((most,), (), "int64"), lengths)
+    is_wrong = build(elementwise.logical_or, is_long, build(elementwise.less, lengths, 0))
+    count = build(reductions.reduce, cast(build, is_wrong, "int64"), axes=(0,), reducer="sum")
+    (wrong,) = size_values(count) or build.read_sizes(count)
+    build.require(index.equal(wrong, 0), f"its sequence lengths to be from 0 to {build.text(most)}")
+    return lengths
 
 
 @converts("Scan", since=9, keeps_types=True)
