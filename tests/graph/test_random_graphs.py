@@ -1,52 +1,32 @@
 """Random graphs, for the ways in which passes and the memory plan meet."""
 
+import os
 from itertools import combinations
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from models import Net
+from models import assert_same, reference
+from random_graphs import Generator
 
+import tilewright as tw
 from tilewright.graph.ir import INPUT, Node
 from tilewright.graph.memory import plan_memory
 
-
-def grow(net, values):
-    """One more tensor of shape (3, 3, 3), made of earlier ones."""
-    x, y = (values[-1 - net.random.integers(min(len(values), 4))] for _ in range(2))
-    axis, order = int(net.random.integers(3)), net.random.permutation(3).tolist()
-    small = net.normal(*[(3,), (3, 1), (3, 1, 1), ()][net.random.integers(4)])
-    choices = [
-        lambda: net.Add(x, y),
-        lambda: net.Mul(small, x),
-        lambda: net.Add(x, small),
-        lambda: net.Relu(x),
-        lambda: net.Transpose(x, perm=order),
-        lambda: net.Reshape(net.Transpose(net.Reshape(x, [9, 3])), [3, 3, 3]),
-        lambda: net.MatMul(x, net.normal(3, 3, scale=0.5)),
-        lambda: net.MatMul(net.Tanh(x), y),
-        lambda: net.Conv(x, net.normal(3, 3, 3, scale=0.3), net.normal(3), pads=[1, 1]),
-        lambda: net.MaxPool(x, kernel_shape=[2], pads=[1, 0]),
-        lambda: net.Softmax(x, axis=axis),
-        lambda: net.Sub(x, net.Expand(net.ReduceMax(y, [axis]), [3, 3, 3])),
-        lambda: net.Slice(net.Concat(x, y, axis=axis), [5], [0], [axis], [-2]),
-        lambda: net.Pad(x, [1, -1], 0.5, [axis]),
-        lambda: net.Gather(x, [2, 0, -1], axis=axis),
-    ]
-    return choices[net.random.integers(len(choices))]()
+GRAPHS = int(os.environ.get("RANDOM_GRAPHS", 200))
 
 
+@pytest.mark.filterwarnings("ignore:Compiling the model for each")
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.full) for n in range(4, 100))]
+    "seed", [*range(30), *(pytest.param(n, marks=pytest.mark.full) for n in range(30, GRAPHS))]
 )
-def test_random_graphs_agree_at_every_level(seed):
-    net = Net(seed=seed)
-    values = [net.input(net.normal(3, 3, 3)) for _ in range(2)]
-    for _ in range(12):
-        values.append(grow(net, values))
-    for opt_level in range(4):
-        net.check(values[-1], values[-2], values[7], opt_level=opt_level)
+def test_random_graphs_agree_with_onnx_runtime(seed):
+    generator = Generator(seed)
+    model, feed = generator.net.model(*generator.outputs(8)), generator.net.feed
+    expected = reference(model, feed)
+    for opt_level in (seed % 3, 3):
+        assert_same(tw.compile(model, opt_level=opt_level).run(feed), expected, tolerance=1e-4)
 
 
 def tensor(size):

@@ -33,7 +33,11 @@ class Channelwise:
         return cls(even_step(typical(workload.anchor.shape[-2]), most), unroll_kw)
 
     def schedule(self, workload: Workload) -> Schedule:
-        sums = _depthwise(workload) if workload.operator is windows.convolution else workload.anchor
+        data = workload.in_order(workload.operands[0])
+        if workload.operator is windows.convolution:
+            sums = _depthwise(workload, data)
+        else:
+            sums = workload.operator.formula(data, **workload.attributes)
         output = workload.output(sums.shape, sums)
         schedule = workload.schedule(output)
         schedule[sums.op.input_tensors[0]].compute_inline()
@@ -60,9 +64,8 @@ class Channelwise:
         return schedule
 
 
-def _depthwise(workload: Workload) -> Tensor:
-    data, weight = workload.operands
-    window = workload.attributes["window"]
+def _depthwise(workload: Workload, data: Tensor) -> Tensor:
+    weight, window = workload.operands[1], workload.attributes["window"]
     outputs = weight.shape[0]
     filters = workload.prepared(
         compute((*window.shape, outputs), lambda *i: weight[(i[-1], 0, *i[:-1])], "filters")

@@ -146,7 +146,7 @@ class Matmul:
             column,
             self.tile_rows,
             depth_step=self.tile_depth,
-            panels=panels if self.is_panel_major else None,
+            panels=panels if self.is_panel_major or self.block_rows > self.tile_rows else None,
             panel_loop=task,
         )
         return schedule

@@ -11,6 +11,7 @@ from tilewright.tensors.tensor import Axis
 
 # Elements in one task. Less work than this costs more to hand to a thread than to do.
 TASK_ELEMENTS = 4096
+_TRANSPOSED_RUN = 64
 
 
 def is_at_most(size: Size, limit: int) -> bool:
@@ -35,8 +36,14 @@ def schedule_pointwise(stage: Stage, machine: Machine, expand: Callable[[Expr], 
         # Too short for a vector, as with the three channels of an image.
         axes, run = [*axes[:-1], *run], [axes[-1]]
         stage.reorder(*axes, *run)
+    across = [axis for axis in axes if any(_is_transposed(i, axis, run[-1]) for i in indices)]
     inner = stage.fuse(*run)
-    if not is_at_most(inner.size, TASK_ELEMENTS):
+    if across and not is_at_most(inner.size, _TRANSPOSED_RUN):
+        # The cache lines that one short run touches are used up before the next run begins.
+        strips, inner = stage.split(inner, _TRANSPOSED_RUN)
+        axes = [*(axis for axis in axes if axis is not across[-1]), strips]
+        stage.reorder(*axes, across[-1], inner)
+    elif not is_at_most(inner.size, TASK_ELEMENTS):
         tasks, inner = stage.split(inner, TASK_ELEMENTS)
         axes.append(tasks)
     if op.reduce_axis:
@@ -61,6 +68,16 @@ def _indices_in(formula: Expr) -> list[Expr]:
         else:
             pending += value.operands
     return found
+
+
+def _is_transposed(position: Expr, outer: Axis, inner: Axis) -> bool:
+    """Whether memory is in order along `outer`, and far from it along `inner`."""
+    stride = index.stride_of(position, inner)
+    return (
+        bool(index.stride_of(position, outer) == 1)
+        and stride is not None
+        and not is_at_most(stride, 2)
+    )
 
 
 def _continues(position: Expr, outer: Axis, inner: Axis) -> bool:

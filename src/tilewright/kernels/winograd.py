@@ -79,69 +79,72 @@ class Winograd:
         return cls(size, tile.rows, tile.columns, even_step(tiles, most, tile.rows))
 
     def schedule(self, workload: Workload) -> Schedule:
-        data, weight = workload.operands
+        data, weight = workload.in_order(workload.operands[0]), workload.operands[1]
         size, width, matrices = self.tile_size, self.tile_oc, transforms(self.tile_size)
         side = size + TAPS - 1
         batch, *sizes, outputs = workload.anchor.shape
         inputs = data.shape[-1]
-        grid = (batch, *(index.ceil_divide(extent, size) for extent in sizes))
+        # Images share register tiles, unless their number is open: then each is a slab of its own.
+        slabs, images = (1, batch) if isinstance(batch, int) else (batch, 1)
+        grid = (images, *(index.ceil_divide(extent, size) for extent in sizes))
         tiles = index.product(grid)
         padded = _pad_to_whole_tiles(data, workload.attributes["window"], sizes, grid[1:], size)
         panels = workload.prepared(_transform_weights(weight, matrices, width))
 
-        def across_patch(i: Expr, b: Expr, tile: Expr, c: Expr) -> Expr:
+        def across_patch(slab: Expr, i: Expr, b: Expr, tile: Expr, c: Expr) -> Expr:
             image, y, x = index.unravel(tile, grid)
-            patch_row = [padded[image, y * size + i, x * size + j, c] for j in range(side)]
+            patch_row = [padded[slab + image, y * size + i, x * size + j, c] for j in range(side)]
             return choose(b, matrices.of_input(patch_row))
 
-        half_points = compute((side, side, tiles, inputs), across_patch, "half_points")
+        half_points = compute((slabs, side, side, tiles, inputs), across_patch, "half_points")
         points = compute(
             half_points.shape,
-            lambda a, b, tile, c: choose(
-                a, matrices.of_input([half_points[i, b, tile, c] for i in range(side)])
+            lambda slab, a, b, tile, c: choose(
+                a, matrices.of_input([half_points[slab, i, b, tile, c] for i in range(side)])
             ),
             "points",
         )
         k = reduce_axis(inputs, "ic")
         sums = compute(
-            (side, side, tiles, outputs),
-            lambda a, b, tile, c: reduce(
-                "sum", points[a, b, tile, k] * panels[a, b, c // width, k, c % width], k
+            (slabs, side, side, tiles, outputs),
+            lambda slab, a, b, tile, c: reduce(
+                "sum", points[slab, a, b, tile, k] * panels[a, b, c // width, k, c % width], k
             ),
             "sums",
         )
-        products = compute(sums.shape, lambda a, b, tile, c: sums[a, b, tile, c], "products")
+        products = compute(sums.shape, lambda *i: sums[i], "products")
         half_tiles = compute(
-            (side, size, tiles, outputs),
-            lambda a, j, tile, c: choose(
-                j, matrices.of_products([products[a, b, tile, c] for b in range(side)])
+            (slabs, side, size, tiles, outputs),
+            lambda slab, a, j, tile, c: choose(
+                j, matrices.of_products([products[slab, a, b, tile, c] for b in range(side)])
             ),
             "half_tiles",
         )
 
-        def pixel(image: Expr, y: Expr, x: Expr, c: Expr) -> Expr:
+        def pixel(slab: Expr, image: Expr, y: Expr, x: Expr, c: Expr) -> Expr:
             tile = index.ravel((image, y // size, x // size), grid)
             return choose(
                 y % size,
-                matrices.of_products([half_tiles[a, x % size, tile, c] for a in range(side)]),
+                matrices.of_products([half_tiles[slab, a, x % size, tile, c] for a in range(side)]),
             )
 
-        output = workload.output(workload.anchor.shape, pixel)
+        output = workload.output((slabs, images, *sizes, outputs), pixel)
         schedule = workload.schedule(output)
         schedule[padded].compute_inline()
         tile_loop = self._schedule_output(schedule[output], schedule[half_tiles], workload.lanes)
         self._schedule_points(schedule[points], schedule[half_points], workload.lanes)
         stage = schedule[products]
         _stagger_planes(stage)
-        a, b, tile, c = products.op.axis
+        slab, a, b, tile, c = products.op.axis
         panel, c = stage.split(c, width)
-        stage.reorder(panel, tile)
+        stage.reorder(a, b, panel, slab, tile)
         if self.block_tiles is None:
-            panel = stage.fuse(a, b, panel)
+            panel = stage.fuse(a, b, panel, slab)
             stage.parallel(panel)
-            schedule[output].parallel(tile_loop)
+            schedule[output].parallel(schedule[output].fuse(output.op.axis[0], tile_loop))
         else:
             block, _ = schedule[output].split(tile_loop, self.block_tiles)
+            block = schedule[output].fuse(output.op.axis[0], block)
             schedule[output].parallel(block)
             schedule[points].compute_at(schedule[output], block)
             stage.compute_at(schedule[output], block)
@@ -152,26 +155,26 @@ class Winograd:
 
     def _schedule_output(self, stage: Stage, half: Stage, lanes: int) -> Axis:
         """Gives the loop over tiles."""
-        image, y, x, c = stage.op.axis
+        _, image, y, x, c = stage.op.axis
         tile_y, y = stage.split(y, self.tile_size, tail="mask")
         tile_x, x = stage.split(x, self.tile_size, tail="mask")
         vector, c = stage.split(c, lanes)
         stage.reorder(image, tile_y, tile_x, vector, x, y, c)
         half.compute_at(stage, vector)
         _in_registers(stage, x, y, c)
-        _in_registers(half, half.op.axis[0], half.op.axis[1], half.op.axis[-1])
+        _in_registers(half, half.op.axis[1], half.op.axis[2], half.op.axis[-1])
         return stage.fuse(image, tile_y, tile_x)
 
     def _schedule_points(self, stage: Stage, half: Stage, lanes: int) -> None:
-        a, b, tile, c = stage.op.axis
+        slab, a, b, tile, c = stage.op.axis
         vector, c = stage.split(c, lanes)
-        stage.reorder(tile, vector, b, a, c)
+        stage.reorder(slab, tile, vector, b, a, c)
         if self.block_tiles is None:
-            stage.parallel(tile)
+            stage.parallel(stage.fuse(slab, tile))
         _stagger_planes(stage)
         half.compute_at(stage, vector)
         _in_registers(stage, b, a, c)
-        _in_registers(half, half.op.axis[0], half.op.axis[1], half.op.axis[-1])
+        _in_registers(half, half.op.axis[1], half.op.axis[2], half.op.axis[-1])
 
 
 def _in_registers(stage: Stage, first: Axis, second: Axis, channel: Axis) -> None:
@@ -182,7 +185,7 @@ def _in_registers(stage: Stage, first: Axis, second: Axis, channel: Axis) -> Non
 
 def _stagger_planes(stage: Stage) -> None:
     """A transform touches every point's plane at once, so planes must not share cache sets."""
-    stage.storage_align(stage.op.axis[1], 32, 16)
+    stage.storage_align(stage.op.axis[2], 32, 16)
 
 
 def _pad_to_whole_tiles(

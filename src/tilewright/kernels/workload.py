@@ -9,11 +9,12 @@ from tilewright.graph.ir import Node
 from tilewright.kernels.pointwise import schedule_pointwise
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Call, Expr, Size
-from tilewright.loops.rewrite import load_rewriter, rewriter
+from tilewright.loops.rewrite import load_rewriter, loads_in, rewriter
 from tilewright.operators.operator import Attributes
 from tilewright.schedule.schedule import Schedule
 from tilewright.target import Machine
 from tilewright.tensors.tensor import (
+    Axis,
     Tensor,
     compute,
     in_dependency_order,
@@ -94,6 +95,14 @@ class Workload:
         packed = placeholder(tensor.shape, tensor.dtype, tensor.name)
         self.packed[packed] = tensor
         return packed
+
+    def in_order(self, tensor: Tensor) -> Tensor:
+        """`tensor`, or a copy of it if its last axis does not run through memory in order."""
+        axes = [Axis("axis", size) for size in tensor.shape]
+        loads = loads_in(self.expanded(tensor[axes]))
+        if all(index.stride_of(e.buffer.offset(e.operands), axes[-1]) in (0, 1) for e in loads):
+            return tensor
+        return self.prepared(compute(tensor.shape, lambda *i: tensor[i], "ordered"))
 
     def schedule(self, output: Tensor) -> Schedule:
         """A schedule in which only the template's own stages are left to arrange."""

@@ -6,9 +6,12 @@ for j in vectorized(40):        for lane in vectorized(16): y[lane] = ...
 """
 
 from functools import cache
+from itertools import pairwise
 
+from tilewright.dtypes import INDEX
 from tilewright.loops import index
-from tilewright.loops.expr import Size, Var
+from tilewright.loops.expr import Call, Size, Var
+from tilewright.loops.rewrite import subexpressions
 from tilewright.loops.stmt import (
     For,
     LoopKind,
@@ -18,6 +21,7 @@ from tilewright.loops.stmt import (
     branch,
     instantiate,
     map_children,
+    own_expressions,
     statements_in,
 )
 from tilewright.target import Machine
@@ -27,6 +31,7 @@ _MOST_UNROLLED_VECTORS = 8
 # A back end spreads a wider vector over several registers. That takes less code, and interleaves
 # their instructions, so that a long chain in one does not stall the others.
 _MOST_GROUPED_VECTORS = 4
+_MOST_PIECES = 32
 
 
 @cache
@@ -39,12 +44,36 @@ def expand_loops(statement: Stmt, machine: Machine) -> Stmt:
     if not isinstance(statement, For) or statement.kind in (LoopKind.SERIAL, LoopKind.PARALLEL):
         return map_children(statement, lambda child: expand_loops(child, machine))
     loop = For(statement.variable, statement.kind, expand_loops(statement.body, machine))
-    return _unroll(loop) if loop.kind is LoopKind.UNROLLED else _strip_mine(loop, machine)
+    if loop.kind is LoopKind.UNROLLED:
+        return _unroll(loop)
+    return block(_strip_mine(piece, machine) for piece in _pieces(loop))
 
 
 def _unroll(loop: For) -> Stmt:
     most = int(index.of(loop.extent).high)
     return block(branch(index.less(i, loop.extent), instantiate(loop, i)) for i in range(most))
+
+
+def _pieces(loop: For) -> list[For]:
+    """Cut the loop wherever a test on its variable alone changes, so that no mask is needed."""
+    variable, extent = loop.variable, loop.extent
+    if not isinstance(extent, int):
+        return [loop]
+    values = (
+        value for statement in statements_in(loop.body) for value in own_expressions(statement)
+    )
+    cuts = set()
+    for test in (test for value in values for test in subexpressions(value)):
+        if isinstance(test, Call) and test.function == "lt" and test.operands[0].dtype == INDEX:
+            terms, constant = index.terms_of(test.operands[0])
+            if terms.keys() == {variable}:
+                scale = terms[variable]
+                cuts.add(-(constant // scale) if scale > 0 else constant // -scale + 1)
+    ends = sorted({0, extent, *(cut for cut in cuts if 0 < cut < extent)})
+    if not 2 < len(ends) <= _MOST_PIECES + 1:
+        return [loop]
+    parts = [(Var(variable.name, stop - start), start) for start, stop in pairwise(ends)]
+    return [For(part, loop.kind, instantiate(loop, part + start)) for part, start in parts]
 
 
 def _strip_mine(loop: For, machine: Machine) -> Stmt:
