@@ -1,0 +1,253 @@
+"""Quantisation. Products are summed in int32, so they are exact."""
+
+import math
+from collections.abc import Sequence
+
+from tilewright import dtypes
+from tilewright.errors import Error
+from tilewright.frontends.onnx.builder import Builder, normal_axis
+from tilewright.frontends.onnx.converters.elementwise import cast
+from tilewright.frontends.onnx.converters.products import matmul
+from tilewright.frontends.onnx.converters.reductions import reduce
+from tilewright.frontends.onnx.converters.windows import convolution
+from tilewright.frontends.onnx.registry import converts
+from tilewright.frontends.onnx.tensors import dtype_name
+from tilewright.graph.ir import Node
+from tilewright.loops import index
+from tilewright.operators.elementwise import (
+    add,
+    divide,
+    equal,
+    maximum,
+    minimum,
+    multiply,
+    negate,
+    round_to_even,
+    subtract,
+    where,
+)
+from tilewright.operators.operator import replace_at
+from tilewright.operators.quantisation import BLOCK_FORMATS, decode_blocks, repeat_for_blocks
+
+Integers = Sequence[int] | None
+
+
+def _spread(build: Builder, values: Node, x: Node, axis: int, block_size: int = 0) -> Node:
+    """Scales or zero points for all of `x`, for an axis or for blocks, shaped to broadcast."""
+    if block_size < 0:
+        raise Error(f"its block_size, {block_size}, is negative")
+    if values.size == 1 and (values.rank <= 1 or not block_size):
+        return build.reshape(values, ())
+    axis = normal_axis(axis, x.rank)
+    size = x.shape[axis]
+    if not block_size:
+        values = build.assume_shape(values, (size,))
+        return build.reshape(values, (size, *[1] * (x.rank - 1 - axis)))
+    blocks = replace_at(x.shape, axis, index.ceil_divide(size, block_size))
+    values = build.assume_shape(values, blocks)
+    return build(repeat_for_blocks, values, axis=axis, block=block_size, size=size)
+
+
+def _rounded_to(build: Builder, x: Node, dtype: str) -> Node:
+    """With the precision of `dtype`, in a type that has arithmetic."""
+    return cast(build, cast(build, x, dtype), "float64" if dtype == "float64" else "float32")
+
+
+def _saturated(build: Builder, steps: Node, zero: Node | None, dtype: str) -> Node:
+    """Rounding comes before the zero point, whose parity would otherwise decide the ties."""
+    if not dtypes.is_integer(dtype):
+        raise Error(f"it quantises to integers, not to {dtype}")
+    whole = build(round_to_even, steps)
+    if zero is not None:
+        whole = build(add, whole, cast(build, zero, whole.dtype))
+    return cast(build, whole, dtype)
+
+
+def _centred(build: Builder, x: Node, zero: Node | None, dtype: str = "int32") -> Node:
+    if not dtypes.is_integer(x.dtype):
+        raise Error(f"quantised data must be integers, not {x.dtype}")
+    wide = cast(build, x, dtype)
+    return wide if zero is None else build(subtract, wide, cast(build, zero, dtype))
+
+
+@converts("QuantizeLinear", keeps_types=True)
+def _quantise(
+    build: Builder,
+    x: Node,
+    scale: Node,
+    zero: Node | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,  # concerns only 8-bit floats, which are refused
+) -> Node:
+    dtype = dtype_name(output_dtype) if output_dtype else zero.dtype if zero else "uint8"
+    if zero and zero.dtype != dtype:
+        raise Error(f"its zero point is {zero.dtype}, but its output_dtype is {dtype}")
+    working = dtype_name(precision) if precision else scale.dtype
+    working = "float64" if dtypes.is_integer(working) else working
+    scale = _spread(build, _rounded_to(build, scale, working), x, axis, block_size)
+    steps = _rounded_to(build, build(divide, _rounded_to(build, x, working), scale), working)
+    return _saturated(build, steps, zero and _spread(build, zero, x, axis, block_size), dtype)
+
+
+@converts("DequantizeLinear", keeps_types=True)
+def _dequantise(
+    build: Builder,
+    x: Node,
+    scale: Node,
+    zero: Node | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Node:
+    zero = zero and _spread(build, zero, x, axis, block_size)
+    steps = _centred(build, x, zero, "int64" if zero and x.dtype == "int32" else "int32")
+    factor = _spread(build, cast(build, scale, "float32"), x, axis, block_size)
+    result = build(multiply, cast(build, steps, "float32"), factor)
+    return cast(build, result, dtype_name(output_dtype) if output_dtype else scale.dtype)
+
+
+@converts("DynamicQuantizeLinear")
+def _quantise_dynamically(build: Builder, x: Node) -> list[Node]:
+    least, greatest = (
+        build(bound, build.reshape(reduce(reducer, build, x, tuple(range(x.rank))), ()), 0)
+        for reducer, bound in (("min", minimum), ("max", maximum))
+    )
+    extent = build(subtract, greatest, least)
+    scale = build(where, build(equal, extent, 0), 1, build(divide, extent, 255))
+    zero = _saturated(build, build(divide, build(negate, least), scale), None, "uint8")
+    return [_quantise(build, x, scale, zero), scale, zero]
+
+
+def _per_row(build: Builder, values: Node) -> Node:
+    """Scales or zero points of a left matrix. Those of a right one broadcast as they are."""
+    values = _single(build, values)
+    return build.reshape(values, (values.size, 1)) if values.rank == 1 else values
+
+
+def _single(build: Builder, values: Node) -> Node:
+    return build.reshape(values, ()) if values.size == 1 else values
+
+
+@converts("MatMulInteger")
+def _integer_matmul(
+    build: Builder,
+    left: Node,
+    right: Node,
+    left_zero: Node | None = None,
+    right_zero: Node | None = None,
+) -> Node:
+    left = _centred(build, left, left_zero and _per_row(build, left_zero))
+    return matmul(build, left, _centred(build, right, right_zero and _single(build, right_zero)))
+
+
+def _requantised(build: Builder, sums: Node, factor: Node, scale: Node, zero: Node) -> Node:
+    steps = build(multiply, cast(build, sums, factor.dtype), build(divide, factor, scale))
+    return _saturated(build, steps, zero, zero.dtype)
+
+
+@converts("QLinearMatMul")
+def _quantised_matmul(
+    build: Builder,
+    left: Node,
+    left_scale: Node,
+    left_zero: Node,
+    right: Node,
+    right_scale: Node,
+    right_zero: Node,
+    scale: Node,
+    zero: Node,
+) -> Node:
+    sums = _integer_matmul(build, left, right, left_zero, right_zero)
+    factor = build(multiply, _per_row(build, left_scale), _single(build, right_scale))
+    if min(left.rank, right.rank) == 1 and factor.rank > (1 if right.rank > 1 else 0):
+        raise Error("with a vector for an operand, its scales can vary only by column")
+    return _requantised(build, sums, factor, _per_row(build, scale), _per_row(build, zero))
+
+
+@converts("ConvInteger")
+def _integer_convolution(
+    build: Builder,
+    x: Node,
+    weight: Node,
+    x_zero: Node | None = None,
+    weight_zero: Node | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Integers = None,
+    group: int = 1,
+    kernel_shape: Integers = None,
+    pads: Integers = None,
+    strides: Integers = None,
+) -> Node:
+    # Centred first, so that the padding stands for the zero point.
+    return convolution(
+        build,
+        _centred(build, x, x_zero and build.reshape(x_zero, ())),
+        _centred(build, weight, weight_zero and _spread(build, weight_zero, weight, 0)),
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+
+
+@converts("QLinearConv")
+def _quantised_convolution(
+    build: Builder,
+    x: Node,
+    x_scale: Node,
+    x_zero: Node,
+    weight: Node,
+    weight_scale: Node,
+    weight_zero: Node,
+    scale: Node,
+    zero: Node,
+    bias: Node | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Integers = None,
+    group: int = 1,
+    kernel_shape: Integers = None,
+    pads: Integers = None,
+    strides: Integers = None,
+) -> Node:
+    sums = _integer_convolution(
+        build,
+        x,
+        weight,
+        x_zero,
+        weight_zero,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    if bias is not None:
+        sums = build(add, sums, _spread(build, bias, sums, 1))
+    factor = build(multiply, build.reshape(x_scale, ()), _spread(build, weight_scale, sums, 1))
+    return _requantised(build, sums, factor, build.reshape(scale, ()), build.reshape(zero, ()))
+
+
+@converts("DequantizePacked")
+def _dequantise_packed(
+    build: Builder, x: Node, *, format: str, shape: Sequence[int], output_dtype: int = 1
+) -> Node:
+    if (layout := BLOCK_FORMATS.get(format)) is None:
+        raise Error(f"the format {format!r} is not among {', '.join(BLOCK_FORMATS)}")
+    if x.dtype != "uint8":
+        raise Error(f"it needs bytes, not {x.dtype}")
+    if not shape or min(shape) < 0 or shape[-1] % layout.element_count:
+        raise Error(f"the shape {list(shape)} is not whole blocks of {layout.element_count}")
+    count = math.prod(shape) // layout.element_count
+    x = build.assume_shape(x, (count * layout.byte_count,))
+    values = build(decode_blocks, build.reshape(x, (count, layout.byte_count)), format=format)
+    return cast(build, build.reshape(values, shape), dtype_name(output_dtype))
