@@ -165,6 +165,8 @@ class FunctionWriter(ExpressionWriter):
         for statement in statements_in(loop.body):
             for expression in own_expressions(statement):
                 used |= expression.variables | expression.buffers
+        # A checked load also asks whether its buffer is empty.
+        used.update(*(index.of(b.length).variables for b in used if isinstance(b, Buffer)))
         captured = [named for named in self.bindings if named in used]
         values = [self.bindings[named][0] for named in captured]
         task = f"{self.name}.{self.fresh('task')}"
