@@ -105,7 +105,7 @@ def _block_window(
 def _check_blocks(x: Node, blocksize: int, mode: str) -> None:
     if x.rank != 4 or blocksize < 1 or mode not in ("DCR", "CRD"):
         raise Error(
-            f"it needs 4 axes, blocksize={blocksize} to be positive and mode={mode!r} to be DCR or CRD"
+            f"it needs 4 axes, a positive blocksize and DCR or CRD, not {blocksize} and {mode!r}"
         )
 
 
