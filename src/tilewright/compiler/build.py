@@ -1,6 +1,7 @@
 """From a graph to a program."""
 
 import gc
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,6 +13,8 @@ from tilewright.graph.ir import Graph, Node
 from tilewright.loops import arithmetic
 from tilewright.loops.stmt import Store, block
 from tilewright.runtime.program import Program, TensorInfo
+
+_MOST_FRAMES = 12_000
 
 
 @contextmanager
@@ -26,7 +29,19 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def _room_to_recurse() -> Iterator[None]:
+    """Expressions are walked recursively, and each fused node may be a long formula."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, _MOST_FRAMES))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
+
+
 @_collector_paused()
+@_room_to_recurse()
 def build_program(graph: Graph, options: Options) -> Program:
     options.progress("Optimising the graph", 0, None)
     sequencer = Sequencer(graph.sizes, options)

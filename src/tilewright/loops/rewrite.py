@@ -104,6 +104,24 @@ def guarded_loads(root: Expr) -> Iterator[tuple[Load, Expr]]:
             pending.extend((operand, guard) for operand in value.operands)
 
 
+def adds_checks(side: Expr, condition: Expr) -> bool:
+    """Whether a side of a select can fail in a way that its condition, always computed, cannot."""
+    seen: set[Expr] = set()
+    pending = [condition]
+    while pending:
+        if (value := pending.pop()).may_fail and value not in seen:
+            seen.add(value)
+            pending += value.operands[:1] if is_select(value) else value.operands
+    pending = [side]
+    while pending:
+        if (value := pending.pop()).may_fail and value not in seen:
+            if isinstance(value, Call) and value.function == "checked":
+                return True
+            seen.add(value)
+            pending += value.operands
+    return False
+
+
 def select_sides(choice: Expr) -> Iterator[tuple[Expr, Expr, list[Load]]]:
     """Each side of a select, when it is chosen, and the loads that it adds to the condition's."""
     condition, when_true, when_false = choice.operands

@@ -24,7 +24,7 @@ from tilewright.dtypes import BOOL, INDEX
 from tilewright.loops import arithmetic, index
 from tilewright.loops.arithmetic import TRUE
 from tilewright.loops.expr import Buffer, Call, Const, Expr, Load, Sum, Var
-from tilewright.loops.rewrite import is_select, select_sides
+from tilewright.loops.rewrite import adds_checks, is_select, select_sides
 from tilewright.runtime.abi import Context
 from tilewright.target import Machine
 
@@ -226,7 +226,7 @@ class ExpressionWriter(Writer):
         condition, when_true, when_false = choice.operands
         first, second = (
             self.value(side, guard)
-            if not side.may_fail and all(map(_is_inside, loads))
+            if not adds_checks(side, condition) and all(map(_is_inside, loads))
             else self.value(side, arithmetic.all_of([guard, test]))
             for side, test, loads in select_sides(choice)
         )
