@@ -1,7 +1,9 @@
 """Operators that move elements and do no arithmetic on them."""
 
+import math
 from itertools import accumulate
 
+from tilewright import dtypes
 from tilewright.dtypes import INDEX
 from tilewright.errors import Error
 from tilewright.loops import arithmetic, index
@@ -52,8 +54,18 @@ def broadcast(x: Tensor, *, shape: Shape) -> Tensor:
     return compute(broadcast_shapes([x.shape, shape]), lambda *i: broadcast_load(x, i), "broadcast")
 
 
+@operator(Kind.SELECTION)
+def stretch(x: Tensor, *, shape: Shape) -> Tensor:
+    """A broadcast, where only a run tells whether each size of `x` is 1 or that of `shape`."""
+
+    def source(at: Expr, have: Size, want: Size) -> Size:
+        return at if have == want else 0 if have == 1 else index.minimum(at, have - 1)
+
+    return compute(shape, lambda *i: x[list(map(source, i, x.shape, shape))], "stretch")
+
+
 @operator(Kind.MOVEMENT, per_axis=("starts", "steps", "sizes"))
-def slice_(x: Tensor, *, starts: Shape, steps: tuple[int, ...], sizes: Shape) -> Tensor:
+def slice_(x: Tensor, *, starts: Shape, steps: Shape, sizes: Shape) -> Tensor:
     def element(*i: Expr) -> Expr:
         return x[[start + step * at for start, step, at in zip(starts, steps, i, strict=True)]]
 
@@ -83,10 +95,8 @@ def extend(x: Tensor, *, padding: Padding, mode: str) -> Tensor:
     """Padding with the tensor's own elements: by "edge", "reflect" or "wrap"."""
 
     def source(at: Expr, size: Size, amounts: tuple[Size, Size]) -> Expr:
-        if amounts == (0, 0):
+        if amounts == (0, 0) or size == 0:  # the caller rules out padding an empty axis
             return at
-        if size == 0:
-            raise Error("an empty axis has no elements to pad with")
         at = at - amounts[0]
         if mode == "edge" or size == 1:
             return index.minimum(index.maximum(at, 0), size - 1)
@@ -126,7 +136,7 @@ def concatenate(*parts: Tensor, axis: int) -> Tensor:
     return compute(shape, lambda *i: element(i, 0, len(parts)), "concatenate")
 
 
-def _position(value: Expr, size: Size) -> Expr:
+def position_from(value: Expr, size: Size) -> Expr:
     """An index from data, which counts from the end if negative."""
     if "int" not in value.dtype:
         raise Error(f"indices must be integers, not {value.dtype}")
@@ -139,7 +149,7 @@ def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     stop = axis + indices.ndim
     return compute(
         replace_at(x.shape, axis, *indices.shape),
-        lambda *i: x[(*i[:axis], _position(indices[i[axis:stop]], x.shape[axis]), *i[stop:])],
+        lambda *i: x[(*i[:axis], position_from(indices[i[axis:stop]], x.shape[axis]), *i[stop:])],
         "gather",
     )
 
@@ -151,7 +161,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
 
     def element(*i: Expr) -> Expr:
         others = [arithmetic.checked(at, size) for at, size in zip(i, x.shape, strict=True)]
-        return x[replace_at(others, axis, _position(indices[i], x.shape[axis]))]
+        return x[replace_at(others, axis, position_from(indices[i], x.shape[axis]))]
 
     return compute(indices.shape, element, "gather_elements")
 
@@ -167,10 +177,42 @@ def gather_tuples(x: Tensor, indices: Tensor, *, batch_axes: int) -> Tensor:
 
     def element(*i: Expr) -> Expr:
         at, rest = i[: len(outer)], i[len(outer) :]
-        found = [_position(indices[(*at, n)], x.shape[batch_axes + n]) for n in range(count)]
+        found = [position_from(indices[(*at, n)], x.shape[batch_axes + n]) for n in range(count)]
         return x[(*at[:batch_axes], *found, *rest)]
 
     return compute((*outer, *x.shape[batch_axes + count :]), element, "gather_tuples")
+
+
+@operator(Kind.SELECTION)
+def reverse_prefixes(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: int) -> Tensor:
+    """The first `lengths[b]` steps of each batch are reversed, and the others stay."""
+
+    def element(*i: Expr) -> Expr:
+        step, given = i[time_axis], arithmetic.cast(lengths[i[batch_axis]], INDEX)
+        length = arithmetic.checked(given, x.shape[time_axis] + 1)
+        return x[
+            replace_at(i, time_axis, arithmetic.select(step < length, length - 1 - step, step))
+        ]
+
+    return compute(x.shape, element, "reverse_prefixes")
+
+
+@operator(Kind.ELEMENTWISE)
+def range_length(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    """How many steps from `start` stay short of `limit`, or -1 if there is no such number."""
+    require_same_type(start, limit, delta)
+    select, first, stop, step = arithmetic.select, start[()], limit[()], delta[()]
+    if dtypes.is_float(start.dtype):
+        steps = arithmetic.real_function("ceil", (stop - first) / step)
+        count = select(abs(steps) < math.inf, arithmetic.maximum(steps, 0), -1).astype("int64")
+    else:
+        # The distance between two signed numbers always fits an unsigned one.
+        low, high = (
+            select(step > 0, *ends).astype("int64") for ends in ((first, stop), (stop, first))
+        )
+        span, stride = (high - low).astype("uint64"), abs(step.astype("int64")).astype("uint64")
+        count = select(low < high, ((span - 1) // stride + 1).astype("int64"), 0)
+    return compute((), lambda: select(arithmetic.equal(step, 0), -1, count), "range_length")
 
 
 @operator(Kind.ELEMENTWISE)

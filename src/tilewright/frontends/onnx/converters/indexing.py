@@ -17,7 +17,7 @@ from tilewright.operators.operator import replace_at
 _BEYOND_ANY_SIZE = 2**31 - 1
 
 
-def take(build: Builder, x: Node, axis: int, start: Size, size: Size, step: int = 1) -> Node:
+def take(build: Builder, x: Node, axis: int, start: Size, size: Size, step: Size = 1) -> Node:
     """`size` elements along one axis, which must all exist."""
     return build(
         movement.slice_,
@@ -55,7 +55,7 @@ def _slice_by_inputs(
         build.values(starts, "starts"),
         build.values(ends, "ends"),
         None if axes is None else build.integers(axes, "axes"),
-        None if steps is None else build.integers(steps, "steps"),
+        None if steps is None else build.values(steps, "steps"),
     )
 
 
@@ -65,7 +65,7 @@ def _slice(
     starts: Sequence[Size],
     ends: Sequence[Size],
     axes: Sequence[int] | None,
-    steps: Sequence[int] | None,
+    steps: Sequence[Size] | None,
 ) -> Node:
     axes = normal_axes(range(len(starts)) if axes is None else axes, x.rank)
     steps = [1] * len(starts) if steps is None else steps
@@ -73,13 +73,15 @@ def _slice(
         raise Error("it needs a start, an end and a step other than 0 for each axis")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         size = x.shape[axis]
-        if step > 0:
-            first, stop = _clamped(start, size, 0, size), _clamped(end, size, 0, size)
-        else:
-            first, stop = _clamped(start, size, 0, size - 1), _clamped(end, size, -1, size - 1)
-        span = index.plain(index.maximum(stop - first if step > 0 else first - stop, 0))
-        step = max(-_BEYOND_ANY_SIZE, min(step, _BEYOND_ANY_SIZE))
-        x = take(build, x, axis, first, index.ceil_divide(span, abs(step)), step)
+        build.require(arithmetic.not_equal(step, 0), "steps other than 0")
+        if isinstance(step, int):
+            step = max(-_BEYOND_ANY_SIZE, min(step, _BEYOND_ANY_SIZE))
+        is_backward = arithmetic.select(index.less(step, 0), 1, 0)
+        first = _clamped(start, size, 0, size - is_backward)
+        stop = _clamped(end, size, -is_backward, size - is_backward)
+        span = index.maximum(arithmetic.select(index.less(step, 0), first - stop, stop - first), 0)
+        count = index.ceil_divide(index.plain(span), index.plain(abs(index.of(step))))
+        x = take(build, x, axis, first, build.natural(count, "length"), step)
     return x
 
 
@@ -163,10 +165,20 @@ def _gather_elements(build: Builder, x: Node, indices: Node, *, axis: int = 0) -
 
 @converts("GatherND")
 def _gather_tuples(build: Builder, x: Node, indices: Node, *, batch_dims: int = 0) -> Node:
-    if indices.rank:
-        build.fixed(indices.shape[-1], "number of coordinates")
+    if not 0 <= batch_dims < min(x.rank, indices.rank):
+        raise Error(f"batch_dims={batch_dims} must be from 0 to below both ranks")
+    build.fixed(indices.shape[-1], "number of coordinates")
     indices = build.assume_shape(indices, (*x.shape[:batch_dims], *indices.shape[batch_dims:]))
     return build(movement.gather_tuples, x, indices, batch_axes=batch_dims)
+
+
+@converts("ReverseSequence")
+def _reverse_sequence(
+    build: Builder, x: Node, lengths: Node, *, batch_axis: int = 1, time_axis: int = 0
+) -> Node:
+    batch_axis, time_axis = normal_axes((batch_axis, time_axis), x.rank)
+    lengths = build.assume_shape(lengths, (x.shape[batch_axis],))
+    return build(movement.reverse_prefixes, x, lengths, batch_axis=batch_axis, time_axis=time_axis)
 
 
 @converts("Pad")
@@ -200,12 +212,11 @@ def _pad(
         raise Error(f"it needs {2 * len(axes)} pads, not {len(pads)}")
     amounts = dict(zip(axes, zip(pads, pads[len(axes) :], strict=False), strict=True))
     padding = tuple(amounts.get(axis, (0, 0)) for axis in range(x.rank))
-    for size, (before, after) in zip(x.shape, padding, strict=True):
-        build.natural(before + size + after, "padded size")
     if mode in ("edge", "reflect", "wrap"):
         return _extend(build, x, padding, mode)
     if mode != "constant":
         raise Error(f"mode={mode!r} is unknown")
+    padding = _checked_padding(build, x, padding)
     if fill.scalar is not None:
         return build(movement.pad, x, padding=padding, fill=fill.scalar)
     everywhere = build(movement.broadcast, build.scalar(True, "bool"), shape=x.shape)
@@ -215,17 +226,41 @@ def _pad(
     )
 
 
+def _checked_padding(build: Builder, x: Node, padding: movement.Padding) -> movement.Padding:
+    """The same amounts, spelled so that each padded size is known not to be negative."""
+    return tuple(
+        (a, index.plain(build.natural(index.plain(a + size + b), "padded size") - size - a))
+        for size, (a, b) in zip(x.shape, padding, strict=True)
+    )
+
+
 def _extend(build: Builder, x: Node, padding: movement.Padding, mode: str) -> Node:
     """Negative amounts cut first, and the rest then repeats what is left."""
     cuts, growth = (
         tuple((index.plain(pick(a, 0)), index.plain(pick(b, 0))) for a, b in padding)
         for pick in (index.minimum, index.maximum)
     )
-    x = build(movement.pad, x, padding=cuts, fill=0)
+    x = build(movement.pad, x, padding=_checked_padding(build, x, cuts), fill=0)
     for size, pair in zip(x.shape, growth, strict=True):
-        if pair != (0, 0):
-            build.require(index.less(0, size), "elements to pad with")
+        build.require(
+            index.less(0, size) | index.equal(index.total(pair), 0), "elements to pad with"
+        )
     return build(movement.extend, x, padding=growth, mode=mode)
+
+
+@converts("CenterCropPad")
+def _centre(build: Builder, x: Node, shape: Node, *, axes: Sequence[int] | None = None) -> Node:
+    chosen = normal_axes(range(x.rank) if axes is None else axes, x.rank)
+    sizes = [build.natural(size, "size") for size in build.values(shape, "shape")]
+    if len(sizes) != len(chosen):
+        raise Error(f"it needs {len(chosen)} sizes, not {len(sizes)}")
+    gains = [index.subtract(size, x.shape[axis]) for axis, size in zip(chosen, sizes, strict=True)]
+    # Whether it is added or cut, an odd element goes to the end.
+    before = [index.maximum(gain, 0) // 2 - index.maximum(-gain, 0) // 2 for gain in gains]
+    pads = [*before, *map(index.subtract, gains, before)]
+    return _pad(
+        build, x, list(map(index.plain, pads)), chosen, "constant", build.scalar(0, x.dtype)
+    )
 
 
 @converts("Trilu")

@@ -1,17 +1,16 @@
 """Constants, and operators that read or change a shape."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tilewright import dtypes
 from tilewright.errors import Error
 from tilewright.frontends.onnx.builder import Builder, normal_axes, normal_axis
 from tilewright.frontends.onnx.converters.elementwise import cast
 from tilewright.frontends.onnx.registry import converts
 from tilewright.graph.ir import Node, constant
-from tilewright.graph.sizes import tensor_of_sizes
+from tilewright.graph.sizes import size_values, tensor_of_sizes
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Shape, Size
 from tilewright.operators import movement
@@ -57,23 +56,19 @@ def _size(build: Builder, x: Node) -> Node:
 
 
 @converts("Range")
-def _range(build: Builder, start: Node, limit: Node, delta: Node) -> Node:
+def _range(build: Builder, start: Node, limit: Node, delta: Node, *, stash_type: int = 1) -> Node:
+    if stash_type != 1:
+        raise Error(f"stash_type={stash_type} is not supported")
     start, limit, delta = (build.reshape(node, ()) for node in (start, limit, delta))
-    step = build.number(delta, "step")
-    if step == 0:
+    if (step := delta.scalar) == 0:
         raise Error("its step is 0")
-    if dtypes.is_float(start.dtype):
-        span = build.number(limit, "limit") - build.number(start, "start")
-        with np.errstate(all="ignore"):
-            steps = np.ceil(np.array(span, start.dtype) / step)
-        if not np.isfinite(steps):
-            raise Error("its range is not finite")
-        count: Size = int(steps)
+    first, stop = size_values(start), size_values(limit)
+    if first and stop and step is not None:
+        span = index.plain(stop[0] - first[0] if step > 0 else first[0] - stop[0])
+        count = index.ceil_divide(span, abs(step))
     else:
-        (first,), (stop,) = build.values(start, "start"), build.values(limit, "limit")
-        count = index.ceil_divide(
-            index.plain(stop - first if step > 0 else first - stop), abs(step)
-        )
+        (count,) = build.values(build(movement.range_length, start, limit, delta), "length")
+        build.require(index.of(count) >= 0, "a step other than 0, and a finite range")
     positions = build(movement.positions, size=index.plain(index.maximum(count, 0)), dtype="int64")
     return build(add, build(multiply, cast(build, positions, start.dtype), delta), start)
 
@@ -83,6 +78,8 @@ def _reshape(build: Builder, x: Node, shape: Node, *, allowzero: int = 0) -> Nod
     wanted = build.values(shape, "shape")
     if wanted.count(-1) > 1 or (not allowzero and 0 in wanted[x.rank :]):
         raise Error(f"{list(wanted)} is not a valid shape")
+    if any(_may_be_anything(build, size, x) for size in wanted):
+        return build.reshape(x, _sizes_from_data(build, x, wanted, allowzero))
     for size, own in zip(wanted, () if allowzero else x.shape, strict=False):
         if not isinstance(size, int) and size != own:  # a 0 would stand for `own`
             is_literal = arithmetic.any_of([index.less(0, size), index.equal(own, 0)])
@@ -92,10 +89,40 @@ def _reshape(build: Builder, x: Node, shape: Node, *, allowzero: int = 0) -> Nod
     if -1 in sizes:
         if known == 0:
             raise Error(f"-1 could be any size in {list(sizes)}")
+        if build.comes_from_data(known) and not index.divides(known, x.size):
+            build.require(index.less(0, known), "no size of 0 beside a -1")
         sizes[sizes.index(-1)] = _inferred_size(x.shape, sizes)
     if not isinstance(x.size, int) or not isinstance(known, int):
         build.require_equal(x.size, index.product(sizes), "the element counts")
     return build.reshape(x, sizes)
+
+
+def _may_be_anything(build: Builder, size: Size, x: Node) -> bool:
+    """Whether a size comes from data, other than through the shape of `x` itself."""
+    value = index.of(size)
+    is_own = value.low >= 0 and value.variables <= index.total(x.shape).variables
+    return build.comes_from_data(size) and not is_own
+
+
+def _sizes_from_data(build: Builder, x: Node, wanted: Sequence[Size], allowzero: int) -> Shape:
+    """A target in which each run may put -1 and 0 anywhere."""
+    select, sizes = arithmetic.select, list(wanted)
+    for axis, size in enumerate(() if allowzero else wanted):
+        if axis < x.rank:
+            sizes[axis] = select(index.equal(size, 0), x.shape[axis], size)
+        else:
+            build.require(arithmetic.not_equal(size, 0), f"no 0 beyond its input's {x.rank} axes")
+    are_open = [index.equal(size, -1) for size in wanted]
+    open_count = index.total(select(is_open, 1, 0) for is_open in are_open)
+    pairs = list(zip(are_open, sizes, strict=True))
+    known = index.product(select(is_open, 1, size) for is_open, size in pairs)
+    build.require(open_count <= 1, "at most one -1 in its shape")
+    is_decided = index.equal(open_count, 0) | arithmetic.not_equal(known, 0)
+    build.require(is_decided, "no size of 0 beside a -1")
+    inferred = index.floor_divide(x.size, known)
+    shape = tuple(build.natural(select(is_open, inferred, size), "size") for is_open, size in pairs)
+    build.require(index.equal(x.size, index.product(shape)), "a shape that holds all its elements")
+    return shape
 
 
 def _inferred_size(shape: Shape, wanted: Iterable[Size]) -> Size:
@@ -152,9 +179,28 @@ def _transpose(build: Builder, x: Node, *, perm: tuple[int, ...] | None = None) 
 @converts("Expand")
 def _expand(build: Builder, x: Node, shape: Node) -> Node:
     sizes = tuple(build.natural(size, "size") for size in build.values(shape, "shape"))
+    if any(map(build.comes_from_data, (*sizes, *x.shape))):
+        x = build.reshape(x, (1,) * (len(sizes) - x.rank) + x.shape)
+        sizes = (1,) * (x.rank - len(sizes)) + sizes
+        result = tuple(
+            _broadcast_size(build, have, want) for have, want in zip(x.shape, sizes, strict=True)
+        )
+        is_plain = all(have in (1, size) for have, size in zip(x.shape, result, strict=True))
+        return build(movement.broadcast if is_plain else movement.stretch, x, shape=result)
     model = build(movement.broadcast, build.scalar(0, x.dtype), shape=sizes)
     model, x = build.broadcastable([model, x])
     return build(movement.broadcast, x, shape=model.shape)
+
+
+def _broadcast_size(build: Builder, have: Size, want: Size) -> Size:
+    """Either of the two may turn out to be 1."""
+    if have == 1 or want in (1, have):
+        return want if have == 1 else have
+    fits = index.equal(have, want) | index.equal(have, 1) | index.equal(want, 1)
+    build.require(fits, f"the sizes {build.text(have)} and {build.text(want)} to broadcast")
+    if isinstance(have, int) or isinstance(want, int):
+        return have if isinstance(have, int) else want
+    return arithmetic.select(index.equal(want, 1), have, want)
 
 
 @converts("Tile")
@@ -165,7 +211,8 @@ def _tile(build: Builder, x: Node, repeats: Node) -> Node:
     for axis, count in enumerate(counts):
         if count != 1:
             shape, size = x.shape, x.shape[axis]
-            copies = replace_at(shape, axis, build.natural(count, "repeat"), size)
+            count = build.natural(count, "repeat")
+            copies = replace_at(shape, axis, count, size)
             x = build(movement.broadcast, unsqueeze(build, x, axes=(axis,)), shape=copies)
             x = build.reshape(x, replace_at(shape, axis, count * size))
     return x
