@@ -5,6 +5,8 @@ A tensor lives in the arena if its size is known before the run, and otherwise i
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from textwrap import indent
 
 from tilewright import dtypes
 from tilewright.compiler.entries import Entries, byte_buffer, element, place, request
@@ -53,14 +55,18 @@ class Sequencer:
         self.heap_slots += 1
         return HeapBuffer(self.heap_slots - 1)
 
-    def run(self, graph: Graph, inputs: Sequence[Load], outputs: Sequence[Load]) -> Stmt:
+    def run(
+        self, graph: Graph, inputs: Sequence[Load], outputs: Sequence[Load], title: str = ""
+    ) -> Stmt:
         """`inputs` and `outputs` have the first byte of each. A heap slot grows as it must."""
         graph = optimise(graph, self._options.opt_level)
-        self._options.dump("graph", graph.__str__)
+        self._options.dump("graph", lambda: self._text(graph, title))
         groups, owners, results = _arrange(graph, self._options.opt_level)
         places = dict(zip([*graph.inputs, *results], [*inputs, *outputs], strict=True))
         places |= self._temporaries(graph, groups, owners, places)
-        symbols = self._compile([g for g in groups if g.result.operator.kind is not Kind.CONTROL])
+        symbols = self._compile(
+            [g for g in groups if g.result.operator.kind is not Kind.CONTROL and g.result.size != 0]
+        )
 
         def locate(node: Node) -> Load:
             node = owners.get(node, node)
@@ -77,10 +83,14 @@ class Sequencer:
                 emit = self._branch if node.operator is BRANCH else self._loop
                 statement, controls[node] = emit(node, locate)
                 statements.append(statement)
-            elif node.operator is not RESULT:
+            elif group in symbols:
                 statements.append(self._call(group, symbols[group], locate))
             statements += sizes.after(node, locate)
         return block(statements)
+
+    def _text(self, graph: Graph, title: str) -> str:
+        text = str(replace(graph, sizes=self._labels))
+        return f"{title}:\n{indent(text, '    ')}" if title else text
 
     def _temporaries(
         self,
@@ -148,7 +158,10 @@ class Sequencer:
     def _branch(self, node: Node, locate: Locate) -> tuple[Stmt, list[HeapBuffer]]:
         graphs, captured = self._captured(node, locate)
         results = [self.new_slot() for _ in graphs[0].outputs]
-        sides = [self.run(graph, captured, list(map(place, results))) for graph in graphs]
+        sides = [
+            self.run(graph, captured, list(map(place, results)), repr(region))
+            for graph, region in zip(graphs, node.attributes["regions"], strict=True)
+        ]
         return If(element(locate(node.inputs[0]), 0, BOOL), *sides), results
 
     def _loop(self, node: Node, locate: Locate) -> tuple[Stmt, list[HeapBuffer]]:
@@ -157,7 +170,8 @@ class Sequencer:
         state, following = ([self.new_slot() for _ in initial] for _ in range(2))
         copies = [Node(INPUT, source.shape, source.dtype, source.name) for source in initial]
         copying = Graph(tuple(copies), {str(number): copy for number, copy in enumerate(copies)})
-        start = self.run(copying, list(map(locate, initial)), list(map(place, state)))
+        title = f"first state of {node.name!r}"
+        start = self.run(copying, list(map(locate, initial)), list(map(place, state)), title)
 
         iteration = Var("iteration")
         stacked = list(body.outputs.values())[len(state) :]
@@ -165,7 +179,12 @@ class Sequencer:
         ends = [place(s, iteration * _bytes(row)) for s, row in zip(stacks, stacked, strict=True)]
         statements = [
             Define(iteration, _size_at(place(state[1]), 0)),
-            self.run(body, [*map(place, state), *captured], [*map(place, following), *ends]),
+            self.run(
+                body,
+                [*map(place, state), *captured],
+                [*map(place, following), *ends],
+                repr(node.attributes["regions"][0]),
+            ),
             *(request(Service.SWAP, a.slot, b.slot) for a, b in zip(state, following, strict=True)),
         ]
         return block(

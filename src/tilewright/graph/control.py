@@ -4,8 +4,9 @@ Such a graph is closed. What it reads from outside arrives as its last inputs, w
 node's last operands. It may mention any size that is known where the node runs.
 """
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tilewright.graph.ir import INPUT, Graph, Node, no_formula
 from tilewright.graph.rewrite import rewrite
@@ -25,9 +26,12 @@ RESULT = Operator("result", Kind.CONTROL, no_formula)
 @dataclass(frozen=True, eq=False)
 class Region:
     graph: Graph
+    title: str
+    # Nodes whose attributes are spelled alike get merged, and titles may repeat.
+    serial: int = field(default_factory=itertools.count().__next__)
 
     def __repr__(self) -> str:
-        return f"region {id(self):x}"
+        return f"region {self.serial} ({self.title})"
 
     def given(self, operands: Sequence[Node]) -> Graph:
         """The graph, with those of its last inputs whose operands are constants replaced."""
@@ -42,7 +46,11 @@ def control(
     """A branch or a loop, whose graphs may still read the nodes with serials below `since`."""
     stand_ins: dict[Node, Node] = {}
     closed = [_closed(graph, since, stand_ins) for graph in graphs]
-    regions = tuple(Region(replace(g, inputs=(*g.inputs, *stand_ins.values()))) for g in closed)
+    roles = ("then", "else") if operator is BRANCH else ("body",)
+    regions = tuple(
+        Region(replace(graph, inputs=(*graph.inputs, *stand_ins.values())), f"{role} of {name!r}")
+        for graph, role in zip(closed, roles, strict=True)
+    )
     attributes = {"regions": regions, "captured": len(stand_ins)}
     return Node(operator, (), "bool", name, (*operands, *stand_ins), attributes)
 
@@ -61,7 +69,8 @@ def _closed(graph: Graph, since: int, stand_ins: dict[Node, Node]) -> Graph:
                 inner.add(node)
                 pending += node.inputs
         elif node.inputs or node.operator is INPUT:
-            new[node] = stand_ins.setdefault(node, Node(INPUT, node.shape, node.dtype, node.name))
+            name = f"outer {len(stand_ins)}: {node.name}"
+            new[node] = stand_ins.setdefault(node, Node(INPUT, node.shape, node.dtype, name))
         else:
             new[node] = node
     for node in sorted(inner, key=lambda node: node.serial):

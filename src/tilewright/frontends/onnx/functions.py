@@ -1,7 +1,8 @@
 """Expands calls of functions: a model's own, and those by which ONNX defines many operators."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 import onnx
@@ -25,7 +26,25 @@ def defining_schema(operator: str, opset: int) -> Any:
     return schema if is_defined and schema.since_version <= NEWEST_OPSET else None
 
 
-def standard_function(node: OnnxNode, operands: Sequence[Node | None]) -> FunctionProto:
+def refuse_recursion(functions: Mapping[str, FunctionProto]) -> None:
+    keys = {(f.domain, f.name, f.overload): operator for operator, f in functions.items()}
+
+    def callees(nodes: Iterable[onnx.NodeProto]) -> Iterator[str]:
+        for node in nodes:
+            if operator := keys.get((node.domain, node.op_type, node.overload)):
+                yield operator
+            for attribute in node.attribute:
+                yield from callees(attribute.g.node)
+
+    try:
+        TopologicalSorter({name: callees(f.node) for name, f in functions.items()}).prepare()
+    except CycleError as error:
+        name = error.args[1][0]
+        raise Error(f"The function {name!r} calls itself, which ONNX does not allow.") from None
+
+
+def standard_function(node: OnnxNode, operands: Sequence[Node | None], opset: int) -> FunctionProto:
+    """`opset` is the model's, which serves a body from another domain that names none."""
     schema = defining_schema(node.operator, node.opset)
     # Each body is written in one opset, which it names, and all have the same meaning.
     if versions := schema.context_dependent_function_opset_versions:
@@ -41,6 +60,8 @@ def standard_function(node: OnnxNode, operands: Sequence[Node | None]) -> Functi
     function = FunctionProto.FromString(content)
     if not function.node:
         raise Error("ONNX defines it for other inputs or attributes than these")
+    if all(entry.domain for entry in function.opset_import):
+        function.opset_import.append(helper.make_opsetid("", opset))
     defaults = (attribute.default_value for attribute in schema.attributes.values())
     function.attribute_proto.extend(default for default in defaults if default.name)
     function.attribute.extend(schema.attributes)

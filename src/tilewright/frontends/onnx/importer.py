@@ -15,7 +15,12 @@ from tilewright.errors import Error
 from tilewright.frontends.onnx import converters  # noqa: F401 (fills the registry)
 from tilewright.frontends.onnx.builder import Builder
 from tilewright.frontends.onnx.converters.elementwise import cast
-from tilewright.frontends.onnx.functions import called, defining_schema, standard_function
+from tilewright.frontends.onnx.functions import (
+    called,
+    defining_schema,
+    refuse_recursion,
+    standard_function,
+)
 from tilewright.frontends.onnx.model import Model, OnnxGraph, OnnxNode
 from tilewright.frontends.onnx.registry import Converter, find_converter
 from tilewright.graph.ir import INPUT, Graph, Node, constant
@@ -33,6 +38,7 @@ Names = ChainMap[str, Node | Array | None]
 
 def import_graph(model: Model, values: Mapping[str, Array] | None = None) -> Graph:
     """`values`, even if empty, asks for a graph that is specialised: it has these for inputs."""
+    refuse_recursion(model.functions)
     _refuse_unsupported(_unsupported(needed_nodes(model.graph), model), model.opset)
     variables = _size_variables(model.graph.inputs)
     inputs = [
@@ -54,7 +60,7 @@ def import_graph(model: Model, values: Mapping[str, Array] | None = None) -> Gra
 
 class _Importer:
     def __init__(self, model: Model, builder: Builder) -> None:
-        self.functions, self.build = model.functions, builder
+        self.functions, self.opset, self.build = model.functions, model.opset, builder
         self.node_count = self.depth = 0
 
     def graph(self, graph: OnnxGraph, outer: Names, *inputs: Node | None) -> list[Node]:
@@ -103,7 +109,7 @@ class _Importer:
         function = self.functions.get(node.operator)
         if function is None and defining_schema(node.operator, node.opset) is None:
             raise Error(f"the operator is not supported in opset {node.opset}")
-        body = called(function or standard_function(node, operands), node)
+        body = called(function or standard_function(node, operands, self.opset), node)
         left_out = [None] * (len(body.inputs) - len(operands))
         results = self.graph(body, ChainMap(), *operands, *left_out)
         return dict(zip(filter(None, node.outputs), results, strict=True))

@@ -3,15 +3,18 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from tilewright import dtypes
 from tilewright.dtypes import BOOL
 from tilewright.errors import Error
 from tilewright.frontends.onnx.builder import Builder, NeedsSpecialising, Scope
 from tilewright.graph.control import BRANCH, LOOP, control, result
-from tilewright.graph.ir import INPUT, Node, constant
+from tilewright.graph.ir import INPUT, Node, Requirement, constant
 from tilewright.graph.sizes import size_values, tensor_of_sizes
-from tilewright.loops import index
+from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Shape, Size
-from tilewright.operators import elementwise
+from tilewright.operators import elementwise, movement
 
 # A tensor's number, and one of its axes. A size that varies travels as one more tensor's element.
 Dimension = tuple[int, int]
@@ -28,15 +31,13 @@ def branch(build: Builder, condition: Node, when_true: Body, when_false: Body) -
     condition = _flag(build, condition)
     if (choice := build.folded(condition)) is not None:
         return when_true() if choice else when_false()
-    since, sides = constant(0).serial, []
+    since = constant(0).serial
     try:
-        for body in (when_true, when_false):
-            with build.scope() as scope:
-                sides.append((scope, body()))
+        sides = _sides(build, when_true, when_false)
         (_, first), (_, second) = sides
         _require_alike(first, second, "its branches")
     except Error as error:
-        # Exporters guard with a branch what suits only some sizes, so it may never be taken.
+        # Once the condition is known, only one branch has to be converted.
         obstacle = build.obstacle(condition, f"its condition must be known, since {error}")
         raise obstacle if isinstance(obstacle, NeedsSpecialising) else error from None
     varying = sorted({*_differences(first, second), *_own_sizes(first, sides[0][0])})
@@ -48,6 +49,36 @@ def branch(build: Builder, condition: Node, when_true: Body, when_false: Body) -
     return [result(node, n, shape, first[n].dtype) for n, shape in enumerate(shapes)]
 
 
+def _sides(build: Builder, *bodies: Body) -> list[tuple[Scope, Sequence[Node]]]:
+    """One branch may be invalid, and then fails the runs that take it.
+
+    Exporters guard with a branch what suits only some sizes, so it may never be taken.
+    """
+    outcomes: list[tuple[Scope, Sequence[Node]] | Error] = []
+    for body in bodies:
+        try:
+            with build.scope() as scope:
+                outcomes.append((scope, body()))
+        except NeedsSpecialising:
+            raise
+        except Error as error:
+            if outcomes and isinstance(outcomes[0], Error):
+                raise outcomes[0] from None
+            outcomes.append(error)
+    valid = next(outcome[1] for outcome in outcomes if not isinstance(outcome, Error))
+
+    def failing(error: Error) -> tuple[Scope, Sequence[Node]]:
+        failure = Requirement(arithmetic.FALSE, str(error))
+        shapes = [tuple(0 if build.comes_from_data(s) else s for s in x.shape) for x in valid]
+        zeros = [
+            build(movement.broadcast, constant(np.zeros((), dtypes.to_numpy(x.dtype))), shape=shape)
+            for x, shape in zip(valid, shapes, strict=True)
+        ]
+        return Scope({failure.condition: failure}), zeros
+
+    return [failing(outcome) if isinstance(outcome, Error) else outcome for outcome in outcomes]
+
+
 def loop(
     build: Builder,
     count: Node | Size | None,
@@ -57,7 +88,11 @@ def loop(
 ) -> tuple[list[Node], list[Node]]:
     """Runs `body(iteration, *state)` at most `count` times. Gives the last state and the stacks."""
     limit = count if isinstance(count, Node | None) else tensor_of_sizes((count,), (), "int64")
-    limit = limit and build.reshape(limit, ())
+    if limit is not None:
+        if limit.dtype != "int64":
+            raise Error(f"its trip count must be an int64, not {limit.dtype}")
+        build.require_equal(limit.size, 1, "its trip count's element count")
+        limit = build.reshape(limit, ())
 
     def may_run(iteration: Node, wanted: Node | None) -> Node:
         flag = build.scalar(True, BOOL) if wanted is None else _flag(build, wanted)
@@ -69,16 +104,18 @@ def loop(
     while True:  # until every size that the body changes is taken to vary
         since = constant(0).serial
         with build.scope() as scope:
-            flag, iteration, sizes = _input((), BOOL), _input((), "int64"), _vector(varying)
+            flag = Node(INPUT, (), BOOL, "goes on")
+            iteration = Node(INPUT, (), "int64", "iteration")
+            sizes = _vector(varying, "state sizes")
             shapes = _shapes(build, initial, varying, sizes)
-            state = [_input(shape, node.dtype) for shape, node in zip(shapes, initial, strict=True)]
+            state = [Node(INPUT, shapes[n], x.dtype, f"state {n}") for n, x in enumerate(initial)]
             following, rows, goes_on = body(iteration, *state)
             _require_alike(state, following, "its state before and after an iteration")
             if changed := set(_differences(state, following)) - set(varying):
                 varying = sorted({*varying, *changed})
                 continue
             ragged = list(_own_sizes(rows, scope))
-            row_sizes = _vector(ragged)
+            row_sizes = _vector(ragged, "row sizes")
             for (number, axis), before in zip(ragged, build.read_sizes(row_sizes), strict=True):
                 is_first = index.equal(build.read_sizes(iteration)[0], 0)
                 is_same = index.equal(rows[number].shape[axis], before)
@@ -113,12 +150,8 @@ def _flag(build: Builder, node: Node) -> Node:
     return build.reshape(node, ())
 
 
-def _input(shape: Shape, dtype: str) -> Node:
-    return Node(INPUT, shape, dtype, "state")
-
-
-def _vector(dimensions: Sequence[Dimension]) -> Node:
-    return _input((len(dimensions),), "int64")
+def _vector(dimensions: Sequence[Dimension], name: str) -> Node:
+    return Node(INPUT, (len(dimensions),), "int64", name)
 
 
 def _numbered(nodes: Iterable[Node]) -> dict[str, Node]:

@@ -31,11 +31,12 @@ def _loop(
     *initial: Node,
     body: Subgraph,
 ) -> list[Node]:
-    if count is None and condition is None:
-        raise Error("it has neither a trip count nor a condition, so it would never end")
-
     def step(iteration: Node, *state: Node) -> Iteration:
-        goes_on, *results = body(iteration, build.scalar(True, "bool"), *state)
+        if not (results := body(iteration, build.scalar(True, "bool"), *state)):
+            raise Error("its body must give a condition")
+        goes_on = results.pop(0)
+        if count is None and condition is None and goes_on.scalar:
+            raise Error("it has neither a trip count nor a condition, so it would never end")
         # Like ONNX Runtime, this heeds the body's condition even if the node has none.
         return Iteration(results[: len(state)], results[len(state) :], goes_on)
 
@@ -86,7 +87,8 @@ def scan(
         sequences.append(build.assume_shape(x, replace_at(x.shape, 0, [*sequences, x][0].shape[0])))
 
     def step(iteration: Node, *state: Node) -> Iteration:
-        results = body(*state, *(build(movement.gather, x, iteration, axis=0) for x in sequences))
+        (position,) = build.read_sizes(iteration)
+        results = body(*state, *(row_at(build, x, position) for x in sequences))
         return Iteration(results[: len(state)], results[len(state) :])
 
     results, stacks = loop(build, sequences[0].shape[0], initial, step)
@@ -104,21 +106,35 @@ def _batched_scan(
     num_scan_inputs: int,
     directions: Sequence[int] = (),
 ) -> list[Node]:
-    if lengths is not None:
-        raise Error("sequence lengths are not supported before opset 9. Use a newer opset")
+    if not 1 <= num_scan_inputs <= len(inputs):
+        raise Error(f"num_scan_inputs={num_scan_inputs} does not fit its inputs")
+    count = len(inputs) - num_scan_inputs
+    if any(x.rank < (1 if number < count else 2) for number, x in enumerate(inputs)):
+        raise Error("its inputs need a batch axis, and those that it scans a second axis")
+    batch, most = inputs[-1].shape[:2]
+    initial = [build.assume_shape(x, (batch, *x.shape[1:])) for x in inputs[:count]]
+    sequences = [build.assume_shape(x, (batch, most, *x.shape[2:])) for x in inputs[count:]]
+    lengths = lengths and sequence_lengths(build, lengths, batch, most)
 
     def step(iteration: Node) -> Iteration:
-        rows = (build(movement.gather, x, iteration, axis=0) for x in inputs)
+        (position,), length = build.read_sizes(iteration), most
+        if lengths is not None:
+            length = index.minimum(build.read_sizes(row_at(build, lengths, position))[0], most)
         results = scan(
             build,
-            *rows,
+            *(row_at(build, x, position) for x in initial),
+            *(take(build, row_at(build, x, position), 0, 0, length) for x in sequences),
             body=body,
             num_scan_inputs=num_scan_inputs,
             scan_input_directions=directions,
         )
-        return Iteration((), results)
+        return Iteration((), [*results[:count], *map(filled_up, results[count:])])
 
-    return loop(build, inputs[0].shape[0], (), step)[1]
+    def filled_up(x: Node) -> Node:
+        padding = ((0, index.plain(most - x.shape[0])), *[(0, 0)] * (x.rank - 1))
+        return build(movement.pad, x, padding=padding, fill=0)
+
+    return loop(build, batch, (), step)[1]
 
 
 def _with_ways(
