@@ -88,7 +88,9 @@ class Builder:
         """A product of open sizes could wrap around, and so seem to need little memory."""
         open_sizes = [size for size in shape if not isinstance(size, int)]
         if len(open_sizes) > 1 or any(map(self.comes_from_data, open_sizes)):
-            count = reduce(arithmetic.multiply, (arithmetic.cast(s, "float64") for s in shape))
+            # An empty axis excuses nothing: strides and loops still span the others.
+            spans = (arithmetic.cast(index.maximum(size, 1), "float64") for size in shape)
+            count = reduce(arithmetic.multiply, spans)
             self.require(count <= MOST_ELEMENTS, "its result to fit in memory")
 
     def scalar(self, value: float, dtype: str) -> Node:
