@@ -7,7 +7,7 @@ from tilewright.errors import Error
 from tilewright.frontends.onnx.builder import Builder, normal_axes, normal_axis
 from tilewright.frontends.onnx.converters.shapes import squeeze
 from tilewright.frontends.onnx.registry import converts
-from tilewright.graph.ir import Node
+from tilewright.graph.ir import SIZE_LIMIT, Node
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Expr, Size
 from tilewright.operators import elementwise, movement
@@ -210,6 +210,8 @@ def _pad(
 ) -> Node:
     if len(pads) != 2 * len(axes):
         raise Error(f"it needs {2 * len(axes)} pads, not {len(pads)}")
+    for amount in filter(build.comes_from_data, pads):  # two that were clamped would cancel
+        build.require(abs(index.of(amount)) < SIZE_LIMIT, "its result to fit in memory")
     amounts = dict(zip(axes, zip(pads, pads[len(axes) :], strict=False), strict=True))
     padding = tuple(amounts.get(axis, (0, 0)) for axis in range(x.rank))
     if mode in ("edge", "reflect", "wrap"):
