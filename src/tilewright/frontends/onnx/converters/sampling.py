@@ -55,7 +55,7 @@ def _grid_sample(
     if x.rank < 3 or grid.rank != x.rank or not dtypes.is_float(grid.dtype):
         raise Error("it needs a spatial axis, and a grid of floats with the input's rank")
     grid = build.assume_shape(grid, (x.shape[0], *grid.shape[1:-1], x.rank - 2))
-    places = []
+    places: list[Node] = []
     for number, size in enumerate(reversed(x.shape[2:])):
         shifted = build(add, _component(build, grid, grid.rank - 1, number), 1)
         span = build(multiply, shifted, real_size(build, size - bool(align_corners), grid.dtype))
@@ -103,7 +103,7 @@ def _deformable_convolution(
     images, points = batch * offset_group, index.product(counts)
     offset = build.assume_shape(offset, (batch, offset_group * taps * rank, *counts))
     offset = build.reshape(offset, (images, taps, rank, *counts))
-    places = []
+    places: list[Node] = []
     for axis, tap in enumerate(np.indices(kernel).reshape(rank, taps, *[1] * rank)):
         first = (tap * window.dilations[axis] - window.padding[axis][0]).astype(offset.dtype)
         starts = build(movement.positions, size=counts[axis], dtype=offset.dtype)

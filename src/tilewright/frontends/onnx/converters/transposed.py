@@ -43,18 +43,14 @@ def _transposed_convolution(
     weight = build(blocks.phase_filters, weight, transposed=stated, window=window, groups=group)
     data = build.move_axis(x, 1, -1)
     result = build(windows.convolution, data, weight, window=window, groups=group)
-    if bias is not None:
-        # Added before the shuffle, it is part of the convolution's kernel.
-        bias = build.assume_shape(bias, (group * filters[1],))
-        bias = build.reshape(bias, (group, 1, filters[1]))
-        bias = build(movement.broadcast, bias, shape=(group, math.prod(stated.strides), filters[1]))
-        result = build(add, result, build.reshape(bias, weight.shape[:1]))
     if set(stated.strides) != {1}:
         result = build(blocks.depth_to_space, result, block=stated.strides, width=filters[1])
     shape = (x.shape[0], *sizes, result.shape[-1])
     result = build(
         movement.slice_, result, starts=(0, *starts, 0), steps=(1,) * x.rank, sizes=shape
     )
+    if bias is not None:
+        result = build(add, result, build.assume_shape(bias, shape[-1:]))
     return build.move_axis(result, -1, 1)
 
 
