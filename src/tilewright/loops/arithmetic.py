@@ -52,6 +52,8 @@ def cast(value: Operand, dtype: str) -> Expr:
         return value
     if isinstance(value, Const) and value.dtype in dtypes.HALVES:
         return cast(constant(value.value, "float32"), dtype)
+    if value.dtype == "float64" and dtype in dtypes.HALVES:
+        return Call("cast", (_rounded_to_odd(value),), dtype)
     if "float32" not in (dtype, value.dtype) and {dtype, value.dtype} & set(dtypes.HALVES):
         return Call("cast", (Call("cast", (value,), "float32"),), dtype)
     if isinstance(value, Const) and value.dtype in (INDEX, BOOL):
@@ -64,6 +66,14 @@ def cast(value: Operand, dtype: str) -> Expr:
     ):
         return value.operands[0]
     return Call("cast", (value,), dtype)
+
+
+def _rounded_to_odd(value: Expr) -> Expr:
+    """A float32 whose last bit marks it as inexact, so a second rounding meets no false tie."""
+    near = cast(value, "float32")
+    bits, back = reinterpret(near, "uint32"), cast(near, "float64")
+    truncated = select(absolute(value) < absolute(back), bits - 1, bits)
+    return reinterpret(select(equal(back, value), bits, bitwise("bit_or", truncated, 1)), "float32")
 
 
 def reinterpret(value: Expr, dtype: str) -> Expr:

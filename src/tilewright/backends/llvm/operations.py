@@ -90,7 +90,8 @@ def _on_floats(writer: Writer, call: Call, operands: list[Value]) -> Value:
         case "mod":
             rest = writer.binary("frem", first, last)
             is_off = _signs_differ(writer, rest, last)
-            return writer.select(is_off, writer.binary("fadd", rest, last), rest)
+            rest = writer.select(is_off, writer.binary("fadd", rest, last), rest)
+            return intrinsic(writer, "copysign", rest, last)  # a zero, too, has the divisor's sign
     if function not in _INTRINSICS:  # the C library has it under this name
         return _lane_by_lane(writer, function + "f" * (first.dtype == "float32"), first)
     return intrinsic(writer, _INTRINSICS[function], *operands)
