@@ -53,26 +53,35 @@ def _along_rows(reducer: str, x: Tensor, term: Callable[..., Expr], name: str) -
     return compute(x.shape[:-1], lambda *row: reduce_over(reducer, term(*row, k), k), name)
 
 
-def _shifted_exponentials(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's maximum, exp(x - maximum), which cannot overflow, and that one's row sums."""
-    peak = _along_rows("max", x, x, "peak")
-    powers = compute(x.shape, lambda *i: real_function("exp", x[i] - peak[i[:-1]]), "powers")
-    return peak, powers, _along_rows("sum", x, powers, "total")
-
-
 @operator(Kind.ANCHOR)
 def softmax(x: Tensor) -> Tensor:
     """Along the last axis, like the other normalisations here."""
-    _, powers, total = _shifted_exponentials(x)
+    peak = _along_rows("max", x, x, "peak")  # measured from it, exp cannot overflow
+    powers = compute(x.shape, lambda *i: real_function("exp", x[i] - peak[i[:-1]]), "powers")
+    total = _along_rows("sum", x, powers, "total")
     scale = compute(total.shape, lambda *row: 1 / total[row], "scale")
     return compute(x.shape, lambda *i: powers[i] * scale[i[:-1]], "softmax")
 
 
 @operator(Kind.ANCHOR)
 def log_softmax(x: Tensor) -> Tensor:
-    peak, _, total = _shifted_exponentials(x)
-    logarithm = compute(total.shape, lambda *row: real_function("log", total[row]), "logarithm")
-    return compute(x.shape, lambda *i: x[i] - peak[i[:-1]] - logarithm[i[:-1]], "log_softmax")
+    """The maximum's own term, 1, is kept out of the sum, where it would swallow small terms."""
+    peak = _along_rows("max", x, x, "peak")
+
+    def gap(*i: Expr) -> Expr:
+        return x[i] - peak[i[:-1]]
+
+    def lesser_power(*i: Expr) -> Expr:
+        return arithmetic.select(arithmetic.equal(gap(*i), 0), 0, real_function("exp", gap(*i)))
+
+    rest = _along_rows("sum", x, lesser_power, "rest")
+    ties = _along_rows(
+        "sum", x, lambda *i: arithmetic.cast(arithmetic.equal(gap(*i), 0), x.dtype), "ties"
+    )
+    logarithm = compute(
+        rest.shape, lambda *row: real_function("log1p", ties[row] - 1 + rest[row]), "logarithm"
+    )
+    return compute(x.shape, lambda *i: gap(*i) - logarithm[i[:-1]], "log_softmax")
 
 
 def _scaled_to_unit_power(

@@ -178,25 +178,6 @@ def _instance_norm(
     return _scaled_per_channel(build, normal, scale, bias)
 
 
-def _normal_groups(build: Builder, x: Node, groups: int, epsilon: float) -> Node:
-    """Of shape [batch, groups, all the rest]."""
-    if x.rank < 2 or groups < 1:
-        raise Error("it needs a channel axis and at least one group")
-    batch, channels, *rest = x.shape
-    need = f"its {build.text(channels)} channels to divide into {groups} groups"
-    build.require(index.equal(channels % groups, 0), need)
-    rows = build.reshape(x, (batch, groups, index.product([channels // groups, *rest])))
-    return build(reductions.layer_norm, rows, epsilon=epsilon)
-
-
-@converts("GroupNormalization")
-def _group_norm_scaled_per_group(
-    build: Builder, x: Node, scale: Node, bias: Node, *, num_groups: int, epsilon: float = 1e-5
-) -> Node:
-    normal = _normal_groups(build, x, num_groups, epsilon)
-    return build.reshape(_scaled_per_channel(build, normal, scale, bias), x.shape)
-
-
 @converts("GroupNormalization", since=21)
 def _group_norm(
     build: Builder,
@@ -208,7 +189,14 @@ def _group_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Node:
-    normal = _normal_groups(build, _stashed(build, x, stash_type), num_groups, epsilon)
+    if x.rank < 2 or num_groups < 1:
+        raise Error("it needs a channel axis and at least one group")
+    batch, channels, *rest = x.shape
+    need = f"its {build.text(channels)} channels to divide into {num_groups} groups"
+    build.require(index.equal(channels % num_groups, 0), need)
+    groups = (batch, num_groups, index.product([channels // num_groups, *rest]))
+    rows = build.reshape(_stashed(build, x, stash_type), groups)
+    normal = build(reductions.layer_norm, rows, epsilon=epsilon)
     normal = build.reshape(cast(build, normal, x.dtype), x.shape)
     return _scaled_per_channel(build, normal, scale, bias)
 
