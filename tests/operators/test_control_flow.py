@@ -67,7 +67,8 @@ GUARDED = """g (bool c, float[2, 3] x, int64[2] i) => (float[?, ?] y) {
     then_branch = a () => (p) { [pick] p = Gather(x, i) },
     else_branch = b () => (q) { s = Constant<value_ints = [4, 4]>() [bad] q = Reshape(x, s) }>
 }"""
-SCAN = """g (float[3] s, float[3, n] a, float[n, 3] b) => (float[3] t, float[3, n] p, float[n, 3] q) {
+SCAN = """
+g (float[3] s, float[3, n] a, float[n, 3] b) => (float[3] t, float[3, n] p, float[n, 3] q) {
   t, p, q = Scan<num_scan_inputs = 2, scan_input_axes = [-1, 0], scan_input_directions = [1, 0],
     scan_output_axes = [1, 0], scan_output_directions = [0, 1],
     body = l (float[3] r, float[3] x, float[3] y) => (float[3] u, float[3] v, float[3] w) {
@@ -89,7 +90,9 @@ FUNCTION Limit <slope: float = 0.25> (x, most) => (y) {
 FUNCTION Maybe <steep> (c, x) => (y) {
   y = If(c) <
     then_branch = a () => (float[?] p) { p = own.Limit<slope: float = @steep>(x) },
-    else_branch = b () => (float[?] q) { k = Constant<value_float: float = @steep>() q = Mul(x, k) }>
+    else_branch = b () => (float[?] q) {
+      k = Constant<value_float: float = @steep>()  q = Mul(x, k)
+    }>
 }"""
 CASES = {
     "nested": (NESTED, 20, [(5, floats(3, 2)), (1, floats(700, 2)), (2, floats(0, 2))]),

@@ -6,7 +6,7 @@ from tilewright.frontends.onnx.builder import Builder
 from tilewright.frontends.onnx.converters.shapes import squeeze, unsqueeze
 from tilewright.frontends.onnx.registry import converts
 from tilewright.graph.ir import Node
-from tilewright.operators import reductions
+from tilewright.operators import experts, movement, reductions
 from tilewright.operators.elementwise import add, multiply
 from tilewright.operators.operator import replace_at
 
@@ -50,3 +50,26 @@ def _gemm(
     if bias is None or beta == 0:
         return result
     return build(add, result, bias if beta == 1 else build(multiply, bias, beta))
+
+
+@converts("GroupedMatMul", since=29)
+def _grouped_matmul(
+    build: Builder,
+    rows: Node,
+    weights: Node,
+    groups: Node,
+    bias: Node | None = None,
+    *,
+    transB: int = 0,
+) -> Node:
+    """ONNX's own definition would copy a whole matrix for every row."""
+    if (rows.rank, weights.rank, groups.rank) != (2, 3, 2) or not dtypes.is_integer(groups.dtype):
+        raise Error("it needs a matrix, a stack of matrices, and a matrix of integers")
+    weights = build.transpose(weights, (0, 2, 1)) if transB else weights
+    count, depth, columns = weights.shape
+    rows = build.assume_shape(rows, (groups.shape[0], depth))
+    result = build(experts.grouped_matmul, rows, weights, groups)
+    if bias is None:
+        return result
+    chosen = build(movement.gather, build.assume_shape(bias, (count, columns)), groups, axis=0)
+    return build(add, result, chosen)
