@@ -204,7 +204,8 @@ def _mel_weight_matrix(
         raise Error(f"its edges {edges.tolist()} must rise from 0 to at most half the sample rate")
     check_fits(bins * (bands + 2) * _TABLE_BYTES, f"A matrix of {bins} by {bands} mel weights")
     # As in ONNX's own cases, the last corner falls one step short of the upper edge.
-    mels = np.linspace(*(2595 * np.log10(1 + edges / 700)), bands + 2, endpoint=False)
+    lowest, highest = (2595 * math.log10(1 + edge / 700) for edge in edges)
+    mels = np.linspace(lowest, highest, bands + 2, endpoint=False)
     corners = np.floor((size + 1) * 700 * (10 ** (mels / 2595) - 1) / rate)
     low, peak, high, at = corners[:-2], corners[1:-1], corners[2:], np.arange(bins)[:, None]
     rising, falling = (
