@@ -93,7 +93,10 @@ def test_an_unknown_or_mistyped_attribute(net, attribute, value, size, domain):
         (lambda net, x: net.Concat(None, x, axis=0), "left out"),
         (lambda net, x: net.Softmax(x, axis=2), "axis 2 is out of range"),
         (lambda net, x: net.Cast(x, to=onnx.TensorProto.STRING), "string is not supported"),
-        (lambda net, x: net.Reshape(x, net.input(np.int64([6]))), "params="),
+        (
+            lambda net, x: net.Unsqueeze(x, net.input(np.int64([[0]] * 2000))),
+            "from the model's data",
+        ),
         (lambda net, x: net.Dropout(x, 0.5, np.True_), "training mode"),
         (lambda net, x: net.Gelu(x, approximate="fast"), "'fast' is unknown"),
         (lambda net, x: net.MatMul(x, net.normal(4, 2)), "3 and 4"),

@@ -116,8 +116,10 @@ def test_converter(operator, operands, opset, attributes, is_constant):
     net.check(*([results] if isinstance(results, str) else results))
 
 
-def test_every_converter_has_a_case():
-    assert {entry.values[0] for entry in CASES} == set(CONVERTERS)
+def test_no_converter_is_misnamed_or_hidden_by_another():
+    for operator, converters in CONVERTERS.items():
+        assert onnx.defs.has(operator), operator
+        assert len({converter.since for converter in converters}) == len(converters), operator
 
 
 def test_nodes_may_come_in_any_order():

@@ -231,3 +231,16 @@ def test_backend():
         prepared.run(x)
     assert not onnx_backend.is_compatible(parsed(UNEVEN), "CUDA")
     assert not onnx_backend.is_compatible(parsed(UNEVEN.replace("Relu", "own.Odd")))
+
+
+@full
+def test_sizes_from_data_inside_a_loop_with_half_floats():
+    model = parsed("""g (int64 n, float16[m] x) => (float16[?] y, int64[?] counts) {
+      y, counts = Loop(n, , x) <body = l (int64 i, bool c, float16[?] s) => (bool d, u, int64 k) {
+        d = Identity(c)  w = Cast<to = 1>(s)  mean = ReduceMean(w)  big = Greater(w, mean)
+        at = NonZero(big)  first = Constant<value_int = 0>()  flat = Gather(at, first)
+        u = Gather(s, flat)  k = Size(u)
+      }>
+    }""")
+    feed = feed_of(model, (4, floats(300).astype(np.float16)))
+    assert_same(tw.compile(model).run(feed), reference(model, feed))

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from models import Net, assert_close, assert_same, reference
+from models import Net, assert_close, assert_same, reference, steps
 
 import tilewright as tw
 
@@ -89,12 +89,13 @@ def test_a_size_of_zero_in_a_shape_copies_the_input_size():
         assert_same(module.run(feed), reference(net.model(result), feed))
 
 
-def test_sizes_that_pass_through_floats_are_compiled_for_each_shape():
+def test_sizes_that_pass_through_floats_are_read_in_each_run():
     net = Net()
     x = net.input(net.normal(9), ["n"])
     root = net.Cast(net.Sqrt(net.Cast(net.Shape(x), to=1)), to=7)
-    with pytest.warns(UserWarning, match="'ConstantOfShape4'"):
-        net.check(net.ConstantOfShape(root))
+    module = net.check(result := net.ConstantOfShape(root))
+    assert module.run({x: net.normal(26)})[result].shape == (5,)
+    assert steps(module)  # one program serves both
 
 
 def test_inputs_must_agree_on_a_shared_size():
