@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -14,3 +15,8 @@ def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8")):
             assert (page.parent / link).exists(), f"{page.name} links to {link}"
+
+
+def test_the_operator_table_is_current():
+    script = runpy.run_path(str(ROOT / "docs/operator_table.py"))
+    assert script["page"]() == script["PAGE"].read_text(encoding="utf-8")

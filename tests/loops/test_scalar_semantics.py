@@ -10,7 +10,8 @@ from tilewright import dtypes, te
 from tilewright.loops import arithmetic
 from tilewright.tensors.evaluate import evaluate
 
-NUMBERS = dtypes.STORABLE[1:]
+COMPUTED = [dtype for dtype in dtypes.STORABLE if dtype not in dtypes.HALVES]
+NUMBERS = COMPUTED[1:]
 INTEGERS = dtypes.SIGNED + dtypes.UNSIGNED
 ways = pytest.mark.parametrize("way", ["scalar", "vector", "folded"])
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -91,7 +92,7 @@ def saturated(array, dtype):
 
 
 @ways
-@pytest.mark.parametrize("source", dtypes.STORABLE)
+@pytest.mark.parametrize("source", COMPUTED)
 def test_casts(way, source):
     a = awkward(source)
     cases = {
@@ -99,7 +100,7 @@ def test_casts(way, source):
             lambda x, dtype=dtype: x.astype(dtype),
             saturated(a, dtype) if a.dtype.kind == "f" and dtype in INTEGERS else a.astype(dtype),
         )
-        for dtype in dtypes.STORABLE
+        for dtype in COMPUTED
     }
     check(way, cases, a)
 

@@ -49,7 +49,7 @@ def test_formula(name, slab, monkeypatch):
 
 @pytest.mark.parametrize("dtype", dtypes.STORABLE)
 def test_reductions_fold_and_compile_alike(dtype):
-    values = (np.arange(21).reshape(3, 7) % 9 + 2).astype(dtype)
+    values = (np.arange(21).reshape(3, 7) % 9 + 2).astype(dtypes.to_numpy(dtype))
     values[1, 3] = np.nan if dtypes.is_float(dtype) else 0
     a = te.placeholder(values.shape, dtype)
     kinds = ["sum", "prod", "min", "max"]
@@ -57,7 +57,8 @@ def test_reductions_fold_and_compile_alike(dtype):
     results = [np.empty(3, y.dtype) for y in outputs]
     te.build(te.create_schedule(outputs), [a, *outputs])(values, *results)
     for kind, y, result in zip(kinds, outputs, results, strict=True):
-        expected = getattr(values, kind)(1).astype(y.dtype)
+        wide = values.astype(y.dtype) if dtype in dtypes.HALVES else values
+        expected = getattr(wide, kind)(1).astype(y.dtype)
         np.testing.assert_array_equal(result, expected, kind)
         np.testing.assert_array_equal(evaluate(y, {a: values}), expected, kind)
 

@@ -171,7 +171,7 @@ def reduce(kind: str, source: Operand, axes: Axis | Iterable[Axis]) -> Reduction
             raise Error(f"Cannot take a {kind} over {axis}. Make the axis with te.reduce_axis.")
     if len(set(chosen)) < len(chosen):
         raise Error(f"The {kind} over {list(chosen)} names an axis twice.")
-    return Reduction(kind, arithmetic.expression(source), chosen)
+    return Reduction(kind, arithmetic.unify(source)[0], chosen)
 
 
 def in_dependency_order(outputs: Iterable[Tensor]) -> list[Tensor]:

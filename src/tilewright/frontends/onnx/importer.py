@@ -31,6 +31,8 @@ from tilewright.runtime.program import TensorInfo
 _MOST_LISTED_NODES = 3
 # These count what functions expand to.
 _MOST_NODES, _MOST_NESTING = 1_000_000, 24
+# The last bit of an input can change their result by a whole step, so they get it rounded.
+_JUMPING = ("Ceil", "Floor", "Hardmax", "Mod", "Round", "Sign", "TopK", "Unique")
 
 # The tensors in scope. A constant stays an array until a node reads it.
 Names = ChainMap[str, Node | Array | None]
@@ -62,6 +64,8 @@ class _Importer:
     def __init__(self, model: Model, builder: Builder) -> None:
         self.functions, self.opset, self.build = model.functions, model.opset, builder
         self.node_count = self.depth = 0
+        # Arithmetic on 16-bit floats goes on in float32, which is faster and closer to the truth.
+        self.unrounded: dict[Node, Node] = {}
 
     def graph(self, graph: OnnxGraph, outer: Names, *inputs: Node | None) -> list[Node]:
         if len(inputs) != len(graph.inputs):
@@ -123,13 +127,19 @@ class _Importer:
         }
         _check_signature(converter, operands, attributes)
         build, halves = self.build, {} if converter.keeps_types else _half_results(node, operands)
+        if halves and node.operator not in _JUMPING:
+            operands = [x and self.unrounded.get(x, x) for x in operands]
         if not converter.keeps_types:
             operands = [
                 cast(build, x, "float32") if x and x.dtype in dtypes.HALVES else x for x in operands
             ]
         found = converter.convert(build, *operands, **attributes)
-        results = [found] if isinstance(found, Node) else found
-        return [cast(build, x, halves.get(number, x.dtype)) for number, x in enumerate(results)]
+        results = [found] if isinstance(found, Node) else list(found)
+        for number in halves.keys() & range(len(results)):
+            wide, results[number] = results[number], cast(build, results[number], halves[number])
+            if wide.dtype == "float32":
+                self.unrounded[results[number]] = wide
+        return results
 
     def at_node(self, node: OnnxNode, operands: list[Node | None], error: Error) -> Error:
         tensors = filter(None, operands)

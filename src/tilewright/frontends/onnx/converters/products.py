@@ -37,12 +37,12 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Node:
-    if left.rank != 2 or right.rank != 2:
-        raise Error("it needs two matrices")
+    if right.rank != 2:
+        raise Error("its second input must be a matrix")
     if not dtypes.is_float(left.dtype) and (alpha % 1 or beta % 1):
         raise Error("integers cannot be scaled by a fraction")
     left, right = (
-        build.transpose(x, (1, 0)) if flip else x for x, flip in ((left, transA), (right, transB))
+        build.move_axis(x, -1, -2) if flip else x for x, flip in ((left, transA), (right, transB))
     )
     result = matmul(build, left, right)
     if alpha != 1:

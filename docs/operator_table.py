@@ -1,0 +1,43 @@
+"""Rewrites the table in operators.md from the converters: `python docs/operator_table.py`."""
+
+from pathlib import Path
+
+import onnx
+
+from tilewright.frontends.onnx import converters  # noqa: F401 (fills the registry)
+from tilewright.frontends.onnx.functions import defining_schema
+from tilewright.frontends.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, find_converter
+
+PAGE = Path(__file__).with_name("operators.md")
+HEADING = "## All standard operators\n"
+# ONNX defines these as functions of operators that are not supported.
+UNUSABLE_FUNCTIONS = {"Bernoulli", "SequenceMap"}
+
+
+def way(name, opset):
+    if find_converter(name, opset):
+        return "converter"
+    is_function = defining_schema(name, opset) and name not in UNUSABLE_FUNCTIONS
+    return "function" if is_function else None
+
+
+def table():
+    names = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
+    rows, missing = ["| Operator | Opsets | Built from |", "|---|---|---|"], []
+    for name in sorted(names):
+        opsets = [opset for opset in range(OLDEST_OPSET, NEWEST_OPSET + 1) if way(name, opset)]
+        if opsets:
+            source = "a converter" if way(name, opsets[-1]) == "converter" else "ONNX's function"
+            rows.append(f"| {name} | {opsets[0]} to {opsets[-1]} | {source} |")
+        elif onnx.defs.has(name, NEWEST_OPSET):
+            missing.append(name)
+    return "\n".join(["", f"Not supported: {', '.join(missing)}.", "", *rows, ""])
+
+
+def page():
+    introduction, _ = PAGE.read_text(encoding="utf-8").split(HEADING)
+    return introduction + HEADING + table()
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
