@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from models import Net, assert_same, reference, runnable_targets, steps
+from models import Net, assert_close, assert_same, reference, runnable_targets, steps
 
 import tilewright as tw
 
@@ -120,3 +120,18 @@ def test_what_is_not_plain_attention_is_left_alone(reason):
         y = net.MatMul(net.Where(net.IsNaN(weights), 1.0, weights), v)
     extra = {"weights read": [weights], "scores read": [scores]}.get(reason, [])
     assert not is_fused(net.check(y, *extra))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_other_types_with_an_open_depth(dtype):
+    net = Net()
+    q, k, v = (net.input(net.normal(9, 13).astype(dtype), ("length", "depth")) for _ in range(3))
+    y = net.MatMul(net.Softmax(net.MatMul(q, net.Transpose(k))), v)
+    module = tw.compile(net.model(y))
+    queries, keys, values = (array.astype(np.float64) for array in net.feed.values())
+    weights = np.exp(queries @ keys.T)
+    expected = weights / weights.sum(1, keepdims=True) @ values
+    assert is_fused(module)
+    assert_close(
+        module.run(net.feed)[y], expected.astype(dtype), 1e-3 if dtype == "float16" else 1e-12
+    )
