@@ -10,8 +10,8 @@ import numpy as np
 from tilewright import te
 
 SIZE = int(sys.argv[1]) if len(sys.argv) > 1 else 1024
-# A register tile. It takes 12 of the 32 registers of AVX-512; for AVX2 or NEON, choose 16 columns.
-ROWS, COLUMNS = 6, int(sys.argv[2]) if len(sys.argv) > 2 else 32
+# A register tile. It takes 24 of the 32 registers of AVX-512; for AVX2 or NEON, choose 16 columns.
+ROWS, COLUMNS = 6, int(sys.argv[2]) if len(sys.argv) > 2 else 64
 
 A = te.placeholder((SIZE, SIZE), name="A")
 B = te.placeholder((SIZE, SIZE), name="B")

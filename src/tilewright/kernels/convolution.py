@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from tilewright import dtypes
 from tilewright.kernels.pointwise import is_at_most
 from tilewright.kernels.tiles import (
     WANTED_TASKS,
     best_register_tile,
+    depth_step_for,
     even_step,
     pack_panels,
     schedule_tiles,
@@ -63,7 +65,9 @@ class DirectConvolution:
             depth=depth,
         )
         unroll_kw = inputs * window.shape[-1] <= 32
-        return cls(None, tile.columns, tile.rows, rows, unroll_kw, is_panel_major)
+        panel_bytes = depth * tile.columns * dtypes.byte_width(workload.anchor.dtype)
+        step = depth_step_for(panel_bytes, workload.machine) if is_panel_major else None
+        return cls(step, tile.columns, tile.rows, rows, unroll_kw, is_panel_major)
 
     def schedule(self, workload: Workload) -> Schedule:
         data, weight = workload.operands

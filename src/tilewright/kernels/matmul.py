@@ -9,6 +9,7 @@ from tilewright import dtypes
 from tilewright.kernels.tiles import (
     WANTED_TASKS,
     best_register_tile,
+    depth_step_for,
     even_step,
     pack_panels,
     schedule_tiles,
@@ -102,7 +103,8 @@ class Matmul:
         block_rows = even_step(rows, min(most_rows, for_balance), tile.rows)
         if not is_panel_major and depth * columns * element <= machine.level2_bytes // 2:
             block_rows = tile.rows  # all panels stay in cache, and memory is walked in order
-        return cls(tile.rows, tile.columns, None, block_rows, is_panel_major)
+        step = depth_step_for(depth * tile.columns * element, machine) if is_panel_major else None
+        return cls(tile.rows, tile.columns, step, block_rows, is_panel_major)
 
     def schedule(self, workload: Workload) -> Schedule:
         product, width = _Product.of(workload), self.tile_columns
