@@ -32,7 +32,7 @@ class BasicBlock(nn.Module):
         return (self.bn2(self.conv2(inner)) + self.downsample(x)).relu()
 
 
-def resnet18():
+def untrained_resnet18():
     """Its parts are named as in the published checkpoint."""
     model = nn.Sequential()
     model.conv1, model.bn1 = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64)
@@ -42,6 +42,11 @@ def resnet18():
         model.add_module(f"layer{number}", stage)
     model.pool = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
     model.fc = nn.Linear(512, 1000)
+    return model
+
+
+def resnet18():
+    model = untrained_resnet18()
     model.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
     return model
 

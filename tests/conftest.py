@@ -1,7 +1,15 @@
 import os
+import sys
+import warnings
 
+import numpy as np
+import onnx
 import pytest
+from devices import register_intel_runtime
 from hypothesis import HealthCheck, settings
+from models import Net
+
+from tilewright.cli.main import main
 
 settings.register_profile(
     "seeded",
@@ -18,3 +26,31 @@ settings.load_profile("seeded")
 def private_kernel_cache(tmp_path_factory):
     """Tests neither read nor fill the user's own cache."""
     os.environ["TILEWRIGHT_CACHE"] = str(tmp_path_factory.mktemp("kernels"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def opencl_drivers(tmp_path_factory):
+    register_intel_runtime(tmp_path_factory.mktemp("drivers"))
+
+
+@pytest.fixture
+def tilewright(tmp_path, monkeypatch, capsys):
+    """Runs a command in a folder that holds modèle.onnx and in.npz."""
+    monkeypatch.chdir(tmp_path)
+    net = Net()
+    x = net.input(net.normal(2, 3, 9, 9), ("batch", 3, 9, 9), name="image:0")
+    features = net.Flatten(net.GlobalAveragePool(net.Relu(net.Conv(x, net.normal(5, 3, 3, 3)))))
+    net.Softmax(features)
+    net.nodes[-1].output[0] = "file"
+    onnx.save(net.model("file"), "modèle.onnx")
+    np.savez("in.npz", **net.feed)
+
+    def run(*arguments, code=0):
+        monkeypatch.setattr(sys, "argv", ["tilewright", *arguments])
+        with warnings.catch_warnings(), pytest.raises(SystemExit) as stop:
+            main()
+        output = capsys.readouterr()
+        assert stop.value.code == code, output.err
+        return output
+
+    return run

@@ -93,6 +93,12 @@ def assert_close(actual, expected, tolerance=1e-5):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * largest)
 
 
+def assert_matches(module, model, feed):
+    expected = reference(model, feed)
+    for name, actual in module.run(feed).items():
+        assert np.linalg.norm(actual - expected[name]) <= 1e-4 * np.linalg.norm(expected[name])
+
+
 def steps(module):
     """The kernel calls of a module, for tests of what was fused or chosen."""
     return module._compiled.program.steps

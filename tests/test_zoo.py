@@ -2,17 +2,11 @@
 
 import numpy as np
 import pytest
-from models import reference, runnable_targets
+from models import assert_matches, runnable_targets
 
 import tilewright as tw
 from benchmarks import zoo
 from tilewright.cli.resnet import IMAGE_SHAPE, seeded_resnet18
-
-
-def assert_matches(module, model, feed):
-    expected = reference(model, feed)
-    for name, actual in module.run(feed).items():
-        assert np.linalg.norm(actual - expected[name]) <= 1e-4 * np.linalg.norm(expected[name])
 
 
 def test_seeded_resnet18():

@@ -11,6 +11,7 @@ from onnx.backend import base
 from tilewright.api import compile
 from tilewright.errors import Error
 from tilewright.runtime.module import Module
+from tilewright.target import Machine
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -32,7 +33,18 @@ class _Prepared(base.BackendRep):
 
 
 def supports_device(device: str) -> bool:
-    return device.partition(":")[0] == "CPU"
+    try:
+        Machine(**_placement(device))
+    except Error:
+        return False
+    return True
+
+
+def _placement(device: str) -> dict[str, Any]:
+    kind, _, number = device.partition(":")
+    if kind not in ("CPU", "CUDA"):
+        raise Error(f"The device {device!r} is not supported. Use 'CPU' or 'CUDA'.")
+    return {"target": "llvm"} if kind == "CPU" else {"target": "cuda", "device": number or None}
 
 
 def is_compatible(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> bool:
@@ -45,11 +57,9 @@ def is_compatible(model: onnx.ModelProto, device: str = "CPU", **options: Any) -
 
 def prepare(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> base.BackendRep:
     """`options` are those of `tilewright.compile`."""
-    if not supports_device(device):
-        raise Error(f"The device {device!r} is not supported. Use 'CPU'.")
     # ONNX's test runner passes its tolerances along.
     options = {key: value for key, value in options.items() if key not in ("rtol", "atol")}
-    return _Prepared(compile(model, **options))
+    return _Prepared(compile(model, **_placement(device) | options))
 
 
 def run_model(

@@ -1,4 +1,4 @@
-"""What the compiler knows about CPUs, as data."""
+"""What the compiler knows about processors, as data."""
 
 from dataclasses import dataclass
 
@@ -60,3 +60,9 @@ PROCESSORS = {
     **_family("neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 ampere1", NEON, 64, 1024),
     **_family("apple-m1 apple-m2 apple-m3 apple-m4", NEON, 128, 2048),
 }
+
+# NVIDIA's architectures, each with the number of multiprocessors in a typical GPU.
+CUDA_UNITS = {
+    75: 40, 80: 108, 86: 72, 87: 16, 89: 76, 90: 132,
+    100: 148, 103: 148, 110: 20, 120: 84, 121: 48,
+}  # fmt: skip

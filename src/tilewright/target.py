@@ -1,16 +1,26 @@
 """Targets: the machine to generate code for, written as a TVM target string."""
 
 import re
+from copy import copy
 from dataclasses import replace
 
 from tilewright import dtypes
 from tilewright.errors import Error, did_you_mean
-from tilewright.processors import PROCESSORS, VECTOR_UNITS, Processor, VectorUnit
+from tilewright.processors import CUDA_UNITS, PROCESSORS, VECTOR_UNITS, Processor, VectorUnit
 from tilewright.runtime import host
+from tilewright.runtime.devices.interface import Choice
+from tilewright.runtime.devices.opening import check_choice, open_device
+from tilewright.runtime.program import Gpu
 
 _CODE_OPTIONS = ("mcpu", "mtriple", "mattr")
 # These only label a target, so they cannot change a result.
 _LABEL_OPTIONS = ("keys", "device", "model", "tag", "num-cores")
+_THREAD_LIMITS = ("max_num_threads", "max_threads_per_block")
+_SHARED_LIMIT = "max_shared_memory_per_block"
+_GPU_OPTIONS = (*_THREAD_LIMITS, _SHARED_LIMIT, "thread_warp_size")
+_OPTIONS_OF_KIND = {"llvm": (), "cuda": ("arch", *_GPU_OPTIONS), "opencl": _GPU_OPTIONS}
+# What is compiled for where -device=intel_graphics finds no OpenCL: a small GPU of that maker.
+_INTEL_GRAPHICS = Gpu("opencl", 0, 256, 64 << 10, 24, 16, has_float64=False)
 _OPTION = re.compile(r"\s+--?([\w-]+)(?:\s*=\s*(\S+)|\s+([^-\s]\S*))?")
 _TRIPLE = re.compile(r"(x86_64|amd64|aarch64|arm64)(-[\w.]+)+")
 _SYSTEMS = ("linux", "windows", "darwin", "macos")
@@ -20,28 +30,31 @@ class Target:
     """A machine to compile for.
 
     `Target("llvm")` is this CPU. `-mcpu` names another, `-mattr` adds or removes instruction
-    sets, and `-mtriple` gives the architecture and the operating system.
+    sets, and `-mtriple` gives the architecture and the operating system. "cuda" and "opencl" are
+    GPUs, and those three options then describe their host.
     """
 
     def __init__(self, description: "str | Target" = "llvm") -> None:
         if not isinstance(description, str | Target):
             raise Error(f"A target is a string such as 'llvm', not {type(description).__name__}.")
-        self._options = _parse(str(description))
+        self._kind, self._options = _parse(str(description))
         self._triple = _checked_triple(self._options.get("mtriple", host.triple()))
         architecture = host.architecture(self._triple)
-        self._cpu, processor = _processor(self._options, architecture)
+        self._cpu, processor = _processor(self._options, architecture, self._kind)
         unit = _with_attributes(processor.vector_unit, self._options.get("mattr", ""))
         self._processor = replace(processor, vector_unit=unit)
+        if "arch" in self._options:
+            _checked_architecture(self._options["arch"], "-arch=")
 
     def __str__(self) -> str:
         options = (f" -{key}={value}" for key, value in sorted(self._options.items()))
-        return "llvm" + "".join(options)
+        return self._kind + "".join(options)
 
     def __repr__(self) -> str:
         return f"Target({str(self)!r})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Target) and self._options == other._options
+        return isinstance(other, Target) and str(self) == str(other)
 
     def __hash__(self) -> int:
         return hash(str(self))
@@ -50,8 +63,11 @@ class Target:
 class Machine:
     """The hardware facts behind a target. They stay off `Target`, whose members are public."""
 
-    def __init__(self, target: str | Target) -> None:
+    def __init__(self, target: str | Target, device: Choice = None) -> None:
         self.target = Target(target)
+        check_choice(device, is_for_gpu=self.target._kind != "llvm")
+        self.device = device
+        self.gpu = None if self.target._kind == "llvm" else self._find_gpu()
         self.triple = self.target._triple
         self.cpu = self.target._cpu
         self.vector_unit = self.target._processor.vector_unit
@@ -64,16 +80,61 @@ class Machine:
     def lanes(self, dtype: str) -> int:
         return self.vector_unit.vector_bytes // dtypes.byte_width(dtype)
 
+    @property
+    def host(self) -> "Machine":
+        """The same machine without its GPU."""
+        machine = copy(self)
+        machine.gpu = machine.device = None
+        return machine
 
-def _parse(description: str) -> dict[str, str]:
-    kind, *_ = description.split() or [""]
-    if kind.lower() != "llvm":
-        raise Error(f"Unknown target {kind!r}. Use 'llvm', which generates code for CPUs.")
+    def _find_gpu(self) -> Gpu:
+        kind, options = self.target._kind, self.target._options
+        is_intel = kind == "opencl" and options.get("device") == "intel_graphics"
+        if "arch" in options:
+            number = _checked_architecture(options["arch"], "-arch=")
+            gpu = Gpu(kind, number, 1024, 48 << 10, CUDA_UNITS[number], 32, has_float64=True)
+        else:
+            try:
+                device = open_device(kind, self.device, is_intel)
+                gpu, self.device = device.gpu, device.number
+            except Error:
+                if not is_intel or self.device is not None:
+                    raise
+                gpu = _INTEL_GRAPHICS  # running the model will name what is missing
+        if kind == "cuda":
+            # The driver translates the PTX of the newest that NVRTC knows for any later one.
+            known = max((n for n in CUDA_UNITS if n <= gpu.architecture), default=gpu.architecture)
+            gpu = replace(gpu, architecture=_checked_architecture(f"sm_{known}", "GPU of type "))
+        threads = [int(options[key]) for key in _THREAD_LIMITS if key in options]
+        return replace(
+            gpu,
+            most_threads=max(1, min([gpu.most_threads, *threads])),
+            shared_bytes=min(gpu.shared_bytes, int(options.get(_SHARED_LIMIT, gpu.shared_bytes))),
+            subgroup_size=gpu.subgroup_size if is_intel or kind == "cuda" else 0,
+        )
+
+
+def _checked_architecture(name: str, title: str) -> int:
+    for number in CUDA_UNITS:
+        if name == f"sm_{number}":
+            return number
+    raise Error(
+        f"Unsupported {title}{name}. NVRTC compiles for sm_{', sm_'.join(map(str, CUDA_UNITS))}. "
+        "For an older GPU, use the target 'opencl'."
+    )
+
+
+def _parse(description: str) -> tuple[str, dict[str, str]]:
+    kind, *_ = description.lower().split() or [""]
+    if kind not in _OPTIONS_OF_KIND:
+        raise Error(
+            f"Unknown target {kind!r}. Use 'llvm' for CPUs, or 'cuda' or 'opencl' for GPUs."
+        )
     rest = description.strip()[len(kind) :]
     if stray := _OPTION.sub("", rest).strip():
         raise Error(f"Cannot read {stray!r} in the target. Options look like -mcpu=haswell.")
     options: dict[str, str] = {}
-    known = _CODE_OPTIONS + _LABEL_OPTIONS
+    known = (*_OPTIONS_OF_KIND[kind], *_CODE_OPTIONS, *_LABEL_OPTIONS)
     for key, joined, separate in _OPTION.findall(rest.lower()):
         if key not in known:
             raise Error(f"Unknown target option -{key}. The options are -{', -'.join(known)}.")
@@ -82,7 +143,9 @@ def _parse(description: str) -> dict[str, str]:
         if not (joined or separate):
             raise Error(f"The target option -{key} needs a value, as in -{key}=VALUE.")
         options[key] = joined or separate
-    return options
+        if key in _GPU_OPTIONS and not re.fullmatch("[0-9]{1,9}", options[key]):
+            raise Error(f"The target option -{key} needs a whole number, not {options[key]!r}.")
+    return kind, options
 
 
 def _checked_triple(triple: str) -> str:
@@ -94,9 +157,10 @@ def _checked_triple(triple: str) -> str:
     return triple
 
 
-def _processor(options: dict[str, str], architecture: str) -> tuple[str, Processor]:
+def _processor(options: dict[str, str], architecture: str, kind: str) -> tuple[str, Processor]:
     baseline = "x86-64" if architecture == "x86_64" else "generic"
-    name = options.get("mcpu", baseline if "mtriple" in options else "native")
+    # A GPU's host does little, and a saved model should not be tied to it.
+    name = options.get("mcpu", baseline if "mtriple" in options or kind != "llvm" else "native")
     if name == "generic":
         name = baseline
     if name == "native" and architecture == host.architecture(host.triple()):

@@ -2,40 +2,16 @@ import json
 import os
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+from devices import has_real_cuda, opencl_options
 from models import Net, assert_same, reference
 
 import tilewright as tw
-from tilewright.cli.main import main
 from tilewright.cli.options import parse_shapes
-
-
-@pytest.fixture
-def tilewright(tmp_path, monkeypatch, capsys):
-    """Runs a command in a folder that holds modèle.onnx and in.npz."""
-    monkeypatch.chdir(tmp_path)
-    net = Net()
-    x = net.input(net.normal(2, 3, 9, 9), ("batch", 3, 9, 9), name="image:0")
-    features = net.Flatten(net.GlobalAveragePool(net.Relu(net.Conv(x, net.normal(5, 3, 3, 3)))))
-    net.Softmax(features)
-    net.nodes[-1].output[0] = "file"
-    onnx.save(net.model("file"), "modèle.onnx")
-    np.savez("in.npz", **net.feed)
-
-    def run(*arguments, code=0):
-        monkeypatch.setattr(sys, "argv", ["tilewright", *arguments])
-        with warnings.catch_warnings(), pytest.raises(SystemExit) as stop:
-            main()
-        output = capsys.readouterr()
-        assert stop.value.code == code, output.err
-        return output
-
-    return run
 
 
 def test_compile_then_run(tilewright):
@@ -105,7 +81,7 @@ def test_names_cannot_drive_the_terminal(tilewright):
         ("compile modèle.onnx -o absent/m.tw", "Cannot write"),
         ("compile modèle.onnx -o m.tw -O 4", "opt_level must be"),
         ("compile modèle.onnx -o m.tw --target vulkan", "Unknown target"),
-        ("compile modèle.onnx -o m.tw --dump-code ptx", "has no 'ptx'"),
+        ("compile modèle.onnx -o m.tw --dump-code sass", "has no 'sass'"),
         ("compile modèle.onnx -o m.tw --input-shapes image:0=1,3", "Cannot read"),
         ("compile modèle.onnx -o m.tw --input-shapes image:0:[1,4,9,9]", "does not fit"),
     ],
@@ -131,9 +107,11 @@ def test_unreadable_input_shapes(text):
 
 
 def test_doctor(tilewright):
-    report = json.loads(tilewright("doctor", "--json").out)
-    assert report["ok"]
-    assert {check["name"] for check in report["checks"]} >= {"llvm", "onnx", "cache"}
+    opencl_options("Portable Computing Language")
+    report = json.loads(tilewright("doctor", "--json", code=0 if has_real_cuda() else 1).out)
+    checks = {check["name"]: check for check in report["checks"]}
+    assert all(checks[name]["ok"] for name in ("llvm", "onnx", "opencl", "cache"))
+    assert checks["cuda"]["ok"] or "Install NVIDIA's driver" in checks["cuda"]["cure"]
 
 
 def test_doctor_gives_the_cure_for_a_broken_llvm(tmp_path):

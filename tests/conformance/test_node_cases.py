@@ -1,98 +1,20 @@
-"""The node cases that ship with ONNX. Each passes, or is refused and listed in refusals.txt."""
+"""Each of ONNX's node cases passes, or is refused and listed in refusals.txt."""
 
-import re
-import warnings
-from functools import cache
-from pathlib import Path
-
-import numpy as np
-import onnx
 import pytest
-from models import reference
-from onnx import numpy_helper
-from onnx.backend.test.loader import load_model_tests
-from onnx.reference import ReferenceEvaluator
+from node_cases import REFUSED, cases, check
 
 import tilewright as tw
-from tilewright import onnx_backend
 
 pytestmark = pytest.mark.filterwarnings("ignore:Compiling the model for each")
-
-
-def listed(name):
-    lines = (Path(__file__).parent / name).read_text(encoding="utf-8").splitlines()
-    return {line.split()[0] for line in lines if line and not line.startswith("#")}
-
-
-@cache
-def cases():
-    with warnings.catch_warnings(action="ignore"):
-        return {case.name: case for case in load_model_tests(kind="node")}
-
-
-REFUSED = listed("refusals.txt")
-
-
-def by_onnx_evaluator(model, feed):
-    return ReferenceEvaluator(model).run(None, feed)
-
-
-def by_onnx_runtime(model, feed):
-    return list(reference(model, feed).values())
-
-
-def by_numpy_in_float64(_, feed):
-    signal = np.fft.ifft(feed["x"].astype(np.float64) @ [1, 1j], axis=1)
-    return [np.stack([signal.real, signal.imag], -1).astype(np.float32)]
-
-
-# Cases whose expected values are wrong, each with a source of the right ones.
-MISTAKEN = {
-    # The expansion of an older opset is given the result of the newest, which rounds less.
-    "test_logsoftmax_small_log_probability_float(32|64)_.*_expanded(_ver18)?": by_onnx_evaluator,
-    # It counts, in the divisor, the overhang that ceil_mode adds to a node without padding.
-    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": by_onnx_runtime,
-    # It expects its own rounding noise, where the true value is 0.
-    "test_dft_inverse(_opset19)?": by_numpy_in_float64,
-}
-
-
-def as_arrays(values):
-    return [numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else v for v in values]
-
-
-def assert_agree(results, outputs, case):
-    for actual, expected in zip(results, map(np.asarray, outputs), strict=True):
-        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-        if "float" not in expected.dtype.name:
-            np.testing.assert_array_equal(actual, expected)
-            continue
-        # As in ONNX's own runner, bfloat16 may be off by two units in the last place.
-        rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
-        wide = (array.astype(np.float64) for array in (actual, expected))
-        np.testing.assert_allclose(*wide, rtol=rtol, atol=case.atol)
-
-
-def check(case, as_constants):
-    for inputs, outputs in (map(as_arrays, data) for data in case.data_sets):
-        feed = dict(zip((value.name for value in case.model.graph.input), inputs, strict=True))
-        given, options = ([], {"params": feed}) if as_constants else (inputs, {})
-        results = onnx_backend.run_model(case.model, given, **options)
-        for pattern, correct in MISTAKEN.items():
-            if re.fullmatch(pattern, case.name):
-                stated, outputs = outputs, correct(case.model, feed)
-                with pytest.raises(AssertionError):
-                    assert_agree(outputs, stated, case)
-        assert_agree(results, outputs, case)
 
 
 @pytest.mark.parametrize("name", cases())
 def test_with_run_time_inputs(name):
     if name in REFUSED:
         with pytest.raises(tw.Error):  # once it passes, take it off the list
-            check(cases()[name], as_constants=False)
+            check(cases()[name])
     else:
-        check(cases()[name], as_constants=False)
+        check(cases()[name])
 
 
 @pytest.mark.parametrize("name", [name for name in cases() if name not in REFUSED])

@@ -58,6 +58,8 @@ class Comparison:
         self, path: Path, shapes: Shapes, options: Options, tolerance: float | None
     ) -> None:
         self.model = bind_inputs(read_model(path), shapes, None)
+        if tolerance is None and options.precision == "fp16":
+            tolerance = _TOLERANCES["float16"]
         self._path, self._options, self._tolerance = path, options, tolerance
         self._expected: dict[str, Array] = {}
 
@@ -92,7 +94,8 @@ class Comparison:
         """Only these become outputs, so that what leads up to them is fused as it usually is."""
         actual = self._run(names, feed, self._options)
         if missing := [name for name in names if name not in self._expected]:
-            self._expected |= self._run(missing, feed, replace(self._options, opt_level=0))
+            plain = replace(self._options, machine=self._options.machine.host, precision=None)
+            self._expected |= self._run(missing, feed, replace(plain, opt_level=0))
         return {n: difference(actual[n], self._expected[n], self._tolerance) for n in names}
 
     def first_parting(self, name: str, feed: Arrays) -> str:

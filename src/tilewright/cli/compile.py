@@ -19,6 +19,8 @@ def compile(
     target: options.Target = None,
     input_shapes: options.InputShapes = None,
     opt_level: options.OptLevel = None,
+    precision: options.Precision = None,
+    device: options.Device = None,
     dump_code: Annotated[
         str,
         typer.Option(
@@ -38,7 +40,9 @@ def compile(
     if output.exists() and output.samefile(model):
         raise Error(f"Writing to {output} would destroy the model. Choose another output.")
     shapes = options.parse_shapes(input_shapes)
-    program = options.compiled(model, target, shapes, opt_level, dumps=dumps).program
+    program = (
+        options.Flags(target, opt_level, precision, device).compiled(model, shapes, dumps).program
+    )
     write_program(program, output)
     size = format_bytes(output.stat().st_size)
     console.say(f"Wrote {output}: {len(program.steps)} kernel calls, {size}.")

@@ -9,13 +9,15 @@ from tilewright.cli.run import print_largest
 from tilewright.runtime.module import Module
 
 
-def demo(threads: options.Threads = None) -> None:
+def demo(
+    target: options.Target = None, device: options.Device = None, threads: options.Threads = None
+) -> None:
     """Build ResNet-18 with seeded weights, then compile, run and time it. Needs no network."""
     from tilewright.cli.resnet import IMAGE_SHAPE, seeded_resnet18  # loads ONNX, which is slow
 
     model = seeded_resnet18()
     start = time.perf_counter()
-    compiled = options.compiled(model, threads=threads)
+    compiled = options.Flags(target, device=device, threads=threads).compiled(model)
     console.say(
         f"Compiled ResNet-18 to {len(compiled.program.steps)} kernel calls "
         f"in {time.perf_counter() - start:.1f} s."

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from tilewright.cli import console
-from tilewright.cli.probes import PROBES
+from tilewright.cli.probes import PROBES, REFUSED
 from tilewright.files import cache_folder
 
 _PACKAGES = ("tilewright", "llvmlite", "numpy", "onnx")
@@ -22,7 +22,7 @@ _PATIENCE_SECONDS = 120
 @dataclass(frozen=True)
 class Finding:
     name: str
-    ok: bool
+    ok: bool | None  # None for a back end that is not installed
     detail: str
     cure: str | None = None
 
@@ -33,7 +33,7 @@ def doctor(
     """Compile and run a small kernel on each back end, and give the cure for any that fails."""
     versions = {"python": platform.python_version(), **{p: _version(p) for p in _PACKAGES}}
     findings = list(map(_examine, PROBES))
-    is_well = all(finding.ok for finding in findings)
+    is_well = all(finding.ok is not False for finding in findings)
     findings.append(_examine_cache())
     if as_json:
         report = {"ok": is_well, "versions": versions, "checks": list(map(asdict, findings))}
@@ -41,7 +41,8 @@ def doctor(
     else:
         console.say(", ".join(f"{name} {number}" for name, number in versions.items()))
         for finding in findings:
-            console.say(f"{'ok' if finding.ok else 'FAILED':7}{finding.name}: {finding.detail}")
+            status = {True: "ok", False: "FAILED", None: "absent"}[finding.ok]
+            console.say(f"{status:7}{finding.name}: {finding.detail}")
             if finding.cure:
                 console.say(f"       cure: {finding.cure}")
     raise typer.Exit(0 if is_well else 1)
@@ -56,6 +57,8 @@ def _version(package: str) -> str:
 
 def _examine(name: str) -> Finding:
     """In its own process, since a broken LLVM or driver may end it."""
+    if (extra := PROBES[name].extra) and _version(extra) == "missing":
+        return Finding(name, None, "its extra is not installed", f'pip install ".[{name}]"')
     command = [sys.executable, "-P", "-X", "utf8", "-m", "tilewright.cli.probes", name]
     try:
         probe = subprocess.run(
@@ -69,6 +72,9 @@ def _examine(name: str) -> Finding:
         return Finding(name, False, f"no answer in {_PATIENCE_SECONDS} s", PROBES[name].cure)
     if probe.returncode == 0:
         return Finding(name, True, probe.stdout.strip())
+    if probe.returncode == REFUSED and probe.stdout:
+        cause, _, cure = probe.stdout.strip().partition(". ")
+        return Finding(name, False, cause, cure or PROBES[name].cure)
     *_, cause = [
         f"its process ended with code {probe.returncode}",
         *probe.stderr.strip().splitlines(),

@@ -12,12 +12,14 @@ def inspect(
     target: options.Target = None,
     input_shapes: options.InputShapes = None,
     opt_level: options.OptLevel = None,
+    precision: options.Precision = None,
+    device: options.Device = None,
 ) -> None:
     """Show a model's inputs, outputs, kernels and memory."""
     shapes = options.parse_shapes(input_shapes)
     if shapes and is_archive(file):
         raise Error(f"{file} is compiled already, so --input-shapes cannot apply. Drop it.")
-    model = options.opened(file, target, shapes, opt_level, None)
+    model = options.Flags(target, opt_level, precision, device).opened(file, shapes)
     for title, infos in (("Inputs", model.inputs), ("Outputs", model.outputs)):
         console.say("\n  ".join([title, *map(str, infos)]))
     program = model.program
@@ -25,12 +27,21 @@ def inspect(
     console.say(f"Target\n  {platform.target} on {platform.triple}")
     if platform.features:
         console.say(f"  needs {', '.join(platform.features)}")
+    codes = list(program.objects)
+    if code := program.device:
+        codes += [content for module in code.modules for content in module.values()]
+        if code.gpu.architecture:
+            console.say(f"  needs a GPU of sm_{code.gpu.architecture} or newer")
+        elif code.gpu.subgroup_size:
+            console.say("  needs a device with Intel's subgroups")
     arena = program.arena_bytes
     console.say(
         f"Memory\n  weights: {format_bytes(sum(map(len, program.weights)))}\n"
-        f"  code: {format_bytes(sum(map(len, program.objects)))}\n"
+        f"  code: {format_bytes(sum(map(len, codes)))}\n"
         f"  intermediate tensors: {'set by the sizes' if arena is None else format_bytes(arena)}"
     )
     console.say(f"Kernels: {len(program.steps)} calls of {distinct} distinct ones")
+    if code:
+        console.say(f"  on the CPU: {sum(step.place == 'cpu' for step in program.steps)}")
     rows = [[number, *step_cells(step)] for number, step in enumerate(program.steps, start=1)]
     console.table(["step", *STEP_HEADER], rows, numeric=[0])

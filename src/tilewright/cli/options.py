@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -23,7 +23,10 @@ Inputs = Annotated[
 ]
 Target = Annotated[
     str | None,
-    typer.Option("--target", help="Such as 'llvm -mcpu=haswell'. The default is this CPU."),
+    typer.Option(
+        "--target",
+        help="Such as 'llvm -mcpu=haswell', 'cuda' or 'opencl'. The default is this CPU.",
+    ),
 ]
 InputShapes = Annotated[
     str | None,
@@ -31,6 +34,12 @@ InputShapes = Annotated[
 ]
 OptLevel = Annotated[
     int | None, typer.Option("-O", "--opt-level", help="From 0 to 3, which is the default.")
+]
+Precision = Annotated[
+    str | None, typer.Option("--precision", help="'fp16' uses CUDA's tensor cores.")
+]
+Device = Annotated[
+    str | None, typer.Option("--device", help="Which GPU, by its number or a part of its name.")
 ]
 Threads = Annotated[
     int | None, typer.Option("--threads", help="The default is one for each usable CPU.")
@@ -56,35 +65,40 @@ def parse_shapes(text: str | None) -> Shapes:
     return shapes
 
 
-def settings(target: str | None, opt_level: int | None, threads: int | None = None) -> Options:
-    machine = Machine("llvm" if target is None else target)
-    return Options(machine, 3 if opt_level is None else opt_level, thread_count(threads))
+@dataclass(frozen=True)
+class Flags:
+    """None stands for a flag that was not given."""
 
+    target: str | None = None
+    opt_level: int | None = None
+    precision: str | None = None
+    device: str | None = None
+    threads: int | None = None
 
-def compiled(
-    model: object,
-    target: str | None = None,
-    shapes: Shapes | None = None,
-    opt_level: int | None = None,
-    threads: int | None = None,
-    dumps: dict[str, list[str]] | None = None,
-) -> CompiledModel:
-    # Imported here, so that running a saved model never pays for the compiler.
-    from tilewright.compiler.driver import compile_model
-
-    chosen = settings(target, opt_level, threads)
-    with console.progress() as progress:
-        return compile_model(
-            model, replace(chosen, progress=progress, dumps=dumps or {}), shapes=shapes
+    def settings(self) -> Options:
+        return Options(
+            Machine("llvm" if self.target is None else self.target, self.device),
+            3 if self.opt_level is None else self.opt_level,
+            thread_count(self.threads),
+            self.precision and self.precision.lower(),
         )
 
+    def compiled(
+        self, model: object, shapes: Shapes | None = None, dumps: dict[str, list[str]] | None = None
+    ) -> CompiledModel:
+        # Imported here, so that running a saved model never pays for the compiler.
+        from tilewright.compiler.driver import compile_model
 
-def opened(
-    file: Path, target: str | None, shapes: Shapes, opt_level: int | None, threads: int | None
-) -> CompiledModel:
-    """Load a saved model, or compile any other file."""
-    if not is_archive(file):
-        return compiled(file, target, shapes, opt_level, threads)
-    if target is not None or opt_level is not None:
-        raise Error(f"{file} is compiled already, so --target and -O cannot apply. Drop them.")
-    return Executable(read_program(file), thread_count(threads))
+        chosen = replace(self.settings(), dumps=dumps or {})
+        with console.progress() as progress:
+            return compile_model(model, replace(chosen, progress=progress), shapes=shapes)
+
+    def opened(self, file: Path, shapes: Shapes) -> CompiledModel:
+        """Load a saved model, or compile any other file."""
+        if not is_archive(file):
+            return self.compiled(file, shapes)
+        for name in ("target", "opt_level", "precision"):
+            if getattr(self, name) is not None:
+                flag = name.replace("_", "-")
+                raise Error(f"{file} is compiled already, so --{flag} cannot apply. Drop it.")
+        return Executable(read_program(file), thread_count(self.threads), self.device)

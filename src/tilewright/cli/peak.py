@@ -1,30 +1,49 @@
-"""Measures how fast this machine can multiply and add."""
+"""Measures how fast a processor can multiply and add."""
 
 import numpy as np
 
+from tilewright.runtime.executable import Executable
 from tilewright.target import Machine
 
 _ROWS, _VECTORS = 4, 3  # enough independent sums for any core, in at most 16 registers
 _STEPS, _TASKS_PER_THREAD = 50_000, 8
+_GPU_STEPS, _BLOCKS_PER_UNIT, _GPU_THREADS = 2_000, 16, 256
 
 
-def peak_operations_per_second(threads: int) -> float:
+def peak_operations_per_second(executable: Executable) -> float:
     """Runs a register tile whose operands never leave the level 1 cache."""
     # Imported here, so that only a profile pays for the compiler.
     from tilewright import te
 
-    columns, tasks = _VECTORS * Machine("llvm").lanes("float32"), _TASKS_PER_THREAD * threads
-    left, right = te.placeholder((_ROWS,)), te.placeholder((columns,))
-    k = te.reduce_axis((0, _STEPS))
-    sums = te.compute((tasks, _ROWS, columns), lambda _, i, j: te.sum(left[i] * right[j], axis=k))
+    if device := executable.device:
+        threads = min(_GPU_THREADS, device.gpu.most_threads)
+        tasks, steps, columns = device.gpu.units * _BLOCKS_PER_UNIT * threads, _GPU_STEPS, _ROWS
+    else:
+        tasks, steps = _TASKS_PER_THREAD * executable.threads, _STEPS
+        columns = _VECTORS * Machine("llvm").lanes("float32")
+    # A sum of its own for each task keeps a driver's compiler from doing the work only once.
+    left, right = te.placeholder((tasks, _ROWS)), te.placeholder((columns,))
+    k = te.reduce_axis((0, steps))
+    sums = te.compute(
+        (tasks, _ROWS, columns), lambda t, i, j: te.sum(left[t, i] * right[j], axis=k)
+    )
     schedule = te.create_schedule(sums.op)
-    stage = schedule[sums]
-    task, row, column = sums.op.axis
-    stage.reorder(task, k, row, column)
-    stage.parallel(task)
-    stage.unroll(row)
-    stage.vectorize(column)
-    kernel = te.build(schedule, [left, right, sums], threads=threads)
-    arrays = [np.ones(shape, np.float32) for shape in (_ROWS, columns, (tasks, _ROWS, columns))]
-    seconds = kernel.time_evaluator(number=1, repeat=200)(*arrays).min
-    return 2 * tasks * _STEPS * _ROWS * columns / seconds
+    tile = schedule[schedule.cache_write(sums, "local")]
+    stage, task = schedule[sums], sums.op.axis[0]
+    if device:
+        block, task = stage.split(task, threads)
+        stage.bind(block, te.thread_axis("blockIdx.x"))
+        stage.bind(task, te.thread_axis("threadIdx.x"))
+    else:
+        stage.parallel(task)
+    tile.compute_at(stage, task)
+    _, row, column = tile.op.axis
+    tile.reorder(k, row, column)
+    tile.unroll(row)
+    tile.vectorize(column)
+    target, number = (device.gpu.kind, device.number) if device else ("llvm", None)
+    tensors = [left, right, sums]
+    kernel = te.build(schedule, tensors, target, threads=executable.threads, device=number)
+    arrays = [np.ones(list(map(int, tensor.shape)), np.float32) for tensor in tensors]
+    seconds = kernel.time_evaluator(number=1, repeat=10 if device else 200)(*arrays).min
+    return 2 * tasks * steps * _ROWS * columns / seconds

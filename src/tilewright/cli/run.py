@@ -40,13 +40,15 @@ def run(
     target: options.Target = None,
     input_shapes: options.InputShapes = None,
     opt_level: options.OptLevel = None,
+    precision: options.Precision = None,
+    device: options.Device = None,
 ) -> None:
     """Run a saved model, or compile and run an ONNX file."""
     if outputs and outputs.exists() and file.exists() and outputs.samefile(file):
         raise Error(f"Writing to {outputs} would destroy the model. Choose another output.")
     given = read_arrays(inputs) if inputs else {}
     shapes = options.parse_shapes(input_shapes)
-    model = options.opened(file, target, shapes, opt_level, threads)
+    model = options.Flags(target, opt_level, precision, device, threads).opened(file, shapes)
     module = Module(model)
     feed = with_missing_filled(given, module.inputs, shapes, fill_mode)
     results = module.run(feed)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from tilewright.cli import console
 from tilewright.cli.peak import peak_operations_per_second
+from tilewright.runtime.arguments import Argument
 from tilewright.runtime.executable import Executable
-from tilewright.runtime.memory import Array
 from tilewright.runtime.program import Step
 
 # Unless told how often, measure for about this long.
@@ -33,11 +33,12 @@ def print_time(run: Callable[[], object], repeat: int | None = None, number: int
     )
 
 
-def print_profile(executable: Executable, arrays: Sequence[Array]) -> None:
+def print_profile(executable: Executable, arrays: Sequence[Argument]) -> None:
     first = executable.profile(arrays)
     runs = [executable.profile(arrays) for _ in range(_runs_for(sum(s.seconds for s in first)))]
     seconds = [statistics.median(s.seconds for s in step) for step in zip(*runs, strict=True)]
-    peak, total = peak_operations_per_second(executable.threads), sum(seconds)
+    peak, total = peak_operations_per_second(executable), sum(seconds)
+    place = device.name if (device := executable.device) else f"{executable.threads} threads"
 
     def figures(time: float, operations: int) -> list[str]:
         rate, share = (operations / time, time / total) if time else (0, 0)
@@ -47,21 +48,27 @@ def print_profile(executable: Executable, arrays: Sequence[Array]) -> None:
         [*figures(time, measured.operations), *step_cells(step)]
         for time, measured, step in zip(seconds, first, executable.program.steps, strict=True)
     ]
-    rows.append([*figures(total, sum(step.operations for step in first)), "total", "", "", ""])
+    rows.append([*figures(total, sum(step.operations for step in first)), "", "total", "", "", ""])
     console.table(["ms", "share", "GFLOP/s", "of peak", *STEP_HEADER], rows, numeric=range(4))
     console.say(
         f"Medians of {len(runs)} runs. The measured float32 peak is {peak / 1e9:.0f} GFLOP/s on "
-        f"{executable.threads} threads.\nOperations are counted as the direct method does them, "
+        f"{place}.\nOperations are counted as the direct method does them, "
         "so Winograd can pass 100%."
     )
 
 
-STEP_HEADER = ("template", "result", "operators", "node")
+STEP_HEADER = ("on", "template", "result", "operators", "node")
 
 
 def step_cells(step: Step) -> list[str]:
     shape = "x".join(map(str, step.shape))
-    return [step.template.partition("(")[0], shape, "+".join(step.operators), step.nodes[-1]]
+    return [
+        step.place,
+        step.template.partition("(")[0],
+        shape,
+        "+".join(step.operators),
+        step.nodes[-1],
+    ]
 
 
 def _runs_for(seconds: float) -> int:

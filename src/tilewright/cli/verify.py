@@ -32,6 +32,8 @@ def verify(
     target: options.Target = None,
     input_shapes: options.InputShapes = None,
     opt_level: options.OptLevel = None,
+    precision: options.Precision = None,
+    device: options.Device = None,
 ) -> None:
     """Compare the optimised build with a reference, and name the first node where they part."""
     from tilewright.cli.comparison import Comparison  # loads the compiler, which is slow
@@ -39,7 +41,8 @@ def verify(
     if is_archive(model):
         raise Error(f"{model} is not an ONNX file. Verify the model that it was compiled from.")
     shapes = options.parse_shapes(input_shapes)
-    comparison = Comparison(model, shapes, options.settings(target, opt_level), tolerance)
+    settings = options.Flags(target, opt_level, precision, device).settings()
+    comparison = Comparison(model, shapes, settings, tolerance)
     given = read_arrays(inputs) if inputs else {}
     feed = with_missing_filled(given, comparison.model.graph.inputs, shapes, FillMode.RANDOM)
     has_onnxruntime = against is Reference.ONNXRUNTIME or (not against and find_spec("onnxruntime"))

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
-from tilewright.compiler.entries import byte_buffer, element, place, platform_of
+from tilewright.compiler.entries import platform_of
 from tilewright.compiler.options import Options
+from tilewright.compiler.places import byte_buffer, element, place
 from tilewright.compiler.sequence import Sequencer
 from tilewright.graph.ir import Graph, Node
 from tilewright.loops import arithmetic
@@ -53,7 +54,7 @@ def build_program(graph: Graph, options: Options) -> Program:
         if entries.is_measurable(*node.shape):
             destinations.append(place(buffer))
             continue
-        slot = sequencer.new_slot()
+        slot = entries.new_slot()
         destinations.append(place(slot))
         descriptions += [
             Store(element(place(buffer), position, "int64"), arithmetic.cast(number, "int64"))
@@ -75,11 +76,12 @@ def build_program(graph: Graph, options: Options) -> Program:
         requirements=tuple(requirement.message for requirement in entries.requirements),
         steps=tuple(sequencer.steps),
         arena_bytes=arena_bytes if isinstance(arena_bytes, int) else None,
-        heap_slots=sequencer.heap_slots,
+        heap_slots=entries.heap_slots,
         weights=sequencer.weights.compute(options.progress),  # while LLVM finishes the last kernel
         objects=entries.objects(
             block([body, *descriptions]), buffers, arena_bytes, shapes, options
         ),
+        device=entries.device_code(),
     )
 
 

@@ -1,26 +1,59 @@
 """A disk cache of object code. It only ever saves time, so every failure counts as a miss."""
 
 import hashlib
+import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 
 import llvmlite
 
+from tilewright.backends.c import nvrtc
 from tilewright.backends.llvm import objects
 from tilewright.errors import Error
 from tilewright.files import cache_folder, replacing
+from tilewright.runtime.host import usable_cpus
 from tilewright.target import Machine
 
 MOST_BYTES = 256 << 20
 _DIGEST_BYTES = hashlib.sha256().digest_size
-# Raise this when `objects` changes what it makes of the same text.
+# Raise this when a back end changes what it makes of the same text.
 _PIPELINE_VERSION = 1
 
 
 def object_code(source: str, machine: Machine) -> Callable[[], bytes]:
     """A function that gives the code. LLVM works on it meanwhile, unless it is in the cache."""
-    key = _digest(f"{_PIPELINE_VERSION} {llvmlite.__version__} {machine}\n{source}".encode())
+
+    def start() -> Future[bytes]:
+        background = ThreadPoolExecutor(1)
+        emitted = background.submit(objects.emitter(source, machine))
+        background.shutdown(wait=False)
+        return emitted
+
+    return _cached(f"{llvmlite.__version__} {machine}\n{source}", start)
+
+
+def cuda_code(source: str, name: str, architecture: int) -> Callable[[], dict[str, bytes]]:
+    """The same for NVRTC, which makes two forms of it. They are kept with the PTX first."""
+
+    def joined() -> bytes:
+        compiled = nvrtc.compile_cuda(source, name, architecture)
+        return compiled.ptx + b"\0" + compiled.cubin
+
+    identity = f"NVRTC {nvrtc.version()} sm_{architecture}\n{source}"
+    code = _cached(identity, lambda: _compilers(os.getpid()).submit(joined))
+    return lambda: dict(zip(("ptx", "cubin"), code().split(b"\0", 1), strict=True))
+
+
+@cache
+def _compilers(_process: int) -> ThreadPoolExecutor:
+    """Threads do not survive a fork, so each process has its own."""
+    return ThreadPoolExecutor(usable_cpus())
+
+
+def _cached(identity: str, start: Callable[[], Future[bytes]]) -> Callable[[], bytes]:
+    key = _digest(f"{_PIPELINE_VERSION} {identity}".encode())
     path = cache_folder() / f"{key.hex()}.kernel"
     # Each file holds a digest of its key and its code, and then the code.
     with suppress(OSError):
@@ -30,9 +63,7 @@ def object_code(source: str, machine: Machine) -> Callable[[], bytes]:
             with suppress(OSError):
                 path.touch()
             return lambda: code
-    background = ThreadPoolExecutor(1)
-    emitted = background.submit(objects.emitter(source, machine))
-    background.shutdown(wait=False)
+    emitted = start()
 
     def stored() -> bytes:
         code = emitted.result()

@@ -15,7 +15,8 @@ from tilewright.frontends.onnx.importer import import_graph
 from tilewright.frontends.onnx.model import Model, read_model
 from tilewright.frontends.onnx.signature import bind_inputs
 from tilewright.frontends.torch import is_torch_module, read_module
-from tilewright.runtime.arguments import bind_sizes
+from tilewright.runtime.arguments import Argument, bind_sizes
+from tilewright.runtime.devices.dlpack import GpuArray
 from tilewright.runtime.executable import Executable, UnmetRequirement
 from tilewright.runtime.memory import Array
 from tilewright.runtime.module import CompiledModel
@@ -42,7 +43,7 @@ def compile_read(model: Model, options: Options) -> CompiledModel:
         graph = import_graph(model)
     except NeedsSpecialising as obstacle:
         return _Specialising(model, options, general=obstacle)
-    executable = Executable(build_program(graph, options), options.threads)
+    executable = Executable(build_program(graph, options), options.threads, options.machine.device)
     return (
         _Specialising(model, options, executable) if executable.program.requirements else executable
     )
@@ -59,6 +60,12 @@ def _read(source: Any, example_inputs: Any, shapes: Mapping[str, Sequence[int]] 
     return read_model(source)
 
 
+def _on_host(name: str, array: Argument) -> Array:
+    if isinstance(array, GpuArray):
+        raise Error(f"The value of {name!r} decides the model's structure. Pass it on the CPU.")
+    return array
+
+
 class _Specialising:
     """Compiles the model anew for the inputs that its general program, if any, cannot serve: for
     their shapes, and for the values of those that decide a shape."""
@@ -68,7 +75,9 @@ class _Specialising:
     ) -> None:
         """`general` is the executable for any inputs, or the reason why there is none."""
         self._model, self._general = model, general
-        self._options = Options(options.machine, options.opt_level, options.threads)
+        self._options = Options(
+            options.machine, options.opt_level, options.threads, options.precision
+        )
         described = general if isinstance(general, Executable) else model.graph
         self.inputs, self.outputs = described.inputs, described.outputs
         self._executables: dict[Hashable, Executable] = {}
@@ -89,7 +98,7 @@ class _Specialising:
         )
 
     def run(
-        self, arrays: Sequence[Array], out: Mapping[str, Any] | None = None
+        self, arrays: Sequence[Argument], out: Mapping[str, Any] | None = None
     ) -> dict[str, Array]:
         obstacle = self._general
         if isinstance(obstacle, Executable):
@@ -99,7 +108,7 @@ class _Specialising:
                 return self._specialised(arrays, unmet).run(arrays, out)
         return self._specialised(arrays, obstacle).run(arrays, out)
 
-    def for_arrays(self, arrays: Sequence[Array]) -> Executable:
+    def for_arrays(self, arrays: Sequence[Argument]) -> Executable:
         if not isinstance(self._general, Executable):
             return self._specialised(arrays, self._general)
         try:
@@ -108,13 +117,14 @@ class _Specialising:
             return self._specialised(arrays, unmet)
         return self._general
 
-    def _specialised(self, arrays: Sequence[Array], reason: Error) -> Executable:
+    def _specialised(self, arrays: Sequence[Argument], reason: Error) -> Executable:
         bind_sizes(arrays, self.inputs)
         given = {info.name: array for info, array in zip(self.inputs, arrays, strict=True)}
 
         def key() -> Hashable:
             return tuple(
-                (a.shape, name in self._deciding and a.tobytes()) for name, a in given.items()
+                (a.shape, name in self._deciding and _on_host(name, a).tobytes())
+                for name, a in given.items()
             )
 
         with self._compiling:
@@ -125,11 +135,12 @@ class _Specialising:
                     del self._executables[next(iter(self._executables))]
             return executable
 
-    def _compile(self, given: Mapping[str, Array], reason: Error) -> Executable:
+    def _compile(self, given: Mapping[str, Any], reason: Error) -> Executable:
         model = bind_inputs(self._model, {name: array.shape for name, array in given.items()}, None)
         while True:
             try:
-                graph = import_graph(model, {name: given[name].copy() for name in self._deciding})
+                values = {name: _on_host(name, given[name]).copy() for name in self._deciding}
+                graph = import_graph(model, values)
                 break
             except NeedsSpecialising as obstacle:
                 self._deciding |= obstacle.inputs
@@ -139,9 +150,12 @@ class _Specialising:
             self._pool = WeightPool(
                 general.program.weights if isinstance(general, Executable) else ()
             )
-            values = f" and each value of {sorted(self._deciding)}" if self._deciding else ""
+            others = f" and each value of {sorted(self._deciding)}" if self._deciding else ""
             warnings.warn(
-                f"Compiling the model for each new input shape{values}. {reason}", stacklevel=5
+                f"Compiling the model for each new input shape{others}. {reason}", stacklevel=5
             )
         weights = tuple(map(self._pool.shared, program.weights))
-        return Executable(replace(program, weights=weights), self._options.threads)
+        options = self._options
+        return Executable(
+            replace(program, weights=weights), options.threads, options.machine.device
+        )

@@ -1,51 +1,34 @@
 """Builds a program's two entry points, which `runtime.abi` describes."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 
-from tilewright import dtypes
 from tilewright.backends.llvm.entries import translate_entries
 from tilewright.backends.llvm.objects import object_code
-from tilewright.compiler.kernel import Kernel
+from tilewright.compiler.kernel import GpuKernel, Kernel
+from tilewright.compiler.offload import OWN_SLOTS, Offload
 from tilewright.compiler.options import Options
+from tilewright.compiler.places import element, place, request
 from tilewright.graph.ir import Requirement
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Buffer, Load, Shape, Size, Var
 from tilewright.loops.printer import format_function
 from tilewright.loops.stmt import (
+    NOTHING,
     Function,
+    HeapBuffer,
     Invoke,
     Request,
     Service,
     Stmt,
     Store,
-    View,
     block,
     branch,
     map_children,
 )
 from tilewright.runtime import abi
-from tilewright.runtime.program import Platform
+from tilewright.runtime.program import DeviceCode, Platform
 from tilewright.target import Machine
-
-
-def byte_buffer(name: str) -> Buffer:
-    """Memory that the runtime provides, and whose length the entry points need not know."""
-    return Buffer(name, (0,), "uint8")
-
-
-def place(buffer: Buffer, offset: Size = 0) -> Load:
-    return Load(buffer, (index.of(offset),))
-
-
-def element(start: Load, position: Size, dtype: str) -> Load:
-    """An element of the array whose first byte is `start`."""
-    offset = start.operands[0] // dtypes.byte_width(dtype)
-    return place(View(start.buffer, dtype), offset + position)
-
-
-def request(service: Service, *numbers: Size) -> Request:
-    return Request(service, tuple(map(index.of, numbers)))
 
 
 def platform_of(machine: Machine) -> Platform:
@@ -57,9 +40,11 @@ def platform_of(machine: Machine) -> Platform:
 class Entries:
     """Collects what the entry points have to know."""
 
-    def __init__(self, sizes: Sequence[Var]) -> None:
+    def __init__(self, sizes: Sequence[Var], machine: Machine) -> None:
         self.sizes = tuple(sizes)  # those that the caller gives
-        self.calls: list[Kernel] = []
+        self.calls: list[Kernel | GpuKernel] = []
+        self.offload = Offload(machine.gpu) if machine.gpu else None
+        self.heap_slots = OWN_SLOTS if machine.gpu else 1  # the first is for scratch
         self.requirements: list[Requirement] = []
         self._measured_checks: list[Stmt] = []
         self._table = Buffer("table", (0,), "int64")
@@ -68,11 +53,33 @@ class Entries:
         """Whether the values are known before the run."""
         return all(index.of(value).variables <= set(self.sizes) for value in values)
 
-    def invoke(self, kernel: Kernel, places: Sequence[Load]) -> Stmt:
+    def new_slot(self) -> HeapBuffer:
+        self.heap_slots += 1
+        return HeapBuffer(self.heap_slots - 1)
+
+    def invoke(self, kernel: Kernel | GpuKernel, places: Sequence[Load]) -> Stmt:
         """`places` has the first byte of each argument."""
-        function = kernel.function
-        call = Invoke(function.name, tuple(places), function.sizes, len(self.calls))
+        step = len(self.calls)
         self.calls.append(kernel)
+        if isinstance(kernel, GpuKernel):
+            assert self.offload is not None
+            return self.offload.launch(kernel, places, step)
+        if self.offload:
+            return self.offload.on_host(kernel, places, step, partial(self._call, kernel, step))
+        return self._call(kernel, step, places)
+
+    def readable(self, start: Load, position: Size, dtype: str) -> tuple[Stmt, Load]:
+        """An element of a tensor, and what must be done before the entry point reads it."""
+        if self.offload:
+            return self.offload.fetch(start, position, dtype)
+        return NOTHING, element(start, position, dtype)
+
+    def device_code(self, filled_inputs: Sequence[int] = ()) -> DeviceCode | None:
+        return self.offload.code(filled_inputs) if self.offload else None
+
+    def _call(self, kernel: Kernel, step: int, places: Sequence[Load]) -> Stmt:
+        function = kernel.function
+        call = Invoke(function.name, tuple(places), function.sizes, step)
         scratch = function.shared_scratch, function.thread_scratch
         return (
             call
@@ -102,7 +109,7 @@ class Entries:
         options: Options,
     ) -> tuple[bytes, ...]:
         """The object code of the kernels and of the entry points."""
-        kernels = list(dict.fromkeys(self.calls))
+        kernels = [kernel for kernel in dict.fromkeys(self.calls) if isinstance(kernel, Kernel)]
         scratch = [
             reduce(index.maximum, filter(self.is_measurable, dict.fromkeys(sizes)), index.of(0))
             for sizes in (

@@ -1,17 +1,23 @@
-"""Compiles one kernel: from a fused group, or a schedule, to object code."""
+"""Compiles one kernel: from a fused group, or a schedule, to code for its processor."""
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tilewright.backends.c.dialects import DIALECTS
+from tilewright.backends.c.kernels import translate_kernels
 from tilewright.backends.llvm.functions import translate_kernel
 from tilewright.backends.llvm.objects import assembly
 from tilewright.compiler import cache
 from tilewright.compiler.options import Options
+from tilewright.errors import Error
 from tilewright.graph.fusion import Group
+from tilewright.kernels.gpu.selection import default_gpu_template
 from tilewright.kernels.selection import default_template
 from tilewright.kernels.workload import Workload
 from tilewright.loops.expr import Size
+from tilewright.loops.gpu.kernels import Launches, launches_of
+from tilewright.loops.gpu.routines import as_grids
 from tilewright.loops.prepare import prepare
 from tilewright.loops.printer import format_function
 from tilewright.loops.stmt import Function, size_variables_in
@@ -28,6 +34,10 @@ from tilewright.tensors.tensor import (
 )
 
 
+class _NeedsFloat64(Error):
+    pass
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     function: Function
@@ -36,10 +46,18 @@ class Kernel:
 
 
 @dataclass(frozen=True, eq=False)
+class GpuKernel:
+    function: Function
+    code: Callable[[], Mapping[str, bytes]]  # by form; waits for NVRTC
+    operations: Size
+    launches: Launches
+
+
+@dataclass(frozen=True, eq=False)
 class GroupKernel:
     """The kernel for every group of one structure. It reads `operands`, and writes its result."""
 
-    kernel: Kernel
+    kernel: Kernel | GpuKernel
     template: str
     operands: list[Tensor]  # each is in `inputs` or in `packed`
     inputs: Mapping[Tensor, int]  # with their positions among the group's
@@ -48,17 +66,29 @@ class GroupKernel:
 
 def compile_schedule(
     schedule: Schedule, arguments: Sequence[Tensor], name: str, operations: Size, options: Options
-) -> Kernel:
+) -> Kernel | GpuKernel:
     tensors = [*arguments, *(stage.op.tensor for stage in schedule.stages)]
-    function = lower(schedule, arguments, name, size_variables(tensors))
-    return _compile_function(function, operations, options)
+    on_gpu = options.machine.gpu is not None
+    function = lower(schedule, arguments, name, size_variables(tensors), on_gpu=on_gpu)
+    return (_compile_for_gpu if on_gpu else _compile_for_cpu)(function, operations, options)
 
 
 def compile_group(group: Group, symbol: str, options: Options) -> GroupKernel:
+    """What the GPU cannot do is compiled for its host."""
+    try:
+        return _compile_group(group, symbol, options)
+    except _NeedsFloat64:
+        return _compile_group(group, symbol, replace(options, machine=options.machine.host))
+
+
+def _compile_group(group: Group, symbol: str, options: Options) -> GroupKernel:
     if group.result.operator.kind is Kind.ROUTINE:
         return _compile_routine(group, symbol, options)
     workload = Workload(group, options.machine)
-    template = default_template(workload, allow_winograd=options.opt_level >= 3)
+    if options.machine.gpu:
+        template = default_gpu_template(workload, in_halves=options.precision == "fp16")
+    else:
+        template = default_template(workload, allow_winograd=options.opt_level >= 3)
     schedule = template.schedule(workload)
     options.dump("te", lambda: f"# {symbol}: {template}\n{format_tensors(schedule.outputs)}")
     read = {tensor for stage in schedule.stages for tensor in stage.op.input_tensors}
@@ -78,10 +108,32 @@ def _compile_routine(group: Group, symbol: str, options: Options) -> GroupKernel
     ordered = tuple(sorted(sizes, key=lambda size: size.serial))
     function = Function(symbol, (*operands, result), ordered, result.statement)
     inputs = {tensor: number for number, tensor in enumerate(operands)}
-    return GroupKernel(_compile_function(function, 0, options), "Routine", operands, inputs, {})
+    gpu = options.machine.gpu
+    kernel: Kernel | GpuKernel
+    if gpu and (grids := as_grids(function.body, gpu.most_threads)):
+        kernel = _compile_for_gpu(replace(function, body=grids), 0, options)
+    else:
+        kernel = _compile_for_cpu(function, 0, options)
+    return GroupKernel(kernel, "Routine", operands, inputs, {})
 
 
-def _compile_function(function: Function, operations: Size, options: Options) -> Kernel:
+def _compile_for_gpu(function: Function, operations: Size, options: Options) -> GpuKernel:
+    gpu = options.machine.gpu
+    assert gpu is not None
+    launches = launches_of(function, gpu)
+    if launches.uses_float64 and not gpu.has_float64:
+        raise _NeedsFloat64("The kernel computes in float64, which the device lacks. Use float32.")
+    source = translate_kernels(launches.programs, DIALECTS[gpu.kind])
+    options.dump("loops", lambda: format_function(function))
+    options.dump("cl" if gpu.kind == "opencl" else "cu", lambda: source)
+    if gpu.kind == "opencl":  # the driver compiles it, for whichever device loads it
+        return GpuKernel(function, lambda: {"cl": source.encode()}, operations, launches)
+    code = cache.cuda_code(source, function.name, gpu.architecture)
+    options.dump("ptx", lambda: code()["ptx"].decode())
+    return GpuKernel(function, code, operations, launches)
+
+
+def _compile_for_cpu(function: Function, operations: Size, options: Options) -> Kernel:
     prepared = prepare(function, options.machine)
     source = translate_kernel(prepared, options.machine)
     options.dump("loops", lambda: format_function(function))

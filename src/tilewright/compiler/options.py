@@ -10,7 +10,7 @@ from tilewright.target import Machine
 Progress = Callable[[str, int, int | None], None]
 
 # The forms that code takes on its way through the compiler.
-CODE_LEVELS = ("graph", "te", "loops", "ll", "asm")
+CODE_LEVELS = ("graph", "te", "loops", "ll", "asm", "cu", "ptx", "cl")
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Options:
     machine: Machine
     opt_level: int = 3
     threads: int = 1
+    precision: str | None = None
     progress: Progress = lambda activity, done, total: None
     # The text of each of the `CODE_LEVELS` that is a key here is appended to its list.
     dumps: dict[str, list[str]] = field(default_factory=dict)
@@ -25,6 +26,12 @@ class Options:
     def __post_init__(self) -> None:
         if self.opt_level not in range(4):
             raise Error(f"opt_level must be 0, 1, 2 or 3, not {self.opt_level!r}.")
+        if self.precision not in (None, "fp16"):
+            raise Error(f"The precision must be 'fp16', or left out, not {self.precision!r}.")
+        if self.precision and not (self.machine.gpu and self.machine.gpu.kind == "cuda"):
+            raise Error(
+                "The precision 'fp16' needs tensor cores. Use the target 'cuda', or drop it."
+            )
 
     def dump(self, level: str, text: Callable[[], str]) -> None:
         if level in self.dumps:

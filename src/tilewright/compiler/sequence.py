@@ -9,9 +9,10 @@ from dataclasses import replace
 from textwrap import indent
 
 from tilewright import dtypes
-from tilewright.compiler.entries import Entries, byte_buffer, element, place, request
-from tilewright.compiler.kernel import GroupKernel, compile_group, symbol_for
+from tilewright.compiler.entries import Entries
+from tilewright.compiler.kernel import GpuKernel, GroupKernel, compile_group, symbol_for
 from tilewright.compiler.options import Options
+from tilewright.compiler.places import byte_buffer, place, request
 from tilewright.compiler.weights import Weights
 from tilewright.dtypes import BOOL, INDEX
 from tilewright.graph.control import BRANCH, LOOP, RESULT
@@ -29,7 +30,7 @@ from tilewright.graph.ir import (
 from tilewright.graph.memory import assign_slots, plan_memory
 from tilewright.graph.passes import optimise
 from tilewright.loops import arithmetic, index
-from tilewright.loops.expr import Expr, Load, Size, Var
+from tilewright.loops.expr import Load, Size, Var
 from tilewright.loops.stmt import Define, HeapBuffer, If, Service, Stmt, While, block
 from tilewright.operators.elementwise import cast
 from tilewright.operators.operator import Kind
@@ -45,15 +46,10 @@ class Sequencer:
     def __init__(self, sizes: Mapping[Var, str], options: Options) -> None:
         self._labels, self._options = sizes, options
         self._kernels: dict[str, GroupKernel] = {}
-        self.entries, self.weights = Entries(list(sizes)), Weights()
+        self.entries, self.weights = Entries(list(sizes), options.machine), Weights()
         self.steps: list[Step] = []
         self.arena = byte_buffer("arena")
         self.arena_bytes: Size = 0
-        self.heap_slots = 1  # the first is for scratch
-
-    def new_slot(self) -> HeapBuffer:
-        self.heap_slots += 1
-        return HeapBuffer(self.heap_slots - 1)
 
     def run(
         self, graph: Graph, inputs: Sequence[Load], outputs: Sequence[Load], title: str = ""
@@ -114,7 +110,7 @@ class Sequencer:
         plan, start = plan_memory(steps(True)), self.arena_bytes
         self.arena_bytes = index.plain(start + plan.size)
         places = {node: place(self.arena, start + at) for node, at in plan.offsets.items()}
-        slots: dict[int, HeapBuffer] = defaultdict(self.new_slot)
+        slots: dict[int, HeapBuffer] = defaultdict(self.entries.new_slot)
         return places | {node: place(slots[n]) for node, n in assign_slots(steps(False)).items()}
 
     def _compile(self, groups: Sequence[Group]) -> dict[Group, str]:
@@ -140,7 +136,9 @@ class Sequencer:
         operators = tuple(node.operator.name for node in group.nodes)
         shape = tuple(labelled(size, self._labels) for size in group.result.shape)
         names = tuple(node.name for node in group.nodes)
-        self.steps.append(Step(symbol, compiled.template, operators, names, shape))
+        gpu = self._options.machine.gpu
+        processor = gpu.kind if gpu and isinstance(compiled.kernel, GpuKernel) else "cpu"
+        self.steps.append(Step(symbol, compiled.template, operators, names, shape, processor))
         destination = locate(group.result)
         call = self.entries.invoke(compiled.kernel, [*operands, destination])
         if not isinstance(destination.buffer, HeapBuffer):
@@ -157,17 +155,18 @@ class Sequencer:
 
     def _branch(self, node: Node, locate: Locate) -> tuple[Stmt, list[HeapBuffer]]:
         graphs, captured = self._captured(node, locate)
-        results = [self.new_slot() for _ in graphs[0].outputs]
+        results = [self.entries.new_slot() for _ in graphs[0].outputs]
         sides = [
             self.run(graph, captured, list(map(place, results)), repr(region))
             for graph, region in zip(graphs, node.attributes["regions"], strict=True)
         ]
-        return If(element(locate(node.inputs[0]), 0, BOOL), *sides), results
+        fetch, condition = self.entries.readable(locate(node.inputs[0]), 0, BOOL)
+        return block([fetch, If(condition, *sides)]), results
 
     def _loop(self, node: Node, locate: Locate) -> tuple[Stmt, list[HeapBuffer]]:
         (body,), captured = self._captured(node, locate)
         initial = node.inputs[: len(node.inputs) - len(captured)]
-        state, following = ([self.new_slot() for _ in initial] for _ in range(2))
+        state, following = ([self.entries.new_slot() for _ in initial] for _ in range(2))
         copies = [Node(INPUT, source.shape, source.dtype, source.name) for source in initial]
         copying = Graph(tuple(copies), {str(number): copy for number, copy in enumerate(copies)})
         title = f"first state of {node.name!r}"
@@ -175,10 +174,10 @@ class Sequencer:
 
         iteration = Var("iteration")
         stacked = list(body.outputs.values())[len(state) :]
-        stacks = [self.new_slot() for _ in stacked]
+        stacks = [self.entries.new_slot() for _ in stacked]
         ends = [place(s, iteration * _bytes(row)) for s, row in zip(stacks, stacked, strict=True)]
         statements = [
-            Define(iteration, _size_at(place(state[1]), 0)),
+            _define_from(iteration, self.entries, place(state[1]), 0),
             self.run(
                 body,
                 [*map(place, state), *captured],
@@ -187,9 +186,8 @@ class Sequencer:
             ),
             *(request(Service.SWAP, a.slot, b.slot) for a, b in zip(state, following, strict=True)),
         ]
-        return block(
-            [start, While(element(place(state[0]), 0, BOOL), block(statements))]
-        ), state + stacks
+        fetch, goes_on = self.entries.readable(place(state[0]), 0, BOOL)
+        return block([start, fetch, While(goes_on, block([*statements, fetch]))]), state + stacks
 
 
 class _Sizes:
@@ -217,7 +215,9 @@ class _Sizes:
         while self._waiting and self._is_ready(self._waiting[0]):
             size, value, source = vars(self._waiting.popleft()).values()
             statements.append(
-                Define(size, _size_at(locate(source), value) if source else index.of(value))
+                _define_from(size, self._entries, locate(source), value)
+                if source
+                else Define(size, index.of(value))
             )
             statements += map(self._entries.check, self._checks[size])
         return statements
@@ -229,10 +229,11 @@ class _Sizes:
         return owner.operator.kind is Kind.SOURCE or owner in self._computed
 
 
-def _size_at(start: Load, position: Size) -> Expr:
+def _define_from(size: Var, entries: Entries, start: Load, position: Size) -> Stmt:
     """An int64 from data. It is clamped so that sums of a few of them cannot overflow."""
-    value = arithmetic.cast(element(start, position, "int64"), INDEX)
-    return index.minimum(index.maximum(value, -SIZE_LIMIT), SIZE_LIMIT)
+    fetch, number = entries.readable(start, position, "int64")
+    value = index.minimum(index.maximum(arithmetic.cast(number, INDEX), -SIZE_LIMIT), SIZE_LIMIT)
+    return block([fetch, Define(size, value)])
 
 
 def _bytes(node: Node) -> Size:

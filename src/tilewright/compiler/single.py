@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from tilewright.compiler.entries import Entries, byte_buffer, place, platform_of
+from tilewright.compiler.entries import Entries, platform_of
 from tilewright.compiler.kernel import compile_schedule
 from tilewright.compiler.options import Options
+from tilewright.compiler.places import byte_buffer, place
 from tilewright.errors import Error
 from tilewright.graph.ir import Requirement
 from tilewright.loops import index
@@ -47,7 +48,7 @@ def build_schedule(
         for t in arguments
     )
     buffers = [byte_buffer(tensor.name) for tensor in arguments]
-    entries = Entries(list(variables.values()))
+    entries = Entries(list(variables.values()), options.machine)
     for requirement in requirements:
         entries.check_before_run(requirement)
     body = entries.invoke(kernel, list(map(place, buffers)))
@@ -59,7 +60,8 @@ def build_schedule(
         requirements=tuple(requirement.message for requirement in requirements),
         steps=(Step("kernel", "", (name,), (name,), ()),),
         arena_bytes=0,
-        heap_slots=0,
+        heap_slots=entries.heap_slots,
         objects=entries.objects(body, [byte_buffer("arena"), *buffers], 0, [], options),
         weights=(),
+        device=entries.device_code([n for n, t in enumerate(arguments) if not t.is_placeholder]),
     )

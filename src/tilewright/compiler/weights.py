@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from tilewright import dtypes
-from tilewright.compiler.entries import byte_buffer
 from tilewright.compiler.options import Progress
+from tilewright.compiler.places import byte_buffer
 from tilewright.graph.ir import Node
 from tilewright.loops import index
 from tilewright.loops.expr import Buffer

@@ -33,11 +33,7 @@ class Channelwise:
         return cls(even_step(typical(workload.anchor.shape[-2]), most), unroll_kw)
 
     def schedule(self, workload: Workload) -> Schedule:
-        data = workload.in_order(workload.operands[0])
-        if workload.operator is windows.convolution:
-            sums = _depthwise(workload, data)
-        else:
-            sums = workload.operator.formula(data, **workload.attributes)
+        sums = window_totals(workload)
         output = workload.output(sums.shape, sums)
         schedule = workload.schedule(output)
         schedule[sums.op.input_tensors[0]].compute_inline()
@@ -64,7 +60,11 @@ class Channelwise:
         return schedule
 
 
-def _depthwise(workload: Workload, data: Tensor) -> Tensor:
+def window_totals(workload: Workload) -> Tensor:
+    """The workload's anchor, with all that it reads in order along the channels."""
+    data = workload.in_order(workload.operands[0])
+    if workload.operator is not windows.convolution:
+        return workload.operator.formula(data, **workload.attributes)
     weight, window = workload.operands[1], workload.attributes["window"]
     outputs = weight.shape[0]
     filters = workload.prepared(

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from tilewright import dtypes
+from tilewright.kernels.product import Product
 from tilewright.kernels.tiles import (
     WANTED_TASKS,
     best_register_tile,
@@ -17,66 +17,10 @@ from tilewright.kernels.tiles import (
 )
 from tilewright.kernels.workload import Workload
 from tilewright.loops import index
-from tilewright.loops.expr import Expr, Shape, Size
-from tilewright.operators import windows
+from tilewright.loops.expr import Expr
 from tilewright.operators.operator import broadcast_indices
 from tilewright.schedule.schedule import Schedule
 from tilewright.tensors.tensor import Reduction, compute, reduce, reduce_axis
-
-
-@dataclass(frozen=True)
-class _Product:
-    """out[*batch, row, column] = sum of left(*batch, row, k) * right(*right_batch, k, column)."""
-
-    batch: Shape
-    right_batch: Shape
-    rows: Size
-    depth: Size
-    columns: Size
-    left: Callable[..., Expr]
-    right: Callable[..., Expr]
-
-    @classmethod
-    def of(cls, workload: Workload) -> _Product:
-        left, right = workload.operands
-        *outer, columns = workload.anchor.shape
-        depth = left.shape[-1]
-        if workload.operator is windows.convolution:
-            window, taps = workload.attributes["window"], [0] * (right.ndim - 2)
-
-            def pixel(row: Expr, k: Expr) -> Expr:
-                image, *position = index.unravel(row, tuple(outer))
-                return left[(image, *window.source(position, taps), k)]
-
-            return cls(
-                (),
-                (),
-                index.product(outer),
-                depth,
-                columns,
-                pixel,
-                lambda k, n: right[(n, k, *taps)],
-            )
-        if index.product(right.shape[:-2]) == 1:
-            # With one right-hand matrix, the batch is just more rows.
-            return cls(
-                (),
-                (),
-                index.product(outer),
-                depth,
-                columns,
-                lambda row, k: left[(*index.unravel(row, left.shape[:-1]), k)],
-                lambda k, n: right[(*[0] * (right.ndim - 2), k, n)],
-            )
-        return cls(
-            tuple(outer[:-1]),
-            right.shape[:-2],
-            outer[-1],
-            depth,
-            columns,
-            lambda *i: left[(*broadcast_indices(left.shape[:-2], i[:-2]), *i[-2:])],
-            right,
-        )
 
 
 @dataclass(frozen=True)
@@ -89,7 +33,7 @@ class Matmul:
 
     @classmethod
     def default(cls, workload: Workload) -> Matmul:
-        product, machine = _Product.of(workload), workload.machine
+        product, machine = Product.of(workload), workload.machine
         rows, depth, columns = map(typical, (product.rows, product.depth, product.columns))
         tile = best_register_tile(
             product.rows, product.columns, workload.lanes, machine, stride=depth
@@ -107,7 +51,7 @@ class Matmul:
         return cls(tile.rows, tile.columns, step, block_rows, is_panel_major)
 
     def schedule(self, workload: Workload) -> Schedule:
-        product, width = _Product.of(workload), self.tile_columns
+        product, width = Product.of(workload), self.tile_columns
         panels = workload.prepared(
             pack_panels(
                 product.right_batch, (product.depth,), product.columns, width, product.right

@@ -6,11 +6,13 @@ from typing import Protocol
 
 from tilewright.graph.fusion import Group
 from tilewright.graph.ir import Node
+from tilewright.kernels.gpu.binding import schedule_threads
 from tilewright.kernels.pointwise import schedule_pointwise
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Call, Expr, Size
 from tilewright.loops.rewrite import load_rewriter, loads_in, rewriter
 from tilewright.operators.operator import Attributes
+from tilewright.runtime.program import Gpu
 from tilewright.schedule.schedule import Schedule
 from tilewright.target import Machine
 from tilewright.tensors.tensor import (
@@ -50,6 +52,11 @@ class Workload:
         self.anchor = self._tensors[anchor]  # as its operator defines it
         self._result = self._tensors[group.result]
         self.lanes = machine.lanes(self.anchor.dtype)
+
+    @property
+    def gpu(self) -> Gpu:
+        assert self.machine.gpu is not None
+        return self.machine.gpu
 
     def _source(self, node: Node, number: int) -> Tensor:
         if node.scalar is not None:
@@ -110,7 +117,11 @@ class Workload:
         for stage in schedule.stages:
             if stage.op.tensor in self._inlined:
                 stage.compute_inline()
-            elif stage.op.tensor in self._packed_in_each_run:
+            elif stage.op.tensor not in self._packed_in_each_run:
+                continue
+            elif self.machine.gpu:
+                schedule_threads(stage, self.machine.gpu)
+            else:
                 schedule_pointwise(stage, self.machine, self.expanded)
         return schedule
 

@@ -98,13 +98,15 @@ _APPROXIMATIONS: dict[str, Callable[[Expr], Expr]] = {
 }
 
 
-def approximate_functions(statement: Stmt) -> Stmt:
+def approximate_functions(statement: Stmt, halves: Sequence[str] = HALVES) -> Stmt:
+    """Also spells out the conversions of `halves`, the 16-bit floats that the target lacks."""
+
     def approximate(value: Expr) -> Expr:
         if isinstance(value, Call) and value.function == "cast":
             (source,) = value.operands
-            if source.dtype in HALVES:
+            if source.dtype in halves:
                 return widened(source)
-            return narrowed(source, value.dtype) if value.dtype in HALVES else value
+            return narrowed(source, value.dtype) if value.dtype in halves else value
         if isinstance(value, Call) and value.dtype == "float32":
             if approximation := _APPROXIMATIONS.get(value.function):
                 return approximation(*value.operands)

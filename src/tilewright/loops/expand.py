@@ -41,6 +41,8 @@ def lane_variable(lanes: int) -> Var:
 
 
 def expand_loops(statement: Stmt, machine: Machine) -> Stmt:
+    if isinstance(statement, For) and statement.kind is LoopKind.INDEPENDENT:
+        statement = For(statement.variable, LoopKind.SERIAL, statement.body)
     if not isinstance(statement, For) or statement.kind in (LoopKind.SERIAL, LoopKind.PARALLEL):
         return map_children(statement, lambda child: expand_loops(child, machine))
     loop = For(statement.variable, statement.kind, expand_loops(statement.body, machine))

@@ -121,6 +121,10 @@ def ceil_divide(dividend: Size, divisor: Size) -> Size:
     return plain(floor_divide(dividend + divisor - 1, divisor))
 
 
+def round_up(size: Size, step: int) -> Size:
+    return product([ceil_divide(size, step), step])
+
+
 def divides(divisor: Size, dividend: Size) -> bool:
     """Whether the division is known to leave nothing."""
     return _long_division(of(dividend), of(divisor))[1] is of(0)
@@ -236,6 +240,8 @@ def bounds_of_call(function: str, operands: tuple[Expr, ...]) -> tuple[float, fl
         case "mul" if all(factor.low >= 0 for factor in operands):
             highs = [factor.high for factor in operands]
             return math.prod(f.low for f in operands), 0 if 0 in highs else math.prod(highs)
+        case "div" | "rem" if first.low >= 0 and last.low >= 0:
+            return bounds_of_call("floordiv" if function == "div" else "mod", operands)
         case "floordiv" if isinstance(last, Const) and last.value > 0:
             low, high = (b if math.isinf(b) else b // last.value for b in (first.low, first.high))
             return low, high
@@ -279,6 +285,11 @@ def _ceiling(term: Expr) -> Expr:
         return add(term.extent, term.start - 1)
     if _is_call(term, "mod") and term.operands[1].low >= 0:
         return add(term.operands[1], -1)
+    if _is_call(term, "floordiv") and isinstance(counter := term.operands[0], Var):
+        divisor = term.operands[1]
+        if counter.extent is not None and counter.start == 0 and divisor.low >= 0:
+            if divides(divisor, counter.extent):
+                return add(floor_divide(counter.extent, divisor), -1)
     if _is_call(term, "mul") and term.low >= 0:
         return of(
             product(_ceiling(f) if f.high == math.inf else int(f.high) for f in term.operands)

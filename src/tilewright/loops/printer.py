@@ -8,18 +8,23 @@ from tilewright.loops.expr import Buffer, Size, Var
 from tilewright.loops.notation import format_expression
 from tilewright.loops.stmt import (
     Allocate,
+    Barrier,
     Block,
     Define,
     For,
     Function,
+    Grid,
     If,
     Invoke,
+    MatrixStep,
+    Memory,
     Prefetch,
     Request,
     Stmt,
     Store,
     While,
     children,
+    own_expressions,
 )
 
 
@@ -78,9 +83,17 @@ class _Printer:
             case Define():
                 yield f"{self.name(statement.size)} = {self.text(statement.value)}"
             case Request():
-                yield f"{statement.service.value}({self.text(*statement.numbers)})"
-            case Allocate():
-                yield self.declaration(statement.buffer)
+                yield f"{statement.service.value}({self.text(*own_expressions(statement))})"
+            case Grid():
+                yield "on the device:"
+                yield from self.indented(statement.body)
+            case Barrier():
+                yield "barrier()"
+            case MatrixStep():
+                yield f"matrix_step({self.text(*own_expressions(statement))})"
+            case Allocate(memory=memory):
+                scope = "" if memory is Memory.STACK else f" in {memory.value} memory"
+                yield self.declaration(statement.buffer) + scope
                 yield from self.lines(statement.body)
                 self.forget(statement.buffer)
             case Store():

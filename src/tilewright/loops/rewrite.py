@@ -128,3 +128,15 @@ def select_sides(choice: Expr) -> Iterator[tuple[Expr, Expr, list[Load]]]:
     made_anyway = set(loads_in(condition)) if condition.buffers else set()
     for side, test in ((when_true, condition), (when_false, arithmetic.logical_not(condition))):
         yield side, test, [load for load in loads_in(side) if load not in made_anyway]
+
+
+def is_inside(element: Load) -> bool:
+    """Whether an element of a flat buffer is known to exist."""
+    (position,), (length,) = element.operands, element.buffer.shape
+    if not position.is_movable or position.low < 0:
+        return False
+    return (
+        position.high < length
+        if isinstance(length, int)
+        else index.less(position, length) is arithmetic.TRUE
+    )

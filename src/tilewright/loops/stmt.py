@@ -6,7 +6,8 @@
               | Prefetch(element)
 
 A program's entry point also has Invoke(kernel, elements, sizes), Define(size, value) and
-Request(service, numbers).
+Request(service, numbers, elements). Code for a GPU also has Grid(Stmt), Barrier and
+MatrixStep(sums, left, right).
 
 A loop runs over its variable's own range. A vector loop is the IR's form of SIMD code: its
 iterations run in lockstep, and a condition on its variable becomes a mask.
@@ -28,12 +29,27 @@ class LoopKind(Enum):
     UNROLLED = "unrolled"
     VECTOR = "vectorized"
     PARALLEL = "parallel"
+    INDEPENDENT = "independent"  # it could be parallel, but is too short for a CPU's threads
+    TENSOR_CORE = "tensorized"
+    BLOCK_X = "blockIdx.x"
+    BLOCK_Y = "blockIdx.y"
+    BLOCK_Z = "blockIdx.z"
+    THREAD_X = "threadIdx.x"
+    THREAD_Y = "threadIdx.y"
+    THREAD_Z = "threadIdx.z"
+
+
+BLOCK_KINDS = (LoopKind.BLOCK_X, LoopKind.BLOCK_Y, LoopKind.BLOCK_Z)
+THREAD_KINDS = (LoopKind.THREAD_X, LoopKind.THREAD_Y, LoopKind.THREAD_Z)
+BOUND_KINDS = BLOCK_KINDS + THREAD_KINDS
 
 
 class Memory(Enum):
     STACK = "stack"
     THREAD = "thread scratch"
     SHARED = "shared scratch"
+    BLOCK = "shared"  # among the threads of a GPU's block
+    WARP = "warp"  # the same, but held in those threads' registers if that is possible
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -74,6 +90,7 @@ class Allocate:
     body: Stmt
     memory: Memory = Memory.STACK
     offset: Size = 0
+    is_fetched_ahead: bool = False  # by one iteration of the enclosing loop, where that is possible
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -87,6 +104,27 @@ class Prefetch:
     """A hint. The element may lie outside its buffer."""
 
     element: Load
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Grid:
+    """One launch on a GPU. Its bound loops say which block and thread does what."""
+
+    body: Stmt
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Barrier:
+    """Waits for all threads of the block, and for their stores to its shared memory."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class MatrixStep:
+    """One thread's part in a warp's 16x8x8 product. Each factor is the first of two neighbours."""
+
+    sums: tuple[Load, ...]
+    left: tuple[Load, ...]
+    right: tuple[Load, ...]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -113,6 +151,7 @@ class Service(Enum):
     SWAP = "swap"  # (slot, slot)
     SCRATCH = "scratch"  # (shared bytes, bytes for each thread)
     FAIL = "fail"  # (the number of a requirement, from 1)
+    DEVICE = "device"  # (one of `abi.Command`, and what that takes)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -121,6 +160,7 @@ class Request:
 
     service: Service
     numbers: tuple[Expr, ...]
+    elements: tuple[Load, ...] = ()  # their addresses follow the numbers
 
 
 class HeapBuffer(Buffer):
@@ -139,7 +179,11 @@ class View(Buffer):
         self.source = source
 
 
-Stmt = Block | For | While | If | Allocate | Store | Prefetch | Invoke | Define | Request
+Stmt = (
+    Block | For | While | If | Allocate | Store | Prefetch
+    | Grid | Barrier | MatrixStep
+    | Invoke | Define | Request
+)  # fmt: skip
 NOTHING = Block()
 
 
@@ -158,7 +202,7 @@ class Function:
 def block(statements: Iterable[Stmt]) -> Stmt:
     flat: list[Stmt] = []
     for statement in statements:
-        flat.extend(statement.statements if isinstance(statement, Block) else [statement])
+        flat.extend(parts_of(statement))
     return flat[0] if len(flat) == 1 else Block(tuple(flat))
 
 
@@ -174,7 +218,7 @@ def children(statement: Stmt) -> tuple[Stmt, ...]:
             return statement.statements
         case If():
             return statement.body, statement.otherwise
-        case For() | While() | Allocate():
+        case For() | While() | Allocate() | Grid():
             return (statement.body,)
     return ()
 
@@ -187,7 +231,7 @@ def map_children(statement: Stmt, transform: Callable[[Stmt], Stmt]) -> Stmt:
             return If(statement.condition, *map(transform, children(statement)))
         case For():
             return For(statement.variable, statement.kind, transform(statement.body))
-        case While() | Allocate():
+        case While() | Allocate() | Grid():
             return replace(statement, body=transform(statement.body))
     return statement
 
@@ -218,8 +262,23 @@ def own_expressions(statement: Stmt) -> tuple[Expr, ...]:
         case Define():
             return (statement.value,)
         case Request():
-            return statement.numbers
+            return statement.numbers + statement.elements
+        case MatrixStep():
+            return statement.sums + statement.left + statement.right
     return ()
+
+
+def parts_of(statement: Stmt) -> tuple[Stmt, ...]:
+    return statement.statements if isinstance(statement, Block) else (statement,)
+
+
+def buffers_in(root: Stmt) -> set[Buffer]:
+    values = (value for statement in statements_in(root) for value in own_expressions(statement))
+    return {buffer for value in values for buffer in value.buffers}
+
+
+def buffers_written(root: Stmt) -> set[Buffer]:
+    return {s.element.buffer for s in statements_in(root) if isinstance(s, Store)}
 
 
 def map_expressions(statement: Stmt, rewrite: Rewrite) -> Stmt:

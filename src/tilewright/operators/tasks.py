@@ -14,7 +14,7 @@ _LEAST_SHARED = 8192
 def shared_if_large(shape: Shape) -> LoopKind:
     """The kind of the outer loop over a tensor of this shape."""
     is_small = index.of(index.product(shape)).high <= _LEAST_SHARED
-    return LoopKind.SERIAL if is_small else LoopKind.PARALLEL
+    return LoopKind.INDEPENDENT if is_small else LoopKind.PARALLEL
 
 
 def blocks(size: Size, most: int) -> tuple[Size, int]:

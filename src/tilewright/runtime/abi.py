@@ -6,6 +6,7 @@ Saved models depend on it for ever: fields may be added at the end, but never ch
     void parallel(Context *, task, void *closure, int64 count)
     void task(Context *, void *closure, int64 begin, int64 end, int64 thread)
     void grow(Context *, int64 slot, int64 bytes)
+    int64 device(Context *, int64 words[], int64 count)
 
 `MEASURE` fills one int64 buffer with: the number, from 1, of the first requirement that the sizes
 break, or 0; the bytes of the arena, the shared scratch and one thread's scratch; each output's
@@ -15,13 +16,29 @@ the weights.
 What depends on the data is not known to `MEASURE`, and lives in heap slots. Such an output has
 negative dimensions there. In its place `RUN` takes an int64 buffer, and fills that with the slot
 that holds the output and then its dimensions.
+
+In a program for a GPU, the entry points still run on the host. The addresses that they pass around
+are the device's, except for those int64 buffers and the `HOST_SLOTS`, and they reach the device
+only through `Command`s.
 """
 
 import ctypes
+from enum import IntEnum
 
 MEASURE = "tilewright_measure"
 RUN = "tilewright_run"
 MEASURED_TOTALS = 4  # how many of the measured numbers come before the dimensions
+SCRATCH_SLOT, STAGING_SLOT = HOST_SLOTS = (0, 1)
+# A GPU's kernel reports a failed check as its step times this, plus the check's number.
+CODES_PER_STEP = 256
+
+
+class Command(IntEnum):
+    """The first word of a request to the device."""
+
+    LAUNCH = 0  # step, kernel, the grid's three extents, sizes..., addresses...
+    DOWNLOAD = 1  # step or -1, bytes, the host's address, the device's address
+    UPLOAD = 2  # the same
 
 
 class Context(ctypes.Structure):
@@ -40,8 +57,12 @@ class Context(ctypes.Structure):
         ("heap", ctypes.c_void_p),  # for each slot, its address and its capacity in bytes
         # Enlarges a slot and keeps its content. If it does not, the run stops.
         ("grow", ctypes.c_void_p),
+        ("device", ctypes.c_void_p),  # carries out a command; unless it gives 0, the run stops
     )
 
 
 Entry = ctypes.CFUNCTYPE(None, ctypes.POINTER(Context), ctypes.c_void_p, ctypes.c_void_p)
 Grow = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+Device = ctypes.CFUNCTYPE(
+    ctypes.c_int64, ctypes.c_void_p, ctypes.POINTER(ctypes.c_int64), ctypes.c_int64
+)

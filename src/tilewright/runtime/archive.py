@@ -9,7 +9,15 @@ from typing import Any, BinaryIO
 from tilewright.errors import Error
 from tilewright.files import PathLike, reading, replacing
 from tilewright.runtime.memory import Array, allocate_all
-from tilewright.runtime.program import Platform, Program, Step, TensorInfo
+from tilewright.runtime.program import (
+    DeviceCode,
+    DeviceKernel,
+    Gpu,
+    Platform,
+    Program,
+    Step,
+    TensorInfo,
+)
 
 FORMAT = "tilewright model"
 VERSION = 1
@@ -34,9 +42,17 @@ def write_program(program: Program, path: PathLike) -> None:
         "objects": len(program.objects),
         "weights": len(program.weights),
     }
+    modules = program.device.modules if program.device else ()
+    if program.device:
+        manifest["device"] = {
+            "gpu": asdict(program.device.gpu),
+            "modules": list(map(list, modules)),
+            "kernels": list(map(asdict, program.device.kernels)),
+        }
     members: dict[str, Any] = {
         _MANIFEST: json.dumps(manifest, indent=1).encode(),
         **{f"objects/{number}": code for number, code in enumerate(program.objects)},
+        **{f"modules/{n}.{form}": m[form] for n, m in enumerate(modules) for form in m},
         **{f"weights/{number}": weight.data for number, weight in enumerate(program.weights)},
     }
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
@@ -94,7 +110,17 @@ def _read(file: BinaryIO, path: PathLike) -> Program:
             heap_slots=manifest["heap_slots"],
             objects=tuple(archive.read(f"objects/{n}") for n in range(manifest["objects"])),
             weights=_read_weights(archive, manifest["weights"]),
+            device=_read_device(archive, manifest["device"]) if "device" in manifest else None,
         )
+
+
+def _read_device(archive: zipfile.ZipFile, entry: Mapping[str, Any]) -> DeviceCode:
+    modules = tuple(
+        {form: archive.read(f"modules/{number}.{form}") for form in forms}
+        for number, forms in enumerate(entry["modules"])
+    )
+    kernels = tuple(DeviceKernel(**_with_tuples(kernel)) for kernel in entry["kernels"])
+    return DeviceCode(Gpu(**entry["gpu"]), modules, kernels)
 
 
 def _with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:

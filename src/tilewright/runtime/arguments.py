@@ -8,8 +8,11 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.errors import Error, did_you_mean
+from tilewright.runtime.devices.dlpack import GpuArray, is_on_gpu
 from tilewright.runtime.memory import Array
 from tilewright.runtime.program import TensorInfo
+
+Argument = Array | GpuArray
 
 
 def check_names(given: Any, known: Sequence[str], role: str, argument: str) -> None:
@@ -24,12 +27,30 @@ def check_names(given: Any, known: Sequence[str], role: str, argument: str) -> N
             raise Error(f"The model has no {role} named {name!r}.{advice}")
 
 
-def input_arrays(inputs: Mapping[str, Any], expected: Sequence[TensorInfo]) -> list[Array]:
+def input_arrays(inputs: Mapping[str, Any], expected: Sequence[TensorInfo]) -> list[Argument]:
     """A dense array for each expected input."""
     check_names(inputs, [info.name for info in expected], "input", "The inputs")
     if missing := [str(info) for info in expected if info.name not in inputs]:
         raise Error(f"These inputs are missing: {'; '.join(missing)}.")
-    return [dense_array(inputs[info.name], info) for info in expected]
+    return [input_array(inputs[info.name], info) for info in expected]
+
+
+def input_array(value: Any, info: TensorInfo) -> Argument:
+    if isinstance(value, np.ndarray) or not is_on_gpu(value):
+        return dense_array(value, info)
+    array = GpuArray(value, f"Input {info.name!r}")
+    if array.dtype.name != info.dtype:
+        raise Error(f"Input {info.name!r} must be {info.dtype}, not {array.dtype}. Convert it.")
+    return array
+
+
+def destination_array(value: Any, name: str) -> Argument:
+    title = f"The destination for {name!r}"
+    if isinstance(value, np.ndarray) and value.flags.writeable:
+        return value
+    if is_on_gpu(value) and (array := GpuArray(value, title)).is_writable:
+        return array
+    raise Error(f"{title} must be a writable NumPy array, or a tensor on the model's GPU.")
 
 
 def dense_array(value: Any, info: TensorInfo) -> Array:
@@ -55,7 +76,7 @@ def _keeps_values(literal: Array, dtype: str) -> bool:
         return "float" in dtype or np.array_equal(literal.astype(dtype), literal)
 
 
-def bind_sizes(arrays: Sequence[Array], expected: Sequence[TensorInfo]) -> dict[str, int]:
+def bind_sizes(arrays: Sequence[Argument], expected: Sequence[TensorInfo]) -> dict[str, int]:
     """The value of each named size, once every shape is checked."""
     sizes: dict[str, int] = {}
     for array, info in zip(arrays, expected, strict=True):
@@ -76,24 +97,29 @@ def bind_sizes(arrays: Sequence[Array], expected: Sequence[TensorInfo]) -> dict[
     return sizes
 
 
-def check_destinations(out: Mapping[str, Any], results: Sequence[TensorInfo]) -> None:
+def check_destinations(out: Mapping[str, Argument], results: Sequence[TensorInfo]) -> None:
     """`results` have their run-time shapes."""
     for info in results:
         if info.name in out:
             array = out[info.name]
-            if not isinstance(array, np.ndarray) or not array.flags.writeable:
-                raise Error(f"The destination for {info.name!r} must be a writable NumPy array.")
             if array.shape != info.shape or array.dtype.name != info.dtype:
                 given = f"{array.dtype}{list(array.shape)}"
                 raise Error(f"The destination for {info} is {given}. They must be the same.")
     for first, second in combinations(out, 2):
-        if np.may_share_memory(out[first], out[second]) and np.shares_memory(
-            out[first], out[second]
-        ):
+        if overlap(out[first], out[second]):
             raise Error(f"The destinations for {first!r} and {second!r} overlap. Separate them.")
 
 
-def is_direct_destination(array: Array, inputs: Sequence[Array]) -> bool:
-    """Whether kernels may write into the caller's array as they go."""
+def overlap(first: Argument, second: Argument) -> bool:
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        return np.may_share_memory(first, second) and np.shares_memory(first, second)
+    return isinstance(first, GpuArray) and isinstance(second, GpuArray) and first.overlaps(second)
+
+
+def is_direct_destination(array: Argument, inputs: Sequence[Argument]) -> bool:
+    """Whether a workspace may be given the caller's array to write into."""
+    if isinstance(array, GpuArray):
+        return True
     is_plain = array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
-    return is_plain and not any(np.may_share_memory(array, other) for other in inputs)
+    others = (other for other in inputs if isinstance(other, np.ndarray))
+    return is_plain and not any(np.may_share_memory(array, other) for other in others)

@@ -1,6 +1,5 @@
 """A program that is linked into this process, ready to run from any number of threads."""
 
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -9,9 +8,14 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.runtime import abi, arguments, host, llvm, pool
+from tilewright.runtime import abi, arguments, host, llvm
+from tilewright.runtime.arguments import Argument
+from tilewright.runtime.devices.dlpack import GpuArray
+from tilewright.runtime.devices.interface import Choice, Device
+from tilewright.runtime.devices.opening import check_choice, open_device
 from tilewright.runtime.linker import link
 from tilewright.runtime.memory import Array, new_array
+from tilewright.runtime.offload import DeviceWorkspace, Resident
 from tilewright.runtime.program import Program, TensorInfo
 from tilewright.runtime.workspace import Demands, Workspace
 
@@ -27,10 +31,12 @@ class StepTime:
 
 
 class Executable:
-    def __init__(self, program: Program, threads: int) -> None:
-        self.program, self.threads = program, threads
+    def __init__(self, program: Program, threads: int, device: Choice = None) -> None:
+        check_choice(device, is_for_gpu=program.device is not None)
+        self.program, self.threads, self._choice = program, threads, device
         self.inputs, self.outputs = program.inputs, program.outputs
         self._library: Any = None
+        self._resident: Resident | None = None
         self._idle: list[Workspace] = []
 
     def link(self) -> None:
@@ -38,6 +44,9 @@ class Executable:
         with llvm.lock():
             if self._library is None:
                 host.check_can_run(self.program.platform)
+                if code := self.program.device:
+                    device = open_device(code.gpu.kind, self._choice, code.gpu.subgroup_size > 0)
+                    self._resident = Resident(self.program, device)
                 library = link(self.program.objects, [abi.MEASURE, abi.RUN])
                 self._measure, self._run = (
                     abi.Entry(library[abi.MEASURE]),
@@ -45,51 +54,45 @@ class Executable:
                 )
                 self._library = library
 
-    def for_arrays(self, arrays: Sequence[Array]) -> "Executable":
+    @property
+    def device(self) -> Device | None:
+        self.link()
+        return self._resident.device if self._resident else None
+
+    def for_arrays(self, arrays: Sequence[Argument]) -> "Executable":
         return self
 
     def run(
         self,
-        arrays: Sequence[Array],
+        arrays: Sequence[Argument],
         out: Mapping[str, Any] | None = None,
-        ticks: Array | None = None,
-    ) -> dict[str, Array]:
+        seconds: Array | None = None,
+    ) -> dict[str, Any]:
         """`arrays` are the inputs, dense and of the right types."""
+        given: dict[str, Argument] = {}
+        if out is not None:
+            arguments.check_names(out, [info.name for info in self.outputs], "output", "out")
+            given = {name: arguments.destination_array(out[name], name) for name in out}
         try:
             workspace = self._idle.pop()
         except IndexError:
-            workspace = Workspace(self.program)
+            workspace = self._new_workspace()
         try:
-            demands = self.demands(arrays, workspace.demands)
-            if demands is not workspace.demands:
-                workspace.provide(demands, self.threads)
-            known = [info for info in demands.outputs if _is_known(info)]
-            if out is not None:
-                arguments.check_names(out, [info.name for info in self.outputs], "output", "out")
-                arguments.check_destinations(out, known)
-            results = {info.name: _destination(info, out or {}, arrays) for info in demands.outputs}
-            self._call(workspace, demands, [*arrays, *results.values()], ticks)
-            for info in demands.outputs:
-                if not _is_known(info):
-                    found = results[info.name] = workspace.heap.read(results[info.name], info.dtype)
-                    arguments.check_destinations(out or {}, [replace(info, shape=found.shape)])
+            results = self._run_in(workspace, arrays, given, seconds)
         finally:
             self._idle.append(workspace)
-        for name, array in (out or {}).items():
-            if results[name] is not array:
+        for name, array in given.items():
+            if results[name] is not array and isinstance(array, np.ndarray):
                 array[...] = results[name]
-                results[name] = array
-        return results
+        return {**results, **(out or {})}
 
-    def profile(self, arrays: Sequence[Array]) -> list[StepTime]:
+    def profile(self, arrays: Sequence[Argument]) -> list[StepTime]:
         """Run once, and time each step."""
-        ticks = np.zeros(len(self.program.steps) + 1, np.int64)
-        self.run(arrays, ticks=ticks)
-        counts = zip(ticks[1:].tolist(), self.demands(arrays).operations, strict=True)
-        seconds_per_tick = self._profiled_seconds / max(int(ticks[1:].sum()), 1)
-        return [StepTime(count * seconds_per_tick, operations) for count, operations in counts]
+        seconds = np.zeros(len(self.program.steps))
+        self.run(arrays, seconds=seconds)
+        return list(map(StepTime, seconds.tolist(), self.demands(arrays).operations))
 
-    def demands(self, arrays: Sequence[Array], last: Demands | None = None) -> Demands:
+    def demands(self, arrays: Sequence[Argument], last: Demands | None = None) -> Demands:
         program = self.program
         named = arguments.bind_sizes(arrays, program.inputs)
         sizes = [named[name] for name in program.sizes]
@@ -112,37 +115,47 @@ class Executable:
         ]
         return Demands(size_array, arena, shared, thread, outputs, list(numbers))
 
-    def _call(
-        self, workspace: Workspace, demands: Demands, arrays: list[Array], ticks: Array | None
-    ) -> None:
+    def _new_workspace(self) -> Workspace:
+        self.link()
+        if self._resident:
+            return DeviceWorkspace(self.program, self.threads, self._resident)
+        return Workspace(self.program, self.threads, [w.ctypes.data for w in self.program.weights])
+
+    def _run_in(
+        self,
+        workspace: Workspace,
+        arrays: Sequence[Argument],
+        out: Mapping[str, Argument],
+        seconds: Array | None,
+    ) -> dict[str, Any]:
+        demands = self.demands(arrays, workspace.demands)
+        if demands is not workspace.demands:
+            workspace.provide(demands)
+        if out:
+            arguments.check_destinations(out, [info for info in demands.outputs if info.is_known])
+        results = {info.name: _destination(info, out, arrays) for info in demands.outputs}
+        workspace.call(self._run, [*arrays, *results.values()], seconds)
         context = workspace.context
-        workspace.buffers[1 : workspace.first_weight] = [array.ctypes.data for array in arrays]
-        context.error = 0
-        context.ticks = None if ticks is None else ticks.ctypes.data
-        pool.attach(context, self.threads)
-        start = time.perf_counter()
-        self._run(context, workspace.buffers.ctypes.data, demands.sizes.ctypes.data)
-        self._profiled_seconds = time.perf_counter() - start
-        if failure := workspace.heap.failure:
-            workspace.heap.failure = None
-            raise failure
         if context.error < 0:
             raise UnmetRequirement(self.program.requirements[-context.error - 1])
         if context.error:
             node = self.program.steps[context.step].nodes[context.error - 1]
             raise Error(f"Node {node!r} was given an index that is out of range. Check the inputs.")
+        for info in demands.outputs:
+            if not info.is_known:
+                found = results[info.name] = workspace.read(results[info.name], info.dtype)
+                arguments.check_destinations(out, [replace(info, shape=found.shape)])
+        return results
 
 
 def _measured(size: int | str, number: int) -> int | str:
     return number if number >= 0 else size
 
 
-def _is_known(info: TensorInfo) -> bool:
-    return all(isinstance(size, int) for size in info.shape)
-
-
-def _destination(info: TensorInfo, out: Mapping[str, Array], inputs: Sequence[Array]) -> Array:
-    if not _is_known(info):
+def _destination(info: TensorInfo, out: Mapping[str, Argument], inputs: Sequence[Argument]) -> Any:
+    if not info.is_known:
+        if isinstance(out.get(info.name), GpuArray):
+            raise Error(f"The shape of {info} depends on the data, so it is returned on the CPU.")
         return np.zeros(1 + len(info.shape), np.int64)
     if info.name in out and arguments.is_direct_destination(out[info.name], inputs):
         return out[info.name]

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from tilewright.files import PathLike
 from tilewright.runtime.archive import write_program
-from tilewright.runtime.arguments import input_arrays
+from tilewright.runtime.arguments import Argument, input_arrays
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.memory import Array
 from tilewright.runtime.program import Program, TensorInfo
@@ -20,9 +20,11 @@ class CompiledModel(Protocol):
     @property
     def program(self) -> Program: ...
 
-    def run(self, arrays: Sequence[Array], out: Mapping[str, Any] | None) -> dict[str, Array]: ...
+    def run(
+        self, arrays: Sequence[Argument], out: Mapping[str, Any] | None
+    ) -> dict[str, Array]: ...
 
-    def for_arrays(self, arrays: Sequence[Array]) -> Executable: ...
+    def for_arrays(self, arrays: Sequence[Argument]) -> Executable: ...
 
 
 class Module:
@@ -41,7 +43,7 @@ class Module:
         return self._compiled.outputs
 
     def run(
-        self, inputs: Mapping[str, Any], *, out: Mapping[str, Array] | None = None
+        self, inputs: Mapping[str, Any], *, out: Mapping[str, Any] | None = None
     ) -> dict[str, Array]:
         """The outputs by name, in the model's order: new arrays, or those that `out` gives."""
         arrays = input_arrays(inputs, self.inputs)

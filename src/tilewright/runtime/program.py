@@ -1,5 +1,6 @@
 """A compiled model as plain data: what the compiler makes, and what a saved file holds."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tilewright.runtime.memory import Array
@@ -12,6 +13,10 @@ class TensorInfo:
     name: str
     shape: tuple[int | str, ...]
     dtype: str
+
+    @property
+    def is_known(self) -> bool:
+        return all(isinstance(size, int) for size in self.shape)
 
     def __str__(self) -> str:
         return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
@@ -26,6 +31,38 @@ class Step:
     operators: tuple[str, ...]
     nodes: tuple[str, ...]  # for each operator, the name of its node in the user's model
     shape: tuple[int | str, ...]
+    place: str = "cpu"  # or the kind of GPU
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """What a device has, or what code for one was compiled to count on."""
+
+    kind: str  # "cuda" or "opencl"
+    architecture: int  # as in sm_NN; 0 for OpenCL
+    most_threads: int  # in a block
+    shared_bytes: int  # for a block
+    units: int  # that run blocks side by side
+    subgroup_size: int  # threads that can read each other's registers, or 0
+    has_float64: bool
+
+
+@dataclass(frozen=True)
+class DeviceKernel:
+    name: str
+    module: int
+    block: tuple[int, ...]
+    shared_bytes: int
+    size_count: int
+    may_fail: bool
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceCode:
+    gpu: Gpu
+    modules: tuple[Mapping[str, bytes], ...]  # each by form: "cubin" and "ptx", or "cl"
+    kernels: tuple[DeviceKernel, ...]
+    filled_inputs: tuple[int, ...] = ()  # the inputs that a lone kernel writes
 
 
 @dataclass(frozen=True)
@@ -49,3 +86,4 @@ class Program:
     heap_slots: int
     objects: tuple[bytes, ...]
     weights: tuple[Array, ...]  # as bytes
+    device: DeviceCode | None = None

@@ -2,14 +2,25 @@
 
 import ctypes
 import math
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from tilewright import dtypes
-from tilewright.runtime import abi
+from tilewright.errors import Error
+from tilewright.runtime import abi, pool
+from tilewright.runtime.arguments import Argument
 from tilewright.runtime.memory import Array, allocate
 from tilewright.runtime.program import Program, TensorInfo
+
+SIZED_BY_DATA = "A tensor whose size comes from data"
+NOT_ON_CUDA = (
+    "A tensor is on an NVIDIA GPU, but the model was not compiled for 'cuda'. Copy the tensor to "
+    "the CPU, or change the target."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,54 +35,84 @@ class Demands:
     operations: list[int]  # of each step
 
 
-class Heap:
-    """Blocks that generated code enlarges as it learns its sizes."""
-
-    def __init__(self, slots: int) -> None:
-        self.table = np.zeros((slots, 2), np.int64)
-        self.failure: BaseException | None = None
-        self._blocks: dict[int, Array] = {0: np.empty(0, np.uint8)}  # by address
-
-    def grow(self, _context: int, slot: int, size: int) -> None:
-        try:
-            address, capacity = self.table[slot].tolist()
-            # Doubling keeps a loop that appends to a slot linear.
-            block = allocate(max(size % 2**64, 2 * capacity), "A tensor whose size comes from data")
-            block[:capacity] = self._blocks[address]
-            self._blocks[block.ctypes.data] = block
-            self.table[slot] = block.ctypes.data, len(block)
-            if address:
-                del self._blocks[address]
-        except BaseException as error:  # it cannot pass through native code
-            self.failure = error
-
-    def read(self, description: Array, dtype: str) -> Array:
-        slot, *shape = description.tolist()
-        size = math.prod(shape) * dtypes.byte_width(dtype)
-        content = self._blocks[int(self.table[slot, 0])][:size]
-        return content.view(dtypes.to_numpy(dtype)).reshape(shape).copy()
-
-
 class Workspace:
-    def __init__(self, program: Program) -> None:
-        self.heap = Heap(program.heap_slots)
-        self._grow = abi.Grow(self.heap.grow)
-        self.context = abi.Context(
-            heap=self.heap.table.ctypes.data, grow=ctypes.cast(self._grow, ctypes.c_void_p)
-        )
-        self.memory: Array = np.empty(0, np.uint8)
-        self.demands: Demands | None = None
-        self.first_weight = 1 + len(program.inputs) + len(program.outputs)
-        addresses = [0] * self.first_weight + [weight.ctypes.data for weight in program.weights]
-        self.buffers = np.array(addresses, np.uintp)
+    """For a CPU. Its heap has slots that generated code enlarges as it learns its sizes."""
 
-    def provide(self, demands: Demands, threads: int) -> None:
-        scratch_start = demands.arena_bytes + demands.shared_scratch_bytes
-        size = scratch_start + threads * demands.thread_scratch_bytes
-        if size > len(self.memory):
-            self.memory = allocate(size, "The model's intermediate tensors")
-        self.buffers[0] = base = self.memory.ctypes.data
-        self.context.shared_scratch = base + demands.arena_bytes
+    def __init__(self, program: Program, threads: int, weights: Sequence[int]) -> None:
+        """`weights` has their addresses."""
+        self.threads = threads
+        self.demands: Demands | None = None
+        self.heap = np.zeros((program.heap_slots, 2), np.int64)
+        self._grow = abi.Grow(self._on_grow)
+        self.context = abi.Context(
+            heap=self.heap.ctypes.data, grow=ctypes.cast(self._grow, ctypes.c_void_p)
+        )
+        self.first_weight = 1 + len(program.inputs) + len(program.outputs)
+        self.buffers = np.array([*[0] * self.first_weight, *weights], np.uintp)
+        self.failure: BaseException | None = None  # of a callback; it cannot cross native code
+        self._memory: Array = np.empty(0, np.uint8)
+        self._blocks: dict[int, Array] = {0: self._memory}  # of the heap, by address
+
+    def provide(self, demands: Demands) -> None:
+        self.buffers[0] = self.provide_host(demands, demands.arena_bytes)
+
+    def provide_host(self, demands: Demands, arena_bytes: int) -> int:
+        """Makes room for an arena and the scratch areas, and gives the arena's address."""
+        scratch_start = arena_bytes + demands.shared_scratch_bytes
+        size = scratch_start + self.threads * demands.thread_scratch_bytes
+        if size > len(self._memory):
+            self._memory = allocate(size, "The model's intermediate tensors")
+        base = self._memory.ctypes.data
+        self.context.shared_scratch = base + arena_bytes
         self.context.thread_scratch = base + scratch_start
         self.context.thread_scratch_stride = demands.thread_scratch_bytes
         self.demands = demands
+        return base
+
+    def call(self, entry: Any, arrays: Sequence[Argument], seconds: Array | None) -> None:
+        """Runs on the inputs and outputs in `arrays`. `seconds` receives each step's time."""
+        addresses = [array.ctypes.data for array in arrays if isinstance(array, np.ndarray)]
+        if len(addresses) < len(arrays):
+            raise Error(NOT_ON_CUDA)
+        self.buffers[1 : self.first_weight] = addresses
+        if seconds is None:
+            self.enter(entry)
+            return
+        ticks, start = np.zeros(len(seconds) + 1, np.int64), time.perf_counter()
+        self.enter(entry, ticks)
+        seconds[:] = ticks[1:] * (time.perf_counter() - start) / max(int(ticks[1:].sum()), 1)
+
+    def enter(self, entry: Any, ticks: Array | None = None) -> None:
+        assert self.demands is not None
+        self.context.error = 0
+        self.context.ticks = None if ticks is None else ticks.ctypes.data
+        pool.attach(self.context, self.threads)
+        entry(self.context, self.buffers.ctypes.data, self.demands.sizes.ctypes.data)
+        if failure := self.failure:
+            self.failure = None
+            raise failure
+
+    def read(self, description: Array, dtype: str) -> Array:
+        """An output whose shape the run has found."""
+        slot, *shape = description.tolist()
+        size = math.prod(shape) * dtypes.byte_width(dtype)
+        return self.slot_content(slot, size).view(dtypes.to_numpy(dtype)).reshape(shape)
+
+    def slot_content(self, slot: int, size: int) -> Array:
+        return self._blocks[int(self.heap[slot, 0])][:size].copy()
+
+    def move_slot(self, slot: int, size: int) -> int:
+        """Moves a slot's content to a larger block, and gives that block's address."""
+        address, capacity = self.heap[slot].tolist()
+        block = allocate(size, SIZED_BY_DATA)
+        block[:capacity] = self._blocks.pop(address) if address else 0
+        self._blocks[block.ctypes.data] = block
+        return block.ctypes.data
+
+    def _on_grow(self, _context: int, slot: int, size: int) -> None:
+        try:
+            # Doubling keeps a loop that appends to a slot linear.
+            size = max(size % 2**64, 2 * int(self.heap[slot, 1]))
+            self.heap[slot] = self.move_slot(slot, size), size
+        except BaseException as error:
+            self.failure = error

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tilewright.errors import ScheduleError
 from tilewright.loops.expr import Expr
-from tilewright.loops.stmt import LoopKind
+from tilewright.loops.stmt import BLOCK_KINDS, BOUND_KINDS, THREAD_KINDS, LoopKind
 from tilewright.schedule.stage import Stage
 from tilewright.tensors.tensor import Axis, Tensor
 
@@ -84,3 +84,49 @@ def _check_nesting(stage: Stage) -> None:
                         "Keep one of the two, or fuse them",
                     )
         around[kind] = leaf
+
+
+def check_device(formulas: Mapping[Stage, Expr], on_gpu: bool) -> None:
+    """Each stage asks only for what the target has."""
+    for stage in formulas:
+        for axis, kind in stage.kinds.items():
+            if on_gpu and kind is LoopKind.PARALLEL:
+                stage.refuse(f"parallel({axis})", "a GPU has no such threads. Use bind")
+            if not on_gpu and kind in (*BOUND_KINDS, LoopKind.TENSOR_CORE):
+                reason = "the target is a CPU. Build for 'cuda' or 'opencl', or use parallel"
+                stage.refuse(f"The {kind.value} loop {axis}", reason)
+        if stage.scope in ("shared", "warp"):
+            request = f"The scope {stage.scope!r}"
+            if not on_gpu:
+                stage.refuse(request, f"a CPU has no {stage.scope!r} memory. Use 'local'")
+            if stage.attachment is None:
+                stage.refuse(request, "such memory lasts only as long as one block. Use compute_at")
+        if on_gpu:
+            _check_bindings(stage, formulas)
+
+
+def _check_bindings(stage: Stage, formulas: Mapping[Stage, Expr]) -> None:
+    is_vectorized = False
+    for axis in stage.leaves:
+        kind, request = stage.kinds.get(axis), f"bind({axis})"
+        is_vectorized |= kind is LoopKind.VECTOR
+        if kind in BOUND_KINDS and is_vectorized:
+            stage.refuse(request, "it lies inside a vectorized loop. Reorder them")
+        if kind in BLOCK_KINDS and stage.attachment is not None:
+            stage.refuse(request, "the stage is computed inside one block. Bind it to threads")
+        if kind in THREAD_KINDS and stage.is_shared and stage.scope == "local":
+            stage.refuse(request, "each thread has its own 'local' memory. Use the scope 'shared'")
+    # All threads work on a shared stage, also those that are masked out of the loops around it.
+    for source in formulas if stage.is_shared else ():
+        around = {owner.kinds.get(loop) for owner, loop in enclosing_loops(source)}
+        if around & set(THREAD_KINDS) and not source.is_shared and not _is_within(source, stage):
+            for reader in (stage, *(s for s in formulas if _is_within(s, stage))):
+                if source.op.tensor in formulas[reader].buffers:
+                    reason = f"it reads {source.name}, of which each thread has only its own part"
+                    stage.refuse(
+                        "The shared scope", f"{reason}. Compute that inside it, or share it"
+                    )
+
+
+def _is_within(stage: Stage, parent: Stage) -> bool:
+    return any(owner is parent for owner, _ in enclosing_loops(stage))

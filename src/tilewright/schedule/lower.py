@@ -17,16 +17,19 @@ from tilewright.loops.expr import Buffer, Call, Expr, Load, Size, Var
 from tilewright.loops.rewrite import guarded_loads, load_rewriter, substitute
 from tilewright.loops.stmt import (
     NOTHING,
+    THREAD_KINDS,
     Allocate,
     For,
     Function,
+    Grid,
     LoopKind,
+    Memory,
     Stmt,
     Store,
     block,
     branch,
 )
-from tilewright.schedule.check import check_arguments, check_placement, is_inside
+from tilewright.schedule.check import check_arguments, check_device, check_placement, is_inside
 from tilewright.schedule.nest import Nest, Position
 from tilewright.schedule.prefetch import Stream
 from tilewright.schedule.regions import Access, Box, covering_box, whole
@@ -39,16 +42,22 @@ _MOST_REMAINDERS = 16
 
 
 def lower(
-    schedule: Schedule, arguments: Sequence[Tensor], name: str, sizes: Sequence[Var] = ()
+    schedule: Schedule,
+    arguments: Sequence[Tensor],
+    name: str,
+    sizes: Sequence[Var] = (),
+    *,
+    on_gpu: bool = False,
 ) -> Function:
     check_arguments(schedule.stages, schedule.outputs, arguments)
     formulas = _inlined_formulas(schedule)
     check_placement(formulas)
+    check_device(formulas, on_gpu)
     builder = _Builder(formulas)
     scope = _Scope({tensor: _Storage(tensor, whole(tensor.shape)) for tensor in arguments}, {}, ())
     roots = {stage: whole(stage.op.tensor.shape) for stage in formulas if stage.attachment is None}
     scope = scope.with_buffers(roots)
-    body = builder.produce(roots, scope, NOTHING)
+    body = builder.produce(roots, scope, NOTHING, as_grids=on_gpu)
     return Function(name, tuple(arguments), tuple(sizes), body)
 
 
@@ -98,6 +107,7 @@ class _Scope:
     storage: Mapping[Buffer, _Storage]
     regions: Mapping[Buffer, tuple[Box, ...]]  # found at enclosing loops, outermost first
     streams: tuple[Stream, ...]
+    threads: frozenset[Var] = frozenset()  # the variables of the loops that are bound to threads
 
     def with_buffers(self, boxes: Mapping[Stage, Box]) -> _Scope:
         new: dict[Buffer, _Storage] = {
@@ -124,6 +134,12 @@ def _buffer_for(stage: Stage, box: Box) -> Buffer:
     return Buffer(stage.name, shape, stage.op.tensor.dtype, tuple(strides))
 
 
+def _memory_for(stage: Stage) -> Memory:
+    if not stage.is_shared:
+        return Memory.STACK
+    return Memory.WARP if stage.scope == "warp" else Memory.BLOCK
+
+
 class _Builder:
     def __init__(self, formulas: dict[Stage, Expr]) -> None:
         self.formulas = formulas
@@ -132,13 +148,15 @@ class _Builder:
             if stage.attachment is not None:
                 self.attached[stage.attachment].append(stage)
 
-    def produce(self, boxes: Mapping[Stage, Box], scope: _Scope, readers: Stmt) -> Stmt:
+    def produce(
+        self, boxes: Mapping[Stage, Box], scope: _Scope, readers: Stmt, as_grids: bool = False
+    ) -> Stmt:
         """Compute a box of each stage, and then run `readers`."""
         nests = [self.loops(Nest.over(stage, box), scope) for stage, box in boxes.items()]
-        result = block([*nests, readers])
+        result = block([*(map(Grid, nests) if as_grids else nests), readers])
         for stage in reversed(list(boxes)):
             if (buffer := scope.storage[stage.op.tensor].buffer) is not stage.op.tensor:
-                result = Allocate(buffer, result)
+                result = Allocate(buffer, result, _memory_for(stage), 0, stage.is_double_buffered)
         return result
 
     def loops(self, nest: Nest, scope: _Scope, initialising: bool = False) -> Stmt:
@@ -164,7 +182,8 @@ class _Builder:
 
         def inside(position: Size) -> _Scope:
             streams = tuple(stream.within_loop(position, extent) for stream in scope.streams)
-            return replace(scope, streams=streams)
+            threads = index.of(position).variables if kind in THREAD_KINDS else frozenset()
+            return replace(scope, streams=streams, threads=scope.threads | threads)
 
         def loop(count: Size, split: Split | None = None) -> Stmt:
             if count == 0:
@@ -259,6 +278,8 @@ class _Builder:
         boxes: dict[Buffer, Box] = {}
         for stage in reversed(self.formulas):
             if (tensor := stage.op.tensor) in accesses and is_inside(stage, nest.tree.stage, axis):
+                if stage.is_shared:
+                    accesses[tensor] = [a.by_any_of(scope.threads) for a in accesses[tensor]]
                 boxes[tensor] = covering_box(accesses[tensor], scope.bounds(tensor))
                 record(Nest.over(stage, boxes[tensor]))
         for request in nest.tree.stage.prefetches:

@@ -12,6 +12,7 @@ from functools import cached_property
 
 from tilewright.loops import index
 from tilewright.loops.expr import Expr, Size, Var
+from tilewright.loops.stmt import BOUND_KINDS
 from tilewright.schedule.regions import Box, Span
 from tilewright.schedule.stage import Fuse, Split, Stage, split_step
 from tilewright.tensors.tensor import Axis
@@ -47,7 +48,18 @@ class AxisTree:
         return max(self.positions[axis])
 
     def is_peeled(self, split: Split) -> bool:
-        return split.tail == "peel" and self.last(split.outer) < self.first(split.inner)
+        is_nested = self.last(split.outer) < self.first(split.inner)
+        return (
+            split.tail == "peel"
+            and is_nested
+            and self._bound.isdisjoint(self.positions[split.parent])
+        )
+
+    @cached_property
+    def _bound(self) -> frozenset[int]:
+        """The positions of the loops that a GPU's blocks and threads run, all with one code."""
+        kinds = map(self.stage.kinds.get, self.stage.leaves)
+        return frozenset(number for number, kind in enumerate(kinds) if kind in BOUND_KINDS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +107,7 @@ class Nest:
         return self.tiles[axis] if axis in self.tiles else self.step(step)
 
     def step(self, split: Split) -> Size:
-        return split_step(self.extent(split.parent), split.factor, split.parts)
+        return split_step(self.extent(split.parent), split.factor, split.parts, split.tail)
 
     def full_tiles(self, split: Split) -> Size:
         return index.plain(index.floor_divide(self.extent(split.parent), self.step(split)))

@@ -47,6 +47,10 @@ class Access:
     guard: Expr
     free: Set[Var]
 
+    def by_any_of(self, threads: Set[Var]) -> Access:
+        """The load as all threads make it. Some may be masked out, by a guard that is not known."""
+        return Access(self.load, arithmetic.FALSE, self.free | threads)
+
 
 def covering_box(accesses: Sequence[Access], enclosing: Sequence[Box]) -> Box:
     """The box around all accesses to a tensor. `enclosing` holds the whole tensor first, and then

@@ -24,8 +24,6 @@ from tilewright.tensors.tensor import (
 
 Reader = Tensor | Operation
 
-_SCOPES = ("global", "local")
-
 
 class Schedule:
     """How to compute some tensors. `s[tensor]` is the stage of one of them."""
@@ -49,7 +47,7 @@ class Schedule:
         if not stages:
             raise ScheduleError(f"cache_read({tensor.name}) needs at least one reader.")
         for stage in stages:
-            _check_scope(stage, "cache_read", scope)
+            stage.checked_scope(scope, "cache_read")
             if tensor not in stage.op.input_tensors:
                 stage.refuse(f"cache_read({tensor.name})", f"it does not read {tensor.name}")
         copy = compute(tensor.shape, lambda *i: tensor[i], f"{tensor.name}.{scope}")
@@ -58,12 +56,13 @@ class Schedule:
             assert stage.op.body is not None
             stage.op = replace(stage.op, body=redirect(stage.op.body))
         self.stages.insert(min(map(self.stages.index, stages)), Stage(copy.op))
+        self[copy].set_scope(scope)
         return copy
 
     def cache_write(self, tensor: Tensor, scope: str) -> Tensor:
         """A new tensor that takes over the formula of `tensor`, whose stage becomes a copy."""
         stage = self[tensor]
-        _check_scope(stage, "cache_write", scope)
+        stage.checked_scope(scope, "cache_write")
         if stage.steps or stage.kinds or stage.prefetches:
             stage.refuse("cache_write", "its loops are already scheduled. Call cache_write first")
         op = stage.op
@@ -71,6 +70,7 @@ class Schedule:
         formula = Reduction(op.reducer, op.at(axes), op.reduce_axis) if op.reducer else op.at(axes)
         cache = define(f"{tensor.name}.{scope}", axes, formula)
         self._insert_before(stage, cache, Operation(tensor, op.axis, cache[op.axis]))
+        self[cache].set_scope(scope)
         return cache
 
     def rfactor(self, tensor: Tensor, axis: Axis, factor_axis: int = 0) -> Tensor:
@@ -109,16 +109,14 @@ class Schedule:
         stage.restart(remainder)
 
 
-def _check_scope(stage: Stage, request: str, scope: str) -> None:
-    if scope not in _SCOPES:
-        stage.refuse(request, f"a CPU has no {scope!r} memory. Use one of {_SCOPES}")
-
-
 def _formula_over_loops(stage: Stage, loops: dict[Axis, Axis]) -> Expr:
     """A reduction's source in terms of its scheduled loops, with tails masked by the identity."""
     op = stage.op
     assert op.body is not None and op.reducer is not None
-    stage.steps = [replace(s, tail="mask") if isinstance(s, Split) else s for s in stage.steps]
+    stage.steps = [
+        replace(step, tail="mask") if isinstance(step, Split) and step.tail == "peel" else step
+        for step in stage.steps
+    ]
     nest = Nest.over(stage, whole(op.tensor.shape))
     for leaf in stage.leaves:
         nest = nest.opened(loops[leaf])

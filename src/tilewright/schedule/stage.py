@@ -12,10 +12,20 @@ from typing import NoReturn
 from tilewright.errors import ScheduleError
 from tilewright.loops import index
 from tilewright.loops.expr import Size
-from tilewright.loops.stmt import LoopKind
+from tilewright.loops.stmt import BOUND_KINDS, THREAD_KINDS, LoopKind
 from tilewright.tensors.tensor import Axis, Operation, Tensor
 
 MOST_UNROLLED = 4096
+SCOPES = ("global", "local", "shared", "warp")
+_TAILS = ("peel", "mask", "pad")
+_INSTRUCTIONS = {"mma.m16n8k8": LoopKind.TENSOR_CORE}
+
+
+@dataclass(frozen=True)
+class ThreadAxis:
+    """One of a GPU's block or thread indices."""
+
+    kind: LoopKind
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,12 +55,12 @@ class PrefetchRequest:
     spread: Axis
 
 
-def split_step(extent: Size, factor: int | None, parts: int | None) -> Size:
+def split_step(extent: Size, factor: int | None, parts: int | None, tail: str) -> Size:
     """The extent of a split's inner loop, in all tiles but the last."""
     if factor is None:
         assert parts is not None
         return index.plain(index.maximum(index.ceil_divide(extent, parts), 1))
-    return max(1, min(factor, extent)) if isinstance(extent, int) else factor
+    return max(1, min(factor, extent)) if isinstance(extent, int) and tail != "pad" else factor
 
 
 class Stage:
@@ -63,6 +73,8 @@ class Stage:
         self.alignments: dict[int, tuple[int, int]] = {}
         self.attachment: tuple[Stage, Axis] | None = None
         self.is_inlined = False
+        self.scope = "global"
+        self.is_double_buffered = False
         self.restart(op)
 
     def restart(self, op: Operation) -> None:
@@ -73,6 +85,12 @@ class Stage:
     @property
     def name(self) -> str:
         return self.op.name
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether the threads of a GPU's block compute it together, and all read it."""
+        has_threads = any(kind in THREAD_KINDS for kind in self.kinds.values())
+        return self.attachment is not None and (has_threads or self.scope in ("shared", "warp"))
 
     def __repr__(self) -> str:
         loops = ", ".join(axis.name for axis in self.leaves)
@@ -90,17 +108,18 @@ class Stage:
 
         `tail` says what becomes of a last, partial tile. "peel" gives it its own copy of the
         loops; "mask" runs a whole tile and skips what lies outside. A tile whose inner loop is
-        moved outside its outer loop, or fused with it, is always masked.
+        moved outside its outer loop, or fused with it, or bound, is always masked. "pad" masks
+        too, and keeps the tile whole even where the loop is shorter than one.
         """
         request = f"split({parent})"
         position = self._unmarked_position(parent, request)
         if (factor is None) == (nparts is None):
             self.refuse(request, "it needs exactly one of factor= and nparts=")
         count = self._positive_integer(nparts if factor is None else factor, request)
-        if tail not in ("peel", "mask"):
-            self.refuse(request, f"tail={tail!r} is unknown. Use 'peel' or 'mask'")
+        if tail not in _TAILS:
+            self.refuse(request, f"tail={tail!r} is unknown. Use one of {_TAILS}")
         factor, nparts = (None, count) if factor is None else (count, None)
-        step = split_step(parent.size, factor, nparts)
+        step = split_step(parent.size, factor, nparts, tail)
         tiles = index.ceil_divide(parent.size, step)
         outer = Axis(f"{parent.name}.outer", tiles, is_reduction=parent.is_reduction)
         inner = Axis(f"{parent.name}.inner", step, is_reduction=parent.is_reduction)
@@ -160,6 +179,30 @@ class Stage:
         """Share the loop's iterations among the threads."""
         self._mark(var, LoopKind.PARALLEL, "parallel")
 
+    def bind(self, ivar: Axis, thread_ivar: ThreadAxis) -> None:
+        """Give each iteration of the loop to one block, or one thread, of a GPU."""
+        if not isinstance(thread_ivar, ThreadAxis):
+            self.refuse(f"bind({ivar})", "it needs an index such as te.thread_axis('blockIdx.x')")
+        kind = thread_ivar.kind
+        for other in self.kinds:
+            if kind in BOUND_KINDS and self.kinds[other] is kind and other is not ivar:
+                self.refuse(f"bind({ivar})", f"{kind.value} already runs {other}. Fuse the two")
+        self._mark(ivar, kind, "bind")
+
+    def tensorize(self, var: Axis, instruction: str) -> None:
+        """Do the loop, and those inside it, with one of the hardware's instructions."""
+        if instruction not in _INSTRUCTIONS:
+            self.refuse(f"tensorize({var})", f"the instructions are {list(_INSTRUCTIONS)}")
+        self._mark(var, _INSTRUCTIONS[instruction], "tensorize")
+
+    def set_scope(self, scope: str) -> None:
+        """Choose the memory that holds the part of the tensor that `compute_at` computes."""
+        self.scope = self.checked_scope(scope, "set_scope")
+
+    def double_buffer(self) -> None:
+        """While one part of a shared tensor is in use, read the next into registers."""
+        self.is_double_buffered = True
+
     def compute_at(self, parent: Stage, scope: Axis) -> None:
         """Compute, at the top of a loop of `parent`, just the part that the loop's body reads."""
         if not isinstance(parent, Stage):
@@ -214,6 +257,11 @@ class Stage:
             )
         return positions[0]
 
+    def checked_scope(self, scope: str, request: str) -> str:
+        if scope not in SCOPES:
+            self.refuse(request, f"there is no {scope!r} memory. Use one of {SCOPES}")
+        return scope
+
     def refuse(self, request: str, reason: str) -> NoReturn:
         raise ScheduleError(f"{request} on stage {self.name}: {reason}.")
 
@@ -233,7 +281,7 @@ class Stage:
         self.position(axis, request)
         if self.kinds.get(axis) is not kind:
             self._unmarked_position(axis, request)
-        if axis.is_reduction and kind is not LoopKind.UNROLLED:
+        if axis.is_reduction and kind not in (LoopKind.UNROLLED, *_INSTRUCTIONS.values()):
             spatial = [leaf for leaf in self.leaves if not leaf.is_reduction]
             self.refuse(
                 request,

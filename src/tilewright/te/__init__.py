@@ -23,7 +23,7 @@ from tilewright.te.formulas import (
     tanh,
     var,
 )
-from tilewright.te.kernels import build, create_schedule, lower
+from tilewright.te.kernels import build, create_schedule, lower, thread_axis
 
 __all__ = [
     "ScheduleError",
@@ -49,5 +49,6 @@ __all__ = [
     "sqrt",
     "sum",
     "tanh",
+    "thread_axis",
     "var",
 ]

@@ -14,12 +14,15 @@ from tilewright.compiler.options import Options
 from tilewright.compiler.single import build_schedule
 from tilewright.errors import Error
 from tilewright.loops.printer import format_function
+from tilewright.loops.stmt import BOUND_KINDS, LoopKind
 from tilewright.runtime import arguments
+from tilewright.runtime.arguments import Argument
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.memory import Array
 from tilewright.runtime.pool import thread_count
 from tilewright.schedule.lower import lower as lower_schedule
 from tilewright.schedule.schedule import Schedule
+from tilewright.schedule.stage import ThreadAxis
 from tilewright.target import Machine, Target
 from tilewright.te.bounds import size_requirements
 from tilewright.tensors.tensor import Operation, Tensor, in_dependency_order, size_variables
@@ -33,13 +36,22 @@ def create_schedule(ops: Operation | Tensor | Iterable[Operation | Tensor]) -> S
     return Schedule(outputs)
 
 
+def thread_axis(tag: str) -> ThreadAxis:
+    """A GPU's index, such as "blockIdx.x" or "threadIdx.y", for `bind`."""
+    kinds = {kind.value: kind for kind in BOUND_KINDS} | {"vthread": LoopKind.UNROLLED}
+    if not isinstance(tag, str) or tag not in kinds:
+        raise Error(f"There is no thread axis {tag!r}. Use one of {', '.join(kinds)}.")
+    return ThreadAxis(kinds[tag])
+
+
 def lower(
     schedule: Schedule, args: Sequence[Tensor], name: str = "main", simple_mode: bool = False
 ) -> str:
     """The loops of a schedule, as text. `simple_mode` is TVM's, and changes nothing here."""
     tensors = _tensors(args)
     sizes = size_variables([*tensors, *_all_tensors(schedule)])
-    return format_function(lower_schedule(schedule, tensors, name, sizes))
+    on_gpu = any(s.is_shared or set(s.kinds.values()) & set(BOUND_KINDS) for s in schedule.stages)
+    return format_function(lower_schedule(schedule, tensors, name, sizes, on_gpu=on_gpu))
 
 
 def build(
@@ -49,14 +61,16 @@ def build(
     *,
     name: str = "default_function",
     threads: int | None = None,
+    device: int | str | None = None,
 ) -> "Kernel":
     """Compile a schedule. The result takes one array for each of `args`, and fills the outputs."""
     tensors = _tensors(args)
-    options = Options(Machine(target or "llvm"), threads=thread_count(threads))
+    options = Options(Machine(target or "llvm", device), threads=thread_count(threads))
     computed = [t for t in _all_tensors(schedule) if not t.is_placeholder]
     requirements = [need for tensor in computed for need in size_requirements(tensor.op)]
     program = build_schedule(schedule, tensors, name, requirements, options)
-    return Kernel(name, Executable(program, options.threads), [t.is_placeholder for t in tensors])
+    executable = Executable(program, options.threads, options.machine.device)
+    return Kernel(name, executable, [tensor.is_placeholder for tensor in tensors])
 
 
 @dataclass(frozen=True)
@@ -83,27 +97,32 @@ class Kernel:
         self.entry_name, self._executable, self._is_input = name, executable, is_input
 
     def __call__(self, *arrays: Any) -> None:
+        dense = self._dense(arrays)
+        self._executable.run(dense)
+        for given, filled, is_input in zip(arrays, dense, self._is_input, strict=True):
+            if not is_input and filled is not given and isinstance(filled, np.ndarray):
+                given[...] = filled
+
+    def _dense(self, arrays: Sequence[Any]) -> list[Argument]:
         infos = self._executable.inputs
         if len(arrays) != len(infos):
             listed = "; ".join(map(str, infos))
             raise Error(f"The kernel takes {len(infos)} arrays, not {len(arrays)}: {listed}.")
-        dense = list(map(arguments.dense_array, arrays, infos))
-        outputs = [number for number, is_input in enumerate(self._is_input) if not is_input]
-        for number in outputs:
-            if not isinstance(arrays[number], np.ndarray) or not arrays[number].flags.writeable:
-                raise Error(f"The output {infos[number].name!r} must be a writable NumPy array.")
-            if not arguments.is_direct_destination(
-                dense[number], dense[:number] + dense[number + 1 :]
-            ):
-                dense[number] = dense[number].copy()
+        dense = list(map(arguments.input_array, arrays, infos))
+        outputs = {
+            number: arguments.destination_array(arrays[number], infos[number].name)
+            for number, is_input in enumerate(self._is_input)
+            if not is_input
+        }
         for first, second in combinations(outputs, 2):
-            if np.shares_memory(arrays[first], arrays[second]):
+            if arguments.overlap(outputs[first], outputs[second]):
                 names = f"{infos[first].name!r} and {infos[second].name!r}"
                 raise Error(f"The outputs {names} overlap. Separate them.")
-        self._executable.run(dense)
         for number in outputs:
-            if dense[number] is not arrays[number]:
-                arrays[number][...] = dense[number]
+            others = dense[:number] + dense[number + 1 :]
+            if not arguments.is_direct_destination(dense[number], others):
+                dense[number] = np.array(dense[number])
+        return dense
 
     def time_evaluator(
         self,
@@ -121,6 +140,9 @@ class Kernel:
             raise Error("number and repeat must be at least 1.")
 
         def seconds_per_call(arrays: Sequence[Array], calls: int) -> float:
+            if self._executable.device:  # by its own clock, and without the copies
+                dense = self._dense(arrays)
+                return sum(self._executable.profile(dense)[0].seconds for _ in range(calls)) / calls
             start = time.perf_counter()
             for _ in range(calls):
                 self(*arrays)
@@ -128,7 +150,8 @@ class Kernel:
 
         def evaluate(*arrays: Array) -> Timing:
             self(*arrays)
-            calls = max(number, math.ceil(min_repeat_ms / 1000 / seconds_per_call(arrays, 1)))
+            once = max(seconds_per_call(arrays, 1), 1e-7)
+            calls = max(number, math.ceil(min_repeat_ms / 1000 / once))
             return Timing(tuple(seconds_per_call(arrays, calls) for _ in range(repeat)))
 
         return evaluate

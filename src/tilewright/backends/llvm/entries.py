@@ -9,7 +9,7 @@ from tilewright.backends.llvm.functions import WORD, FunctionWriter, new_module
 from tilewright.backends.llvm.text import Value, literal
 from tilewright.dtypes import BOOL, INDEX
 from tilewright.loops.expr import Buffer
-from tilewright.loops.stmt import Define, Function, HeapBuffer, Invoke, Request, Stmt, View
+from tilewright.loops.stmt import Define, Function, HeapBuffer, Invoke, Request, Service, Stmt, View
 from tilewright.runtime.abi import Context
 from tilewright.target import Machine
 
@@ -41,12 +41,27 @@ class _EntryWriter(FunctionWriter):
                 )
                 self.call(statement.function, CONTEXT, *places, *sizes)
                 self.serve("after_kernel", literal(statement.step))
+            case Request(service=Service.DEVICE):
+                words = [
+                    *map(self.value, statement.numbers),
+                    *map(self.address, statement.elements),
+                ]
+                self.serve("device", self.words(words), literal(len(words)))
             case Request():
                 self.serve(statement.service.value, *map(self.value, statement.numbers))
             case Define():
                 self.bind(statement.size, self.value(statement.value))
             case _:
                 super().statement(statement)
+
+    def words(self, values: Sequence[Value]) -> Value:
+        """An array that holds them. All requests share its memory, so the stack stays small."""
+        array = Value(f"%words{len(values)}", "ptr")
+        if (slot := f"{array.name} = alloca [{len(values)} x i64]") not in self.stack_slots:
+            self.stack_slots.append(slot)
+        for number, value in enumerate(values):
+            self.write(array, number * WORD, value)
+        return array
 
     def serve(self, service: str, *arguments: Value) -> None:
         """Call a function of services.ll, and leave if it reports a failure."""

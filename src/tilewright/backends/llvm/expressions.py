@@ -24,7 +24,7 @@ from tilewright.dtypes import BOOL, INDEX
 from tilewright.loops import arithmetic, index
 from tilewright.loops.arithmetic import TRUE
 from tilewright.loops.expr import Buffer, Call, Const, Expr, Load, Sum, Var
-from tilewright.loops.rewrite import adds_checks, is_select, select_sides
+from tilewright.loops.rewrite import adds_checks, is_inside, is_select, select_sides
 from tilewright.runtime.abi import Context
 from tilewright.target import Machine
 
@@ -226,12 +226,12 @@ class ExpressionWriter(Writer):
         condition, when_true, when_false = choice.operands
         first, second = (
             self.value(side, guard)
-            if not adds_checks(side, condition) and all(map(_is_inside, loads))
+            if not adds_checks(side, condition) and all(map(is_inside, loads))
             else self.value(side, arithmetic.all_of([guard, test]))
             for side, test, loads in select_sides(choice)
         )
         reads_zero = (
-            isinstance(when_true, Load) and not _is_inside(when_true) and not condition.buffers
+            isinstance(when_true, Load) and not is_inside(when_true) and not condition.buffers
         )
         if reads_zero and when_false is arithmetic.constant(0, choice.dtype):
             if first.lanes or self.lane not in condition.variables:
@@ -255,7 +255,7 @@ class ExpressionWriter(Writer):
     def _load(self, element: Load, guard: Expr) -> Value:
         """Gives zero where the guard fails, unless the element is known to exist."""
         dtype, stride = stored_dtype(element.dtype), self._stride(element)
-        if guard is not TRUE and _is_inside(element):
+        if guard is not TRUE and is_inside(element):
             guard = TRUE
         is_masked, reads = self.lane in guard.variables, guard
         if element.may_fail:
@@ -312,12 +312,3 @@ class ExpressionWriter(Writer):
 
 def _alignment(dtype: str) -> Value:
     return literal(dtypes.byte_width(dtype), "int32")
-
-
-def _is_inside(element: Load) -> bool:
-    (position,), (length,) = element.operands, element.buffer.shape
-    if not position.is_movable or position.low < 0:
-        return False
-    return (
-        position.high < length if isinstance(length, int) else index.less(position, length) is TRUE
-    )

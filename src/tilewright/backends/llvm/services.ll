@@ -105,4 +105,12 @@ done:
   ret i1 %failed
 }
 
+define internal i1 @device(ptr %context, ptr %words, i64 %count) #0 {
+  %device_field = getelementptr i8, ptr %context, i64 $device
+  %function = load ptr, ptr %device_field
+  %failure = call i64 %function(ptr %context, ptr %words, i64 %count)
+  %failed = icmp ne i64 %failure, 0
+  ret i1 %failed
+}
+
 declare i64 @llvm.readcyclecounter()

@@ -1,0 +1,1 @@
+"""Thread programs as CUDA C and OpenCL C."""

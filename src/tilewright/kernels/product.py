@@ -1,0 +1,78 @@
+"""Matmul and convolution, seen alike as a batch of matrix products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tilewright.kernels.workload import Workload
+from tilewright.loops import index
+from tilewright.loops.expr import Expr, Shape, Size
+from tilewright.operators import windows
+from tilewright.operators.operator import broadcast_indices
+
+
+@dataclass(frozen=True)
+class Product:
+    """out[*batch, row, column] = sum of left(*batch, row, k) * right(*right_batch, k, column)."""
+
+    batch: Shape
+    right_batch: Shape
+    rows: Size
+    depth: Size
+    columns: Size
+    left: Callable[..., Expr]
+    right: Callable[..., Expr]
+    has_rows_first: bool = False  # the result is out[row, *batch, column]
+
+    @classmethod
+    def of(cls, workload: Workload) -> Product:
+        if workload.operator is windows.convolution:
+            return cls._of_convolution(workload)
+        left, right = workload.operands
+        *outer, columns = workload.anchor.shape
+        depth = left.shape[-1]
+        if index.product(right.shape[:-2]) == 1:
+            # With one right-hand matrix, the batch is just more rows.
+            return cls(
+                (),
+                (),
+                index.product(outer),
+                depth,
+                columns,
+                lambda row, k: left[(*index.unravel(row, left.shape[:-1]), k)],
+                lambda k, n: right[(*[0] * (right.ndim - 2), k, n)],
+            )
+        return cls(
+            tuple(outer[:-1]),
+            right.shape[:-2],
+            outer[-1],
+            depth,
+            columns,
+            lambda *i: left[(*broadcast_indices(left.shape[:-2], i[:-2]), *i[-2:])],
+            right,
+        )
+
+    @classmethod
+    def _of_convolution(cls, workload: Workload) -> Product:
+        """Rows are pixels, the depth runs over taps and then channels, and the batch is groups."""
+        data, weight = workload.operands
+        window, groups = workload.attributes["window"], workload.attributes["groups"]
+        *pixels, channels = workload.anchor.shape
+        inputs, outputs = weight.shape[1], index.plain(channels // groups)
+        padded, batch = window.padded(data), (groups,) * (groups > 1)
+
+        def pixel(*i: Expr) -> Expr:
+            group, row, k = (index.of(0), *i)[-3:]
+            image, *position = index.unravel(row, tuple(pixels))
+            *taps, channel = index.unravel(k, (*window.shape, inputs))
+            return padded.op.at((image, *window.source(position, taps), group * inputs + channel))
+
+        def factor(*i: Expr) -> Expr:
+            group, k, column = (index.of(0), *i)[-3:]
+            *taps, channel = index.unravel(k, (*window.shape, inputs))
+            return weight[(group * outputs + column, channel, *taps)]
+
+        depth = index.product([math.prod(window.shape), inputs])
+        return cls(batch, batch, index.product(pixels), depth, outputs, pixel, factor, True)

@@ -1,0 +1,1 @@
+"""The passes that take scheduled loops to the program that each thread of a GPU runs."""

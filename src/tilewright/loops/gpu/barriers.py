@@ -1,0 +1,68 @@
+"""Puts a barrier wherever one thread could overtake another in shared memory.
+
+A statement that allocates no shared memory needs none inside: there, a thread updates only its own
+elements, and reads only finished tensors.
+"""
+
+from collections.abc import Set
+from dataclasses import dataclass, replace
+
+from tilewright.loops.expr import Buffer
+from tilewright.loops.gpu.threads import is_shared
+from tilewright.loops.stmt import (
+    Allocate,
+    Barrier,
+    Block,
+    For,
+    If,
+    Stmt,
+    block,
+    buffers_in,
+    buffers_written,
+    statements_in,
+)
+
+
+@dataclass(frozen=True)
+class _Pending:
+    """The shared buffers that have been touched since the last barrier."""
+
+    used: Set[Buffer] = frozenset()
+    written: Set[Buffer] = frozenset()
+
+    def __or__(self, other: "_Pending") -> "_Pending":
+        return _Pending(self.used | other.used, self.written | other.written)
+
+
+def insert_barriers(body: Stmt) -> Stmt:
+    shared = {s.buffer for s in statements_in(body) if isinstance(s, Allocate) and is_shared(s)}
+
+    def visit(statement: Stmt, pending: _Pending) -> tuple[Stmt, _Pending]:
+        is_compound = any(is_shared(s) or isinstance(s, Barrier) for s in statements_in(statement))
+        match statement:
+            case Barrier():
+                return statement, _Pending()
+            case Block():
+                parts = []
+                for child in statement.statements:
+                    part, pending = visit(child, pending)
+                    parts.append(part)
+                return block(parts), pending
+            case Allocate():
+                inner, pending = visit(statement.body, pending)
+                return replace(statement, body=inner), pending
+            case For() if is_compound:
+                inner, after = visit(statement.body, pending)
+                inner, after = visit(inner, pending | after)  # as the next iteration meets it
+                return replace(statement, body=inner), pending | after
+            case If() if is_compound:
+                (first, one), (second, other) = (
+                    visit(side, pending) for side in (statement.body, statement.otherwise)
+                )
+                return If(statement.condition, first, second), one | other
+        own = _Pending(buffers_in(statement) & shared, buffers_written(statement) & shared)
+        if own.used & pending.written or own.written & pending.used:
+            return block([Barrier(), statement]), own
+        return statement, pending | own
+
+    return visit(body, _Pending())[0]

@@ -1,0 +1,149 @@
+"""From a scheduled function to its launches."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tilewright import dtypes
+from tilewright.errors import ScheduleError
+from tilewright.loops import index
+from tilewright.loops.elementary import approximate_functions
+from tilewright.loops.expr import Buffer, Shape, Size, Var
+from tilewright.loops.gpu.barriers import insert_barriers
+from tilewright.loops.gpu.pipelining import fetch_ahead
+from tilewright.loops.gpu.subgroups import keep_in_registers, read_in_blocks
+from tilewright.loops.gpu.tensor_cores import use_tensor_cores
+from tilewright.loops.gpu.threads import Indices, hardware_indices, is_shared, map_to_threads
+from tilewright.loops.gpu.vectors import VECTOR_BYTES, widen_accesses
+from tilewright.loops.memory import aligned_bytes, flatten_buffers
+from tilewright.loops.rewrite import subexpressions
+from tilewright.loops.stmt import (
+    BLOCK_KINDS,
+    THREAD_KINDS,
+    Allocate,
+    Function,
+    Grid,
+    LoopKind,
+    Stmt,
+    buffers_in,
+    own_expressions,
+    parts_of,
+    statements_in,
+)
+from tilewright.loops.verify import verify
+from tilewright.runtime.program import Gpu
+
+_MOST_PRIVATE_BYTES = 64 << 10
+
+
+@dataclass(frozen=True, eq=False)
+class ThreadProgram:
+    """What each thread of one launch runs. Its buffers are flat."""
+
+    function: Function
+    indices: Indices
+    arguments: tuple[int, ...]  # the position of each buffer among those of the `Launches`
+    is_one_subgroup: bool
+
+    @property
+    def grid(self) -> Shape:
+        return self._extents(BLOCK_KINDS)
+
+    @property
+    def block(self) -> tuple[int, ...]:
+        return tuple(int(index.of(extent).high) for extent in self._extents(THREAD_KINDS))
+
+    @property
+    def may_fail(self) -> bool:
+        statements = statements_in(self.function.body)
+        return any(value.may_fail for s in statements for value in own_expressions(s))
+
+    @property
+    def shared_bytes(self) -> int:
+        return _bytes_of(self.function.body, shared=True)
+
+    def _extents(self, kinds: tuple[LoopKind, ...]) -> Shape:
+        extents = (self.indices[kind].extent if kind in self.indices else None for kind in kinds)
+        return tuple(1 if extent is None else index.plain(extent) for extent in extents)
+
+
+@dataclass(frozen=True, eq=False)
+class Launches:
+    """Their buffers are the function's own, and then the temporaries that pass between them."""
+
+    programs: tuple[ThreadProgram, ...]
+    temporaries: tuple[Size, ...]  # the bytes of each
+
+    @property
+    def uses_float64(self) -> bool:
+        statements = (s for program in self.programs for s in statements_in(program.function.body))
+        roots = (value for statement in statements for value in own_expressions(statement))
+        return any(value.dtype == "float64" for root in roots for value in subexpressions(root))
+
+
+def launches_of(function: Function, gpu: Gpu) -> Launches:
+    """The function's body is grids, inside the allocations of its temporaries."""
+    function = flatten_buffers(function)
+    body, temporaries = function.body, []
+    while isinstance(body, Allocate):
+        temporaries.append(body.buffer)
+        body = body.body
+    buffers = (*function.buffers, *temporaries)
+    grids = [part for part in parts_of(body) if isinstance(part, Grid)]
+    programs = (
+        _thread_program(Function(f"{function.name}_{n}", buffers, function.sizes, grid.body), gpu)
+        for n, grid in enumerate(grids)
+    )
+    return Launches(tuple(programs), tuple(aligned_bytes(b.length, b.dtype) for b in temporaries))
+
+
+def _thread_program(function: Function, gpu: Gpu) -> ThreadProgram:
+    indices = hardware_indices(function.body)
+    body = fetch_ahead(map_to_threads(function.body, indices))
+    threads = [indices[kind] for kind in THREAD_KINDS if kind in indices]
+    lane = indices.get(LoopKind.THREAD_X, Var("thread", 1))
+    is_one_subgroup = len(threads) == 1 and lane.high + 1 == gpu.subgroup_size
+    if is_one_subgroup:
+        body = keep_in_registers(body, lane)
+    if is_one_subgroup and gpu.kind == "opencl":
+        body = read_in_blocks(body, lane)
+    body = approximate_functions(widen_accesses(insert_barriers(body)), halves=["bfloat16"])
+    if gpu.kind == "cuda":
+        body = use_tensor_cores(body, lane)
+    used = buffers_in(body)
+    arguments = tuple(number for number, buffer in enumerate(function.buffers) if buffer in used)
+    function = replace(function, buffers=tuple(function.buffers[n] for n in arguments), body=body)
+    verify(replace(function, sizes=(*function.sizes, *indices.values())))
+    program = ThreadProgram(function, indices, arguments, is_one_subgroup)
+    _check_limits(program, gpu)
+    return program
+
+
+def _allocated(body: Stmt, shared: bool) -> Iterator[Buffer]:
+    allocations = (s for s in statements_in(body) if isinstance(s, Allocate))
+    return iter(dict.fromkeys(s.buffer for s in allocations if is_shared(s) == shared))
+
+
+def _bytes_of(body: Stmt, shared: bool) -> int:
+    total = 0
+    for buffer in _allocated(body, shared):
+        if not isinstance(buffer.length, int):
+            raise ScheduleError(
+                f"The part of {buffer.name} that a {'block' if shared else 'thread'} holds has "
+                f"{buffer.length} elements, but must have a constant size. Compute it further in."
+            )
+        size = buffer.length * dtypes.byte_width(buffer.dtype)
+        total += size + -size % VECTOR_BYTES
+    return total
+
+
+def _check_limits(program: ThreadProgram, gpu: Gpu) -> None:
+    private = _bytes_of(program.function.body, shared=False)
+    for need, limit, what, cure in (
+        (index.product(program.block), gpu.most_threads, "threads in a block", "Bind fewer"),
+        (program.shared_bytes, gpu.shared_bytes, "bytes of shared memory", "Use smaller tiles"),
+        (private, _MOST_PRIVATE_BYTES, "bytes in each thread", "Use smaller tiles"),
+    ):
+        if need > limit:
+            raise ScheduleError(
+                f"The kernel needs {need} {what}, but the limit is {limit}. {cure}."
+            )

@@ -1,0 +1,102 @@
+"""Replaces bound loops with the hardware's indices.
+
+    for t in threadIdx.x(64):               tile: shared
+        if t < n:                           if threadIdx.x < 32: tile[threadIdx.x] = ...
+            tile: shared               ->   if threadIdx.x < n: y[threadIdx.x] = tile[...]
+            for u in threadIdx.x(32):
+                tile[u] = ...
+            y[t] = tile[...]
+
+A test that threads answer differently moves inwards, past shared memory: every thread helps to
+fill that, and every thread must reach its barriers.
+"""
+
+from collections.abc import Mapping, Set
+from dataclasses import replace
+from functools import reduce
+
+from tilewright.errors import ScheduleError
+from tilewright.loops import arithmetic, index
+from tilewright.loops.arithmetic import TRUE
+from tilewright.loops.expr import Buffer, Expr, Var
+from tilewright.loops.stmt import (
+    BOUND_KINDS,
+    THREAD_KINDS,
+    Allocate,
+    Block,
+    For,
+    If,
+    LoopKind,
+    Memory,
+    Stmt,
+    Store,
+    block,
+    branch,
+    buffers_written,
+    instantiate,
+    map_children,
+    statements_in,
+)
+
+Indices = Mapping[LoopKind, Var]
+
+
+def is_shared(statement: Stmt) -> bool:
+    return isinstance(statement, Allocate) and statement.memory in (Memory.BLOCK, Memory.WARP)
+
+
+def holds_shared(root: Stmt) -> bool:
+    return any(map(is_shared, statements_in(root)))
+
+
+def private_buffers(root: Stmt) -> set[Buffer]:
+    return {s.buffer for s in statements_in(root) if isinstance(s, Allocate) and not is_shared(s)}
+
+
+def hardware_indices(body: Stmt) -> Indices:
+    """A variable for each index that is in use, whose range covers all loops bound to it."""
+    loops = [s for s in statements_in(body) if isinstance(s, For) and s.kind in BOUND_KINDS]
+    for loop in loops:
+        if loop.kind in THREAD_KINDS and not isinstance(loop.extent, int):
+            raise ScheduleError(
+                f"The loop {loop.variable} has the extent {loop.extent}, but the number of a "
+                "block's threads must be constant. Split it, and bind the inner part."
+            )
+    return {
+        kind: Var(kind.value, reduce(index.maximum, extents))
+        for kind in BOUND_KINDS
+        if (extents := [loop.extent for loop in loops if loop.kind is kind])
+    }
+
+
+def map_to_threads(body: Stmt, indices: Indices) -> Stmt:
+    threads = {kind: indices[kind] for kind in THREAD_KINDS if kind in indices}
+    private = private_buffers(body)
+
+    def visit(statement: Stmt, mask: Expr, bound: Set[LoopKind], opened: Set[Buffer]) -> Stmt:
+        """`opened` has the shared buffers that are allocated right around the statement."""
+        if not isinstance(statement, Block | Allocate) and opened:
+            if opened & buffers_written(statement):
+                mask, bound = TRUE, set()
+            opened = set()
+        if mask is not TRUE and not opened and not holds_shared(statement):
+            return branch(mask, visit(statement, TRUE, bound, opened))
+        match statement:
+            case For(kind=kind) if kind in BOUND_KINDS:
+                inner = instantiate(statement, indices[kind])
+                inner = branch(index.less(indices[kind], statement.extent), inner)
+                return visit(inner, mask, bound | {kind}, opened)
+            case If(condition=test) if test.variables & set(threads.values()):
+                if holds_shared(statement):
+                    sides = (statement.body, test), (statement.otherwise, ~test)
+                    return block(visit(side, mask & c, bound, opened) for side, c in sides)
+            case Allocate() if is_shared(statement):
+                inner = visit(statement.body, mask, bound, opened | {statement.buffer})
+                return replace(statement, body=inner)
+            case Store() if statement.element.buffer not in private:
+                # Where threads would repeat each other's work, only the first does it.
+                firsts = (index.equal(threads[kind], 0) for kind in threads if kind not in bound)
+                return branch(arithmetic.all_of(firsts), statement)
+        return map_children(statement, lambda child: visit(child, mask, bound, opened))
+
+    return visit(body, TRUE, set(), set())

@@ -1,0 +1,1 @@
+"""GPUs: one small interface, with a driver each for CUDA and OpenCL."""

@@ -1,0 +1,112 @@
+"""What the runtime asks of a GPU. Memory on a device is reached by integer addresses."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, Protocol
+
+from tilewright.errors import Error
+from tilewright.runtime.memory import Array, format_bytes
+from tilewright.runtime.program import DeviceCode, Gpu
+
+# A device's number, or a part of its name.
+Choice = int | str | None
+
+_SHOWN_DIAGNOSTICS, _LONGEST_DIAGNOSTIC = 3, 200
+
+
+class Memory(Protocol):
+    """It is freed with its last reference."""
+
+    address: int
+    size: int
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    function: Any  # from `Device.load`
+    grid: Sequence[int]
+    block: Sequence[int]
+    addresses: Sequence[int]
+    sizes: Sequence[int]
+
+
+class Queue(Protocol):
+    """Does what it is given in order. The host's memory is free again when a call returns."""
+
+    def upload(self, address: int, source: Array) -> None: ...
+
+    def download(self, destination: Array, address: int) -> None: ...
+
+    def copy(self, destination: int, source: int, size: int) -> None: ...
+
+    def launch(self, launch: Launch) -> None: ...
+
+    def timed(self, launch: Launch) -> float:
+        """Launches, and gives the seconds that the kernel took."""
+
+    def recorded(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        """The cheapest way to make the same launches again and again."""
+
+    def finish(self) -> None: ...
+
+
+class Device(Protocol):
+    name: str
+    number: int
+    gpu: Gpu
+
+    def allocate(self, size: int, purpose: str) -> Memory: ...
+
+    def load(self, code: DeviceCode) -> list[Any]:
+        """A function for each kernel."""
+
+    def queue(self) -> Queue: ...
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise missing_extra(extra, str(error)) from None
+
+
+def missing_extra(extra: str, cause: str) -> Error:
+    return Error(
+        f"The {extra!r} target needs the {extra} extra ({cause}). "
+        f'In Tilewright\'s folder, run: pip install ".[{extra}]"'
+    )
+
+
+def chosen_number(names: Sequence[str], choice: Choice, kind: str) -> int:
+    """The first of the devices that `choice` stands for."""
+    word = str(choice).strip().casefold()
+    for number, name in enumerate(names):
+        if word == str(number) if word.isdecimal() else word in name.casefold():
+            return number
+    listed = "; ".join(f"{number}: {name}" for number, name in enumerate(names))
+    raise Error(f"There is no {kind} device {choice!r}. Choose by number or name from {listed}.")
+
+
+def out_of_memory(purpose: str, size: int, device: str) -> Error:
+    return Error(
+        f"{purpose} would take {format_bytes(size)}, which {device} does not have free. "
+        "Use smaller sizes, or end other programs that use the device."
+    )
+
+
+def compile_failure(name: str, source: str, log: str, suffix: str) -> Error:
+    """A few lines about one kernel. All the rest goes to a file."""
+    lines = [line.strip() for line in log.splitlines() if line.strip()]
+    first = [line for line in lines if "error" in line.lower()] or lines
+    shown = "".join(f"\n  {line[:_LONGEST_DIAGNOSTIC]}" for line in first[:_SHOWN_DIAGNOSTICS])
+    try:
+        with tempfile.NamedTemporaryFile(
+            "w", encoding="utf-8", prefix="tilewright-", suffix=suffix, delete=False
+        ) as file:
+            file.write(source + "".join(f"\n// {line}" for line in log.splitlines()) + "\n")
+        place = f"Its source and the whole log are in {file.name}"
+    except OSError as error:
+        place = f"Its source could not be saved: {error.strerror}"
+    return Error(f"The kernel {name} failed to compile:{shown}\n{place}")

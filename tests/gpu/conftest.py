@@ -1,0 +1,55 @@
+import pytest
+from cuda_on_cpu import Driver
+from devices import has_real_cuda, opencl_options, require
+
+from tilewright.compiler import cache
+
+
+@pytest.fixture(scope="session")
+def _stand_in(tmp_path_factory):
+    if has_real_cuda():
+        yield None
+        return
+    require("g++")
+    driver, compile_source = Driver(tmp_path_factory.mktemp("driver")), cache.cuda_code
+
+    def remembering(source, *arguments):
+        code = compile_source(source, *arguments)
+        driver.sources.update(dict.fromkeys(code().values(), source))
+        return code
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cache, "cuda_code", remembering)
+        yield driver
+
+
+@pytest.fixture
+def cuda(_stand_in, capfd):
+    """The stand-in for the driver, or None where there is a GPU to use."""
+    yield _stand_in
+    if _stand_in:
+        faults, _stand_in.faults = _stand_in.faults, []
+        assert not faults
+        assert "runtime error" not in capfd.readouterr().err  # the sanitiser's words
+
+
+@pytest.fixture
+def stand_in(cuda):
+    return cuda or pytest.skip("a real driver is loaded")
+
+
+@pytest.fixture
+def pocl():
+    return opencl_options("Portable Computing Language")
+
+
+@pytest.fixture
+def intel():
+    return opencl_options("Intel(R) OpenCL", "opencl -device=intel_graphics")
+
+
+@pytest.fixture(params=["pocl", "intel", "cuda"])
+def gpu(request):
+    """The options that compile for each back end in turn."""
+    options = request.getfixturevalue(request.param)
+    return {"target": "cuda"} if request.param == "cuda" else options

@@ -1,0 +1,35 @@
+"""ONNX's node cases on PoCL. All that pass on the CPU pass here, and most wholly on the device."""
+
+import pytest
+from node_cases import REFUSED, cases, check
+
+from tilewright.compiler import driver
+
+pytestmark = pytest.mark.filterwarnings("ignore:Compiling the model for each")
+
+PARTS = 24
+
+
+@pytest.mark.parametrize(
+    "part", [0, *(pytest.param(n, marks=pytest.mark.full) for n in range(1, PARTS))]
+)
+def test_a_part_of_the_cases(part, pocl, monkeypatch, record_property):
+    places, build = {}, driver.build_program
+
+    def watched(*arguments):
+        program = build(*arguments)
+        places[name] |= {step.place for step in program.steps}
+        return program
+
+    monkeypatch.setattr(driver, "build_program", watched)
+    failures = {}
+    for name in sorted(cases().keys() - REFUSED)[part::PARTS]:
+        places[name] = set()
+        try:
+            check(cases()[name], **pocl)
+        except Exception as error:
+            failures[name] = error
+    assert not failures
+    on_device = sum("cpu" not in used for used in places.values())
+    record_property("wholly on the device", f"{on_device} of {len(places)}")
+    assert on_device >= 0.85 * len(places)
