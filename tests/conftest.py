@@ -34,7 +34,7 @@ def opencl_drivers(tmp_path_factory):
 
 
 @pytest.fixture
-def tilewright(tmp_path, monkeypatch, capsys):
+def tilewright(tmp_path, monkeypatch, capfd):
     """Runs a command in a folder that holds modèle.onnx and in.npz."""
     monkeypatch.chdir(tmp_path)
     net = Net()
@@ -49,7 +49,7 @@ def tilewright(tmp_path, monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["tilewright", *arguments])
         with warnings.catch_warnings(), pytest.raises(SystemExit) as stop:
             main()
-        output = capsys.readouterr()
+        output = capfd.readouterr()
         assert stop.value.code == code, output.err
         return output
 

@@ -11,7 +11,7 @@
 #define __global__
 #define __device__
 #define __shared__ static
-#define __launch_bounds__(threads)
+#define __launch_bounds__(threads, blocks)
 
 struct Index { unsigned x, y, z; };
 static Index blockIdx, threadIdx;

@@ -3,6 +3,7 @@
 import pytest
 from node_cases import REFUSED, cases, check
 
+from tilewright import onnx_backend
 from tilewright.compiler import driver
 
 pytestmark = pytest.mark.filterwarnings("ignore:Compiling the model for each")
@@ -22,11 +23,12 @@ def test_a_part_of_the_cases(part, pocl, monkeypatch, record_property):
         return program
 
     monkeypatch.setattr(driver, "build_program", watched)
+    monkeypatch.setattr(onnx_backend, "_placement", lambda _: pocl)
     failures = {}
     for name in sorted(cases().keys() - REFUSED)[part::PARTS]:
         places[name] = set()
         try:
-            check(cases()[name], **pocl)
+            check(cases()[name])
         except Exception as error:
             failures[name] = error
     assert not failures

@@ -22,11 +22,10 @@ def peak_operations_per_second(executable: Executable) -> float:
         tasks, steps = _TASKS_PER_THREAD * executable.threads, _STEPS
         columns = _VECTORS * Machine("llvm").lanes("float32")
     # A sum of its own for each task keeps a driver's compiler from doing the work only once.
-    left, right = te.placeholder((tasks, _ROWS)), te.placeholder((columns,))
+    shapes = (tasks, _ROWS), (columns,), (tasks, _ROWS, columns)
+    left, right = map(te.placeholder, shapes[:2])
     k = te.reduce_axis((0, steps))
-    sums = te.compute(
-        (tasks, _ROWS, columns), lambda t, i, j: te.sum(left[t, i] * right[j], axis=k)
-    )
+    sums = te.compute(shapes[2], lambda t, i, j: te.sum(left[t, i] * right[j], axis=k))
     schedule = te.create_schedule(sums.op)
     tile = schedule[schedule.cache_write(sums, "local")]
     stage, task = schedule[sums], sums.op.axis[0]
@@ -44,6 +43,6 @@ def peak_operations_per_second(executable: Executable) -> float:
     target, number = (device.gpu.kind, device.number) if device else ("llvm", None)
     tensors = [left, right, sums]
     kernel = te.build(schedule, tensors, target, threads=executable.threads, device=number)
-    arrays = [np.ones(list(map(int, tensor.shape)), np.float32) for tensor in tensors]
+    arrays = [np.ones(shape, np.float32) for shape in shapes]
     seconds = kernel.time_evaluator(number=1, repeat=10 if device else 200)(*arrays).min
     return 2 * tasks * steps * _ROWS * columns / seconds

@@ -302,6 +302,9 @@ def map_expressions(statement: Stmt, rewrite: Rewrite) -> Stmt:
                 return Store(element(statement.element), rewrite(statement.value))
             case Prefetch():
                 return Prefetch(element(statement.element))
+            case MatrixStep():
+                parts = statement.sums, statement.left, statement.right
+                return MatrixStep(*(tuple(map(element, part)) for part in parts))
         return map_children(statement, visit)
 
     return visit(statement)

@@ -31,7 +31,8 @@ class Dialect:
 
 CUDA = Dialect(
     suffix=".cu",
-    header='extern "C" __global__ void __launch_bounds__({threads})',
+    # Unless told that one block may fill a unit, ptxas spills registers to fit another one in.
+    header='extern "C" __global__ void __launch_bounds__({threads}, 1)',
     subgroup_header="",
     pointer="{type}* __restrict__",
     has_offsets=False,

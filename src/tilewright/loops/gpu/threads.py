@@ -21,6 +21,7 @@ from tilewright.loops.arithmetic import TRUE
 from tilewright.loops.expr import Buffer, Expr, Var
 from tilewright.loops.stmt import (
     BOUND_KINDS,
+    NOTHING,
     THREAD_KINDS,
     Allocate,
     Block,
@@ -97,6 +98,15 @@ def map_to_threads(body: Stmt, indices: Indices) -> Stmt:
                 # Where threads would repeat each other's work, only the first does it.
                 firsts = (index.equal(threads[kind], 0) for kind in threads if kind not in bound)
                 return branch(arithmetic.all_of(firsts), statement)
-        return map_children(statement, lambda child: visit(child, mask, bound, opened))
+        return _test_first(map_children(statement, lambda child: visit(child, mask, bound, opened)))
 
     return visit(body, TRUE, set(), set())
+
+
+def _test_first(statement: Stmt) -> Stmt:
+    """Idle threads skip a loop whole. Within it, a driver's compiler would hoist their loads."""
+    match statement:
+        case For(variable, kind, If(test, body, Block(()))):
+            if test.is_movable and variable not in test.variables:
+                return If(test, For(variable, kind, body), NOTHING)
+    return statement
