@@ -4,6 +4,7 @@ It checks each call as the driver would, keeps a log, and runs kernels by compil
 source for the CPU. The signatures are those of cuda.h.
 """
 
+import atexit
 import ctypes
 import itertools
 import re
@@ -64,6 +65,8 @@ class Driver:
         self._find = ctypes.CFUNCTYPE(c_void_p, c_char_p)(
             lambda name: ctypes.cast(self._callbacks.get(name.decode()), c_void_p).value
         )
+        # A module's finaliser may call the driver at any time, so it must outlive every fixture.
+        atexit.register(lambda: self)
         library = _shared_library(_FINDER, folder / "libcuda.so.1", "-Wl,-soname,libcuda.so.1")
         c_void_p.in_dll(library, "find").value = ctypes.cast(self._find, c_void_p).value
 

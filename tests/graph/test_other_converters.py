@@ -38,4 +38,6 @@ def test_unnamed_sizes_and_biases_reshaped_in_the_graph():
         y = net.Add(net.Relu(net.Add(filtered, bias)), 1.0)
     module = net.check(net.GlobalAveragePool(y))
     large = [step for step in steps(module) if step.shape]  # the mean's divisor has a kernel too
-    assert [step.template[:6] for step in large] == ["Direct", "Direct", "Reduce"]
+    *convolutions, mean = (step.template for step in large)
+    assert [name.startswith(("Direct", "Winograd")) for name in convolutions] == [True, True]
+    assert mean.startswith("Reduce")

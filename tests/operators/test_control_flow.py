@@ -229,7 +229,7 @@ def test_backend():
     assert prepared.run({"c": YES, "x": x})[0].shape == (4, 3)
     with pytest.raises(tw.Error, match="takes 2 inputs"):
         prepared.run(x)
-    assert not onnx_backend.is_compatible(parsed(UNEVEN), "CUDA")
+    assert not onnx_backend.is_compatible(parsed(UNEVEN), "TPU")
     assert not onnx_backend.is_compatible(parsed(UNEVEN.replace("Relu", "own.Odd")))
 
 

@@ -218,7 +218,7 @@ def test_python_numbers_must_fit_an_integer_input():
         ({"params": {"z": 0}}, "no input named 'z'"),
         ({"params": {"x0": np.zeros((1, 5))}}, "must be float32"),
         ({"params": {"x0": np.zeros(5, "f")}}, "does not fit"),
-        ({"target": "cuda"}, "Unknown target 'cuda'"),
+        ({"target": "metal"}, "Unknown target 'metal'"),
         ({"target": None}, "A target is a string"),
         ({"target": "llvm -mtriple=x86_64-linux-gnu -mcpu=haswel"}, "Did you mean 'haswell'"),
         ({"target": "llvm -mtriple=x86_64-linux-gnu -mcpu=apple-m1"}, "Add -mtriple=aarch64"),

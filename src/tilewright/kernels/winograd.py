@@ -143,7 +143,9 @@ class Winograd:
             stage.parallel(panel)
             schedule[output].parallel(schedule[output].fuse(output.op.axis[0], tile_loop))
         else:
-            block, _ = schedule[output].split(tile_loop, self.block_tiles)
+            # Peeling a block of run-time size would copy the transforms for each remainder.
+            tail = "peel" if isinstance(tiles, int) else "mask"
+            block, _ = schedule[output].split(tile_loop, self.block_tiles, tail=tail)
             block = schedule[output].fuse(output.op.axis[0], block)
             schedule[output].parallel(block)
             schedule[points].compute_at(schedule[output], block)
