@@ -1,6 +1,7 @@
 """Links object code into this process."""
 
 import itertools
+import os
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
@@ -15,7 +16,9 @@ _numbers = itertools.count()
 def _engine() -> Any:
     llvm.binding().initialize_native_target()
     llvm.binding().initialize_native_asmprinter()
-    return llvm.binding().create_lljit_compiler()
+    # JITLink keeps an object's code and constants together. The older linker, which is all that
+    # Windows has, maps them separately, and aborts if they land more than 2 GB apart.
+    return llvm.binding().create_lljit_compiler(use_jit_link=os.name != "nt")
 
 
 def link(pieces: Iterable[bytes | str], symbols: Iterable[str]) -> Any:
