@@ -194,7 +194,7 @@ class _Sizes:
     """Defines each size of a graph, and checks each requirement, as soon as that is possible."""
 
     def __init__(self, graph: Graph, owners: Mapping[Node, Node], entries: Entries) -> None:
-        self._graph, self._owners, self._entries = graph, owners, entries
+        self._owners, self._entries = owners, entries
         self._waiting = deque(graph.definitions)
         self._computed: set[Node] = set()
         ranks = {definition.size: rank for rank, definition in enumerate(graph.definitions)}

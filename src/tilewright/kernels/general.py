@@ -65,6 +65,17 @@ class Reduce:
         return schedule
 
 
+def in_rows(workload: Workload) -> tuple[Schedule, Stage, Axis, Axis]:
+    """A schedule, its output's stage, and that stage's two loops: over rows, and along one."""
+    result = workload.anchor
+    # The leading axis gives even a single row a loop to be computed in.
+    output = workload.output((1, *result.shape), lambda _, *i: result.op.at(i))
+    schedule = workload.schedule(output)
+    stage = schedule[output]
+    *rows, column = output.op.axis
+    return schedule, stage, stage.fuse(*rows), column
+
+
 @dataclass(frozen=True)
 class Rows:
     """Softmax and the norms: every stage of the formula runs on one row while that is in cache."""
@@ -73,12 +84,7 @@ class Rows:
 
     def schedule(self, workload: Workload) -> Schedule:
         result, (source,) = workload.anchor, workload.operands
-        # The leading axis gives even a single row a loop to be computed in.
-        output = workload.output((1, *result.shape), lambda _, *i: result.op.at(i))
-        schedule = workload.schedule(output)
-        stage = schedule[output]
-        *rows, column = output.op.axis
-        row = stage.fuse(*rows)
+        schedule, stage, row, column = in_rows(workload)
         stage.vectorize(column)
         if not is_at_most(index.product(source.shape), 2 * TASK_ELEMENTS):
             stage.parallel(row)

@@ -14,9 +14,13 @@ THREADS = 256
 VECTOR = 4
 
 
+def power_of_two(most: int) -> int:
+    return 1 << max(most, 1).bit_length() - 1
+
+
 def block_threads(gpu: Gpu, wanted: int = THREADS) -> int:
     """The largest power of two that is allowed, up to `wanted`."""
-    return 1 << min(wanted, gpu.most_threads).bit_length() - 1
+    return power_of_two(min(wanted, gpu.most_threads))
 
 
 def schedule_threads(

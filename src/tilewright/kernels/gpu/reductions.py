@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tilewright.kernels.general import in_rows
 from tilewright.kernels.gpu.binding import (
     BLOCK_X,
     THREAD,
     THREADS,
     block_threads,
+    power_of_two,
     schedule_threads,
     share,
 )
@@ -40,10 +42,6 @@ _LEAST_TERMS_OF_A_SPLIT = 64  # for a thread, to pay for a second launch
 _SECOND_LEVEL = 16
 
 
-def _power_of_two(most: int) -> int:
-    return 1 << max(most, 1).bit_length() - 1
-
-
 @dataclass(frozen=True)
 class Reduce:
     """Also for pools with few results, and for products with few rows."""
@@ -60,8 +58,8 @@ class Reduce:
         length = typical(index.product(axis.size for axis in op.reduce_axis))
         threads, is_along = block_threads(gpu), _runs_along_terms(workload)
         wanted = gpu.units * _THREADS_TO_FILL_A_UNIT // count
-        most = threads if is_along else threads // min(_power_of_two(count), _WARP)
-        slices = _power_of_two(min(max(wanted, _WARP * is_along), length // _LEAST_TERMS, most))
+        most = threads if is_along else threads // min(power_of_two(count), _WARP)
+        slices = power_of_two(min(max(wanted, _WARP * is_along), length // _LEAST_TERMS, most))
         splits = min(wanted // slices, length // (slices * _LEAST_TERMS_OF_A_SPLIT), THREADS)
         return cls(threads // slices, slices, max(splits, 1), is_along)
 
@@ -91,9 +89,13 @@ class Reduce:
         return schedule
 
 
+def _multiplies_by_weights(workload: Workload) -> bool:
+    return workload.operator is reductions.matmul and workload.is_constant(workload.operands[1])
+
+
 def _runs_along_terms(workload: Workload) -> bool:
     op = workload.anchor.op
-    if workload.operator is reductions.matmul and workload.is_constant(workload.operands[1]):
+    if _multiplies_by_weights(workload):
         return True
     assert op.body is not None
     last = loads_in(workload.expanded(op.body))[-1:]
@@ -105,7 +107,7 @@ def _runs_along_terms(workload: Workload) -> bool:
 def _flat_reduction(workload: Workload) -> Tensor:
     anchor = workload.anchor
     op, count = anchor.op, index.product(anchor.shape)
-    if workload.operator is not reductions.matmul or not workload.is_constant(workload.operands[1]):
+    if not _multiplies_by_weights(workload):
         kind = op.reducer or "sum"
         return compute(
             (count,),
@@ -140,12 +142,7 @@ class Rows:
 
     def schedule(self, workload: Workload) -> Schedule:
         result, (source,) = workload.anchor, workload.operands
-        # The leading axis gives even a single row a loop to be computed in.
-        output = workload.output((1, *result.shape), lambda _, *i: result.op.at(i))
-        schedule = workload.schedule(output)
-        stage = schedule[output]
-        *rows, column = output.op.axis
-        row = stage.fuse(*rows)
+        schedule, stage, row, column = in_rows(workload)
         _, thread = stage.split(column, self.threads, tail="mask")
         stage.bind(row, BLOCK_X)
         stage.bind(thread, THREAD)

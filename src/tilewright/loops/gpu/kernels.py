@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tilewright import dtypes
 from tilewright.errors import ScheduleError
@@ -73,7 +74,7 @@ class Launches:
     programs: tuple[ThreadProgram, ...]
     temporaries: tuple[Size, ...]  # the bytes of each
 
-    @property
+    @cached_property
     def uses_float64(self) -> bool:
         statements = (s for program in self.programs for s in statements_in(program.function.body))
         roots = (value for statement in statements for value in own_expressions(statement))
