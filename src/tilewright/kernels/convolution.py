@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tilewright import dtypes
 from tilewright.kernels.pointwise import is_at_most
 from tilewright.kernels.tiles import (
+    TYPICAL_BATCH,
     WANTED_TASKS,
     best_register_tile,
     depth_step_for,
@@ -40,7 +41,8 @@ class DirectConvolution:
         *layers, height, width = 1, *sizes
         groups, window = workload.attributes["groups"], workload.attributes["window"]
         outputs, inputs = typical(channels) // groups, typical(workload.operands[1].shape[1])
-        planes = 1 if isinstance(batch, Expr) else typical(index.product([batch, *layers]))
+        is_open = isinstance(batch, Expr)
+        planes = TYPICAL_BATCH if is_open else typical(index.product([batch, *layers]))
         is_panel_major = outputs > typical(index.product([planes, height, width]))
         rows = 1
         if isinstance(width, int):

@@ -18,6 +18,8 @@ from tilewright.tensors.tensor import Axis, Tensor, compute
 
 # What a size that is known only at run time is taken to be, when choosing knobs.
 _TYPICAL_SIZE = 128
+# The same for a number of images, when dividing a convolution among tasks.
+TYPICAL_BATCH = 4
 # Enough tasks to keep 16 threads of unequal speed busy.
 WANTED_TASKS = 32
 # Two multiply-add units with a latency of four need this many independent sums, with some slack.

@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tilewright.kernels.tiles import (
+    TYPICAL_BATCH,
     WANTED_TASKS,
     best_register_tile,
     even_step,
@@ -54,7 +55,8 @@ class Winograd:
         if not workload.is_constant(weight):
             return None
         batch, height, width, _ = workload.anchor.shape
-        images = batch if isinstance(batch, int) else 1
+        # An open batch gets the tile size of one image, for which larger weights would not pay.
+        slabs, images = (1, batch) if isinstance(batch, int) else (TYPICAL_BATCH, 1)
         outputs, inputs = typical(weight.shape[0]), typical(weight.shape[1])
 
         def tile_count(size: int) -> int:
@@ -72,7 +74,7 @@ class Winograd:
         tiles, points = tile_count(size), (size + TAPS - 1) ** 2
         tile = best_register_tile(tiles, outputs, workload.lanes, machine, stride=inputs)
         overflows_cache = 4 * points * inputs * outputs > 0.6 * machine.level2_bytes
-        if overflows_cache and 2 * inputs * outputs >= tiles * (inputs + outputs):
+        if overflows_cache and 2 * inputs * outputs >= slabs * tiles * (inputs + outputs):
             return cls(size, tile.rows, tile.columns, None)
         most = tiles // (WANTED_TASKS // 2 if overflows_cache else WANTED_TASKS)
         most = max(2 * tile.rows, min(4 * tile.rows, most))
