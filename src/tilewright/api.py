@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilewright.files import PathLike
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     import onnx
     import torch
 
+    from tilewright.tuner.driver import Tuning
+
 
 def compile(
     model: PathLike | onnx.ModelProto | torch.nn.Module,
@@ -26,6 +29,7 @@ def compile(
     params: Mapping[str, Any] | None = None,
     opt_level: int = 3,
     precision: str | None = None,
+    records: PathLike | None = None,
     threads: int | None = None,
     device: int | str | None = None,
 ) -> Module:
@@ -41,6 +45,7 @@ def compile(
         params: Arrays to bind to inputs as constants.
         opt_level: From 0, one kernel for each operator, to 3, every optimisation.
         precision: "fp16" lets matrix products and convolutions use CUDA's tensor cores.
+        records: A file that `tune` wrote.
         threads: How many threads a run uses. The default is one for each CPU the process may use.
         device: Which GPU, by its number or a part of its name.
     """
@@ -49,9 +54,75 @@ def compile(
     from tilewright.compiler.options import Options
 
     options = Options(Machine(target, device), opt_level, thread_count(threads), precision)
-    return Module(
-        compile_model(model, options, example_inputs=example_inputs, shapes=shapes, params=params)
+    compiled = compile_model(
+        model, options, example_inputs=example_inputs, shapes=shapes, params=params, records=records
     )
+    return Module(compiled)
+
+
+def tune(
+    model: PathLike | onnx.ModelProto | torch.nn.Module | Callable[..., Any],
+    *,
+    records: PathLike,
+    budget: float = 300,
+    tuner: str = "xgb",
+    timeout: float = 10,
+    report: PathLike | None = None,
+    replay: str | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    example_inputs: Any = None,
+    target: str | Target = "llvm",
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    params: Mapping[str, Any] | None = None,
+    opt_level: int = 3,
+    precision: str | None = None,
+    threads: int | None = None,
+    device: int | str | None = None,
+    scheduler: str | None = None,
+    key: str | None = None,
+    credentials: PathLike | None = None,
+) -> Tuning:
+    """Search for faster kernels, and record those that help. Give `compile` the same options.
+
+    Args:
+        model: What `compile` takes, or a `te` template.
+        records: The file to append to. A second run resumes from it.
+        budget: Seconds for the whole run.
+        tuner: "xgb", "ga", "random" or "gridsearch".
+        timeout: Seconds in which a candidate must be built, and again must run.
+        report: An HTML page to write, with plots.
+        replay: The name of a recorded trial to repeat, in place of a search.
+        inputs: Arrays by name, to run the model on. Their shapes give any open sizes.
+        scheduler: The HOST:PORT of a fleet, on whose workers the candidates are measured.
+        key: Which of its workers.
+        credentials: The file that its scheduler made, if that is not in the usual place.
+    """
+    start = time.monotonic()
+    from tilewright import console
+    from tilewright.tuner import driver
+    from tilewright.tuner.places import Place
+
+    job = driver.Job(
+        model=model,
+        records=records,
+        budget=budget,
+        tuner=tuner,
+        timeout=timeout,
+        report=report,
+        inputs={} if inputs is None else inputs,
+        example_inputs=example_inputs,
+        shapes=shapes,
+        params=params,
+        target=target,
+        opt_level=opt_level,
+        precision=precision,
+        threads=threads,
+        device=device,
+        place=Place(scheduler, key, credentials),
+    )
+    if replay is not None:
+        return driver.replay(job, replay, console.note)
+    return driver.tune(job, start, console.note)
 
 
 def load(path: PathLike, *, threads: int | None = None, device: int | str | None = None) -> Module:

@@ -16,3 +16,10 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to a message about a misspelt word, or nothing."""
     matches = get_close_matches(word, list(choices), n=1)
     return f" Did you mean {matches[0]!r}?" if matches else ""
+
+
+def missing_extra(need: str, extra: str, cause: str) -> Error:
+    return Error(
+        f"{need} needs the {extra} extra ({cause}). "
+        f'In Tilewright\'s folder, run: pip install ".[{extra}]"'
+    )

@@ -37,6 +37,16 @@ def reading(path: PathLike) -> Iterator[BinaryIO]:
 
 
 @contextmanager
+def appending(path: PathLike) -> Iterator[BinaryIO]:
+    """A file that can be read, and whose writes all go to its end."""
+    try:
+        with open(_checked(path), "a+b") as file:
+            yield file
+    except OSError as error:
+        raise Error(f"Cannot write {path}: {error.strerror or error}.") from None
+
+
+@contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """Write a file that takes the place of `path` only once it is complete."""
     destination = _checked(path)

@@ -67,6 +67,7 @@ class Machine:
         self.target = Target(target)
         check_choice(device, is_for_gpu=self.target._kind != "llvm")
         self.device = device
+        self.gpu_name = ""  # known only if the GPU is at hand
         self.gpu = None if self.target._kind == "llvm" else self._find_gpu()
         self.triple = self.target._triple
         self.cpu = self.target._cpu
@@ -96,7 +97,7 @@ class Machine:
         else:
             try:
                 device = open_device(kind, self.device, is_intel)
-                gpu, self.device = device.gpu, device.number
+                gpu, self.device, self.gpu_name = device.gpu, device.number, device.name
             except Error:
                 if not is_intel or self.device is not None:
                     raise

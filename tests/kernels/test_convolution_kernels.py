@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from models import Net, assert_same, reference, runnable_targets, steps
 
-from tilewright.compiler import kernel
+from tilewright.compiler import choices
 from tilewright.kernels.convolution import DirectConvolution
 from tilewright.kernels.matmul import Matmul
 from tilewright.kernels.winograd import Winograd
@@ -69,7 +69,7 @@ def test_random_convolution(seed):
     "seed", [*range(24), *(pytest.param(n, marks=pytest.mark.full) for n in range(24, 200))]
 )
 def test_knobs_never_change_the_result(seed, monkeypatch):
-    choose, default_template = random.Random(seed), kernel.default_template
+    choose, default_template = random.Random(seed), choices.default_template
     knobs = {
         DirectConvolution: {
             "tile_ic": (None, 1, 4, 7),
@@ -99,7 +99,7 @@ def test_knobs_never_change_the_result(seed, monkeypatch):
         space = knobs.get(type(template), {})
         return replace(template, **{knob: choose.choice(space[knob]) for knob in space})
 
-    monkeypatch.setattr(kernel, "default_template", random_template)
+    monkeypatch.setattr(choices, "default_template", random_template)
     net, y = random_convolution(1000 + seed) if seed % 3 else winograd_layer(seed)
     net.check(y)
 

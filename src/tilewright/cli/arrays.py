@@ -2,26 +2,14 @@
 
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from enum import StrEnum
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
-from tilewright.cli import console
-from tilewright.cli.options import Shapes
 from tilewright.errors import Error
 from tilewright.files import reading, replacing
-from tilewright.runtime.arguments import check_names
-from tilewright.runtime.memory import Array, new_array
-from tilewright.runtime.program import TensorInfo
-
-
-class FillMode(StrEnum):
-    RANDOM = "random"
-    ZEROS = "zeros"
-    ONES = "ones"
+from tilewright.runtime.memory import Array
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
@@ -42,38 +30,3 @@ def write_arrays(arrays: Mapping[str, Array], path: Path) -> None:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
-
-
-def with_missing_filled(
-    given: Mapping[str, Array], expected: Sequence[TensorInfo], shapes: Shapes, mode: FillMode
-) -> dict[str, Array]:
-    """An open size comes from the other inputs, or from `shapes`, or else is 1."""
-    names = [info.name for info in expected]
-    check_names(given, names, "input", "The inputs")
-    check_names(shapes, names, "input", "--input-shapes")
-    known = {**shapes, **{name: np.shape(array) for name, array in given.items()}}
-    sizes = {
-        label: size
-        for info in expected
-        for label, size in zip(info.shape, known.get(info.name, ()), strict=False)
-        if isinstance(label, str) and size >= 0
-    }
-    inputs, random = dict(given), np.random.default_rng(0)
-    for info in expected:
-        shape = [size if isinstance(size, int) else sizes.get(size, 1) for size in info.shape]
-        wanted = shapes.get(info.name, shape)
-        if len(wanted) != len(shape) or any(
-            a not in (-1, b) for a, b in zip(wanted, shape, strict=True)
-        ):
-            raise Error(f"--input-shapes gives {list(wanted)}, which does not fit {info} here.")
-        if info.name not in inputs:
-            array = inputs[info.name] = new_array(shape, info.dtype, f"Input {info.name!r}")
-            if mode is not FillMode.RANDOM:
-                array[...] = mode is FillMode.ONES
-            elif "float" not in info.dtype:
-                array[...] = random.integers(0, 2, shape)  # valid as an index and as a mask
-            else:
-                array[...] = random.uniform(-1, 1, shape)
-            filling = "random values" if mode is FillMode.RANDOM else mode
-            console.note(f"Filling the input {replace(info, shape=array.shape)} with {filling}.")
-    return inputs

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from tilewright.cli.options import Shapes
 from tilewright.compiler.driver import compile_read
 from tilewright.compiler.options import Options
 from tilewright.errors import Error
 from tilewright.frontends.onnx.importer import needed_nodes
 from tilewright.frontends.onnx.model import Model, OnnxNode, read_model
 from tilewright.frontends.onnx.signature import bind_inputs
+from tilewright.runtime.filling import Shapes
 from tilewright.runtime.memory import Array
 from tilewright.runtime.module import Module
 from tilewright.runtime.program import TensorInfo

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from tilewright.cli import console, options
+from tilewright import console
+from tilewright.cli import options
 from tilewright.compiler.options import CODE_LEVELS
 from tilewright.errors import Error
 from tilewright.files import replacing
@@ -21,6 +22,10 @@ def compile(
     opt_level: options.OptLevel = None,
     precision: options.Precision = None,
     device: options.Device = None,
+    records: options.Records = None,
+    threads: Annotated[
+        int | None, typer.Option(help="The number of threads that the records were tuned for.")
+    ] = None,
     dump_code: Annotated[
         str,
         typer.Option(
@@ -37,12 +42,12 @@ def compile(
         raise Error(f"--dump-code has no {unknown[0]!r}. Choose from {', '.join(CODE_LEVELS)}.")
     if is_archive(model) and model.suffix == ".tw":
         raise Error(f"{model} is compiled already. Give the ONNX file.")
-    if output.exists() and output.samefile(model):
-        raise Error(f"Writing to {output} would destroy the model. Choose another output.")
+    for source, title in ((model, "model"), (records, "records")):
+        if source and source.exists() and output.exists() and output.samefile(source):
+            raise Error(f"Writing to {output} would destroy the {title}. Choose another output.")
     shapes = options.parse_shapes(input_shapes)
-    program = (
-        options.Flags(target, opt_level, precision, device).compiled(model, shapes, dumps).program
-    )
+    flags = options.Flags(target, opt_level, precision, device, threads, records)
+    program = flags.compiled(model, shapes, dumps).program
     write_program(program, output)
     size = format_bytes(output.stat().st_size)
     console.say(f"Wrote {output}: {len(program.steps)} kernel calls, {size}.")

@@ -4,7 +4,8 @@ import time
 
 import numpy as np
 
-from tilewright.cli import console, options, timing
+from tilewright import console
+from tilewright.cli import options, timing
 from tilewright.cli.run import print_largest
 from tilewright.runtime.module import Module
 
@@ -26,5 +27,5 @@ def demo(
     feed = {"image": np.random.default_rng(0).standard_normal(IMAGE_SHAPE, np.float32)}
     console.say("The five likeliest classes for a random image, with random weights:")
     print_largest(module.run(feed)["probabilities"], 5)
-    timing.print_time(lambda: module.run(feed))
+    console.say(timing.time_summary(lambda: module.run(feed)))
     console.say("Next, try your own model: tilewright run model.onnx --print-time --profile")

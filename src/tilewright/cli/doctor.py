@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from tilewright.cli import console
+from tilewright import console
 from tilewright.cli.probes import PROBES, REFUSED
 from tilewright.files import cache_folder
 

@@ -1,6 +1,7 @@
 """`tilewright inspect`."""
 
-from tilewright.cli import console, options
+from tilewright import console
+from tilewright.cli import options
 from tilewright.cli.timing import STEP_HEADER, step_cells
 from tilewright.errors import Error
 from tilewright.runtime.archive import is_archive

@@ -8,7 +8,8 @@ from typing import Annotated
 
 import typer
 
-from tilewright.cli import compile, console, demo, doctor, inspect, run, verify
+from tilewright import console
+from tilewright.cli import compile, demo, doctor, fleet, inspect, run, tune, verify
 from tilewright.errors import Error
 
 app = typer.Typer(
@@ -22,9 +23,12 @@ for _command in (
     demo.demo,
     compile.compile,
     run.run,
+    tune.tune,
     inspect.inspect,
     verify.verify,
     doctor.doctor,
+    fleet.scheduler,
+    fleet.worker,
 ):
     app.command()(_command)
 

@@ -1,18 +1,18 @@
 """The options that several commands share, and the model that they describe."""
 
 import re
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tilewright.cli import console
+from tilewright import console
 from tilewright.compiler.options import Options
 from tilewright.errors import Error
 from tilewright.runtime.archive import is_archive, read_program
 from tilewright.runtime.executable import Executable
+from tilewright.runtime.filling import Shapes
 from tilewright.runtime.module import CompiledModel
 from tilewright.runtime.pool import thread_count
 from tilewright.target import Machine
@@ -44,8 +44,18 @@ Device = Annotated[
 Threads = Annotated[
     int | None, typer.Option("--threads", help="The default is one for each usable CPU.")
 ]
-
-Shapes = Mapping[str, Sequence[int]]
+Records = Annotated[
+    Path | None, typer.Option("--tuning-records", help="A file that `tilewright tune` wrote.")
+]
+Scheduler = Annotated[
+    str | None,
+    typer.Option("--scheduler", "--rpc-tracker", help="HOST:PORT, to work on another machine."),
+]
+Key = Annotated[str | None, typer.Option("--key", "--rpc-key", help="Which of its workers.")]
+Credentials = Annotated[
+    Path | None,
+    typer.Option("--credentials", help="The fleet's TLS file, if it is not in the usual place."),
+]
 
 # A name may hold colons, as TensorFlow's do, so only a colon before a bracket ends it.
 _SHAPE = re.compile(r"[\s,;]*(.+?)\s*:\s*[\[(]([^\[\]()]*)[\])][\s,;]*")
@@ -74,10 +84,12 @@ class Flags:
     precision: str | None = None
     device: str | None = None
     threads: int | None = None
+    records: Path | None = None
+    machine: Machine | None = None  # that of a fleet's worker
 
     def settings(self) -> Options:
         return Options(
-            Machine("llvm" if self.target is None else self.target, self.device),
+            self.machine or Machine("llvm" if self.target is None else self.target, self.device),
             3 if self.opt_level is None else self.opt_level,
             thread_count(self.threads),
             self.precision and self.precision.lower(),
@@ -91,14 +103,15 @@ class Flags:
 
         chosen = replace(self.settings(), dumps=dumps or {})
         with console.progress() as progress:
-            return compile_model(model, replace(chosen, progress=progress), shapes=shapes)
+            chosen = replace(chosen, progress=progress)
+            return compile_model(model, chosen, shapes=shapes, records=self.records)
 
     def opened(self, file: Path, shapes: Shapes) -> CompiledModel:
         """Load a saved model, or compile any other file."""
         if not is_archive(file):
             return self.compiled(file, shapes)
-        for name in ("target", "opt_level", "precision"):
-            if getattr(self, name) is not None:
-                flag = name.replace("_", "-")
+        flags = {"target": self.target, "opt-level": self.opt_level, "precision": self.precision}
+        for flag, value in (flags | {"tuning-records": self.records}).items():
+            if value is not None:
                 raise Error(f"{file} is compiled already, so --{flag} cannot apply. Drop it.")
         return Executable(read_program(file), thread_count(self.threads), self.device)

@@ -1,17 +1,19 @@
 """`tilewright run`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 import typer
 
-from tilewright.cli import console, options, timing
-from tilewright.cli.arrays import FillMode, read_arrays, with_missing_filled, write_arrays
+from tilewright import console
+from tilewright.cli import options
+from tilewright.cli.arrays import read_arrays, write_arrays
+from tilewright.cli.timing import Errand
 from tilewright.errors import Error
-from tilewright.runtime.arguments import input_arrays
+from tilewright.runtime.filling import FillMode, with_missing_filled
 from tilewright.runtime.memory import Array
-from tilewright.runtime.module import Module
 from tilewright.runtime.program import TensorInfo
 
 _MOST_PRINTED_ROWS = 16
@@ -42,27 +44,36 @@ def run(
     opt_level: options.OptLevel = None,
     precision: options.Precision = None,
     device: options.Device = None,
+    records: options.Records = None,
+    scheduler: options.Scheduler = None,
+    key: options.Key = None,
+    credentials: options.Credentials = None,
 ) -> None:
     """Run a saved model, or compile and run an ONNX file."""
     if outputs and outputs.exists() and file.exists() and outputs.samefile(file):
         raise Error(f"Writing to {outputs} would destroy the model. Choose another output.")
     given = read_arrays(inputs) if inputs else {}
     shapes = options.parse_shapes(input_shapes)
-    model = options.Flags(target, opt_level, precision, device, threads).opened(file, shapes)
-    module = Module(model)
-    feed = with_missing_filled(given, module.inputs, shapes, fill_mode)
-    results = module.run(feed)
+    flags = options.Flags(target, opt_level, precision, device, threads, records)
+    errand = Errand(print_time, repeat, number, profile)
+    fill = partial(with_missing_filled, given, shapes=shapes, mode=fill_mode)
+    if (scheduler, key, credentials) == (None, None, None):
+        model = flags.opened(file, shapes)
+        results, timings = errand.run(model, fill(model.inputs))
+    else:
+        from tilewright.cli.remote import run_on_fleet  # loads the compiler, which is slow
+        from tilewright.tuner.places import Place
+
+        place = Place(scheduler, key, credentials)
+        results, timings = run_on_fleet(place, file, flags, shapes, fill, errand)
     for name, array in results.items():
         console.say(str(TensorInfo(name, array.shape, array.dtype.name)))
     if outputs:
         write_arrays(results, outputs)
     if print_top:
         print_largest(next(iter(results.values())), print_top)
-    if print_time:
-        timing.print_time(lambda: module.run(feed), repeat, number)
-    if profile:
-        arrays = input_arrays(feed, module.inputs)
-        timing.print_profile(model.for_arrays(arrays), arrays)
+    for text in timings:
+        console.say(text)
 
 
 def print_largest(scores: Array, count: int) -> None:

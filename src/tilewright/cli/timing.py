@@ -2,12 +2,15 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
-from tilewright.cli import console
+from tilewright import console
 from tilewright.cli.peak import peak_operations_per_second
-from tilewright.runtime.arguments import Argument
+from tilewright.runtime.arguments import Argument, input_arrays
 from tilewright.runtime.executable import Executable
+from tilewright.runtime.memory import Array
+from tilewright.runtime.module import CompiledModel, Module
 from tilewright.runtime.program import Step
 
 # Unless told how often, measure for about this long.
@@ -15,7 +18,30 @@ _SECONDS = 1.0
 _LEAST_RUNS, _MOST_RUNS = 3, 1000
 
 
-def print_time(run: Callable[[], object], repeat: int | None = None, number: int = 1) -> None:
+@dataclass(frozen=True)
+class Errand:
+    """What `tilewright run` measures."""
+
+    is_timed: bool
+    repeat: int | None
+    number: int
+    is_profiled: bool
+
+    def run(
+        self, model: CompiledModel, feed: Mapping[str, Array]
+    ) -> tuple[dict[str, Array], list[str]]:
+        """The outputs, and the tables to print."""
+        module, tables = Module(model), []
+        results = module.run(feed)
+        if self.is_timed:
+            tables.append(time_summary(lambda: module.run(feed), self.repeat, self.number))
+        if self.is_profiled:
+            arrays = input_arrays(feed, module.inputs)
+            tables.append(profile_table(model.for_arrays(arrays), arrays))
+        return results, tables
+
+
+def time_summary(run: Callable[[], object], repeat: int | None = None, number: int = 1) -> str:
     def milliseconds() -> float:
         start = time.perf_counter()
         for _ in range(number):
@@ -25,15 +51,14 @@ def print_time(run: Callable[[], object], repeat: int | None = None, number: int
     warm_up = milliseconds()
     times = [milliseconds() for _ in range(repeat or _runs_for(number * warm_up / 1000))]
     summaries = (statistics.fmean, statistics.median, max, min, statistics.pstdev)
-    console.say(f"Execution time summary, of {len(times) * number} runs:")
-    console.table(
+    return f"Execution time summary, of {len(times) * number} runs:\n" + console.tabulated(
         [f"{name} (ms)" for name in ("mean", "median", "max", "min", "std")],
         [[f"{summary(times):.4f}" for summary in summaries]],
         numeric=range(5),
     )
 
 
-def print_profile(executable: Executable, arrays: Sequence[Argument]) -> None:
+def profile_table(executable: Executable, arrays: Sequence[Argument]) -> str:
     first = executable.profile(arrays)
     runs = [executable.profile(arrays) for _ in range(_runs_for(sum(s.seconds for s in first)))]
     seconds = [statistics.median(s.seconds for s in step) for step in zip(*runs, strict=True)]
@@ -49,8 +74,9 @@ def print_profile(executable: Executable, arrays: Sequence[Argument]) -> None:
         for time, measured, step in zip(seconds, first, executable.program.steps, strict=True)
     ]
     rows.append([*figures(total, sum(step.operations for step in first)), "", "total", "", "", ""])
-    console.table(["ms", "share", "GFLOP/s", "of peak", *STEP_HEADER], rows, numeric=range(4))
-    console.say(
+    header = ["ms", "share", "GFLOP/s", "of peak", *STEP_HEADER]
+    return (
+        f"{console.tabulated(header, rows, numeric=range(4))}\n"
         f"Medians of {len(runs)} runs. The measured float32 peak is {peak / 1e9:.0f} GFLOP/s on "
         f"{place}.\nOperations are counted as the direct method does them, "
         "so Winograd can pass 100%."

@@ -7,10 +7,12 @@ from typing import Annotated
 
 import typer
 
-from tilewright.cli import console, options
-from tilewright.cli.arrays import FillMode, read_arrays, with_missing_filled
+from tilewright import console
+from tilewright.cli import options
+from tilewright.cli.arrays import read_arrays
 from tilewright.errors import Error
 from tilewright.runtime.archive import is_archive
+from tilewright.runtime.filling import FillMode, with_missing_filled
 
 
 class Reference(StrEnum):

@@ -41,8 +41,13 @@ def _room_to_recurse() -> Iterator[None]:
         sys.setrecursionlimit(limit)
 
 
-@_collector_paused()
-@_room_to_recurse()
+@contextmanager
+def compiling() -> Iterator[None]:
+    with _collector_paused(), _room_to_recurse():
+        yield
+
+
+@compiling()
 def build_program(graph: Graph, options: Options) -> Program:
     options.progress("Optimising the graph", 0, None)
     sequencer = Sequencer(graph.sizes, options)

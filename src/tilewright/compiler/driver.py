@@ -7,14 +7,18 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.compiler.build import build_program
+from tilewright.compiler.choices import Choices
 from tilewright.compiler.options import Options
 from tilewright.compiler.weights import WeightPool
 from tilewright.errors import Error
+from tilewright.files import PathLike
 from tilewright.frontends.onnx.builder import NeedsSpecialising
 from tilewright.frontends.onnx.importer import import_graph
 from tilewright.frontends.onnx.model import Model, read_model
 from tilewright.frontends.onnx.signature import bind_inputs
 from tilewright.frontends.torch import is_torch_module, read_module
+from tilewright.records.entries import Hardware
+from tilewright.records.file import read_records
 from tilewright.runtime.arguments import Argument, bind_sizes
 from tilewright.runtime.devices.dlpack import GpuArray
 from tilewright.runtime.executable import Executable, UnmetRequirement
@@ -33,9 +37,27 @@ def compile_model(
     example_inputs: Any = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     params: Mapping[str, Any] | None = None,
+    records: PathLike | None = None,
 ) -> CompiledModel:
     options.progress("Reading the model", 0, None)
-    return compile_read(bind_inputs(_read(source, example_inputs, shapes), shapes, params), options)
+    if records is None:
+        return compile_read(bound_model(source, example_inputs, shapes, params), options)
+    found, hardware = read_records(records), Hardware.of(options.machine, options.threads)
+    choices = Choices(found.choices(hardware))
+    model = bound_model(source, example_inputs, shapes, params)
+    compiled = compile_read(model, replace(options, choices=choices))
+    is_put_off = isinstance(compiled, _Specialising) and not choices.kernels
+    found.announce(hardware, "will apply to each new shape" if is_put_off else choices.summary())
+    return compiled
+
+
+def bound_model(
+    source: Any,
+    example_inputs: Any,
+    shapes: Mapping[str, Sequence[int]] | None,
+    params: Mapping[str, Any] | None,
+) -> Model:
+    return bind_inputs(_read(source, example_inputs, shapes), shapes, params)
 
 
 def compile_read(model: Model, options: Options) -> CompiledModel:
@@ -76,7 +98,7 @@ class _Specialising:
         """`general` is the executable for any inputs, or the reason why there is none."""
         self._model, self._general = model, general
         self._options = Options(
-            options.machine, options.opt_level, options.threads, options.precision
+            options.machine, options.opt_level, options.threads, options.precision, options.choices
         )
         described = general if isinstance(general, Executable) else model.graph
         self.inputs, self.outputs = described.inputs, described.outputs

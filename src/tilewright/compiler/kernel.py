@@ -9,12 +9,11 @@ from tilewright.backends.c.kernels import translate_kernels
 from tilewright.backends.llvm.functions import translate_kernel
 from tilewright.backends.llvm.objects import assembly
 from tilewright.compiler import cache
+from tilewright.compiler.choices import default_for
 from tilewright.compiler.options import Options
 from tilewright.errors import Error
 from tilewright.graph.fusion import Group
-from tilewright.kernels.gpu.selection import default_gpu_template
-from tilewright.kernels.selection import default_template
-from tilewright.kernels.workload import Workload
+from tilewright.kernels.workload import Template, Workload
 from tilewright.loops.expr import Size
 from tilewright.loops.gpu.kernels import Launches, launches_of
 from tilewright.loops.gpu.routines import as_grids
@@ -85,10 +84,13 @@ def _compile_group(group: Group, symbol: str, options: Options) -> GroupKernel:
     if group.result.operator.kind is Kind.ROUTINE:
         return _compile_routine(group, symbol, options)
     workload = Workload(group, options.machine)
-    if options.machine.gpu:
-        template = default_gpu_template(workload, in_halves=options.precision == "fp16")
-    else:
-        template = default_template(workload, allow_winograd=options.opt_level >= 3)
+    chosen = options.choices and options.choices.template_for(symbol, group, workload, options)
+    return compile_template(chosen or default_for(workload, options), workload, symbol, options)
+
+
+def compile_template(
+    template: Template, workload: Workload, symbol: str, options: Options
+) -> GroupKernel:
     schedule = template.schedule(workload)
     options.dump("te", lambda: f"# {symbol}: {template}\n{format_tensors(schedule.outputs)}")
     read = {tensor for stage in schedule.stages for tensor in stage.op.input_tensors}

@@ -1,10 +1,16 @@
 """What a compilation is asked for."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from tilewright.errors import Error
 from tilewright.target import Machine
+
+if TYPE_CHECKING:
+    from tilewright.compiler.choices import Choices
 
 # Called with an activity, how many of its parts are done, and how many there are if that is known.
 Progress = Callable[[str, int, int | None], None]
@@ -13,13 +19,18 @@ Progress = Callable[[str, int, int | None], None]
 CODE_LEVELS = ("graph", "te", "loops", "ll", "asm", "cu", "ptx", "cl")
 
 
+def _unreported(activity: str, done: int, total: int | None) -> None:
+    pass
+
+
 @dataclass(frozen=True)
 class Options:
     machine: Machine
     opt_level: int = 3
     threads: int = 1
     precision: str | None = None
-    progress: Progress = lambda activity, done, total: None
+    choices: Choices | None = None  # of templates, where tuning has found better ones
+    progress: Progress = _unreported
     # The text of each of the `CODE_LEVELS` that is a key here is appended to its list.
     dumps: dict[str, list[str]] = field(default_factory=dict)
 

@@ -1,9 +1,9 @@
-"""From one schedule to a program whose inputs are all of the kernel's arguments."""
+"""From one kernel to a program whose inputs are all of the kernel's arguments."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tilewright.compiler.entries import Entries, platform_of
-from tilewright.compiler.kernel import compile_schedule
+from tilewright.compiler.kernel import GpuKernel, Kernel, compile_schedule
 from tilewright.compiler.options import Options
 from tilewright.compiler.places import byte_buffer, place
 from tilewright.errors import Error
@@ -47,21 +47,38 @@ def build_schedule(
         TensorInfo(t.name, tuple(s if isinstance(s, int) else labels[s] for s in t.shape), t.dtype)
         for t in arguments
     )
-    buffers = [byte_buffer(tensor.name) for tensor in arguments]
-    entries = Entries(list(variables.values()), options.machine)
+    filled = [number for number, tensor in enumerate(arguments) if not tensor.is_placeholder]
+    sizes = {variables[size]: label for size, label in labels.items()}
+    order = range(len(arguments))
+    return kernel_program(kernel, name, inputs, order, filled, sizes, requirements, options)
+
+
+def kernel_program(
+    kernel: Kernel | GpuKernel,
+    name: str,
+    inputs: Sequence[TensorInfo],
+    arguments: Iterable[int],
+    filled: Sequence[int],
+    sizes: Mapping[Var, str],
+    requirements: Sequence[Requirement],
+    options: Options,
+) -> Program:
+    """`arguments` and `filled` are the positions of the inputs that the kernel takes and writes."""
+    buffers = [byte_buffer(info.name) for info in inputs]
+    entries = Entries(list(sizes), options.machine)
     for requirement in requirements:
         entries.check_before_run(requirement)
-    body = entries.invoke(kernel, list(map(place, buffers)))
+    body = entries.invoke(kernel, [place(buffers[position]) for position in arguments])
     return Program(
         platform=platform_of(options.machine),
-        inputs=inputs,
+        inputs=tuple(inputs),
         outputs=(),
-        sizes=tuple(labels.values()),
+        sizes=tuple(sizes.values()),
         requirements=tuple(requirement.message for requirement in requirements),
         steps=(Step("kernel", "", (name,), (name,), ()),),
         arena_bytes=0,
         heap_slots=entries.heap_slots,
         objects=entries.objects(body, [byte_buffer("arena"), *buffers], 0, [], options),
         weights=(),
-        device=entries.device_code([n for n, t in enumerate(arguments) if not t.is_placeholder]),
+        device=entries.device_code(filled),
     )

@@ -6,10 +6,17 @@ tile, the softmax needs no sums across lanes, and keys and values are read where
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tilewright.kernels.tiles import best_register_tile, even_step, schedule_tiles, typical
-from tilewright.kernels.workload import Workload
+from tilewright.kernels.tiles import (
+    best_register_tile,
+    even_step,
+    register_tiles,
+    schedule_tiles,
+    typical,
+)
+from tilewright.kernels.workload import Template, Workload
 from tilewright.loops import arithmetic, index
 from tilewright.loops.arithmetic import real_function, select
 from tilewright.loops.expr import Expr, Load, Size
@@ -34,7 +41,7 @@ _MOST_KEYS = 8
 
 
 @dataclass(frozen=True)
-class Attention:
+class Attention(Template):
     block_queries: int  # queries in a task, and the width of a tile of scores
     tile_keys: int  # the height of a tile of scores
     tile_queries: int  # the height of a tile of results; it divides the block
@@ -52,6 +59,16 @@ class Attention:
         results = best_register_tile(block, values.shape[-1], lanes, machine, stride=1)
         height = max(n for n in range(1, results.rows + 1) if block % n == 0)
         return cls(block, tile_keys, height, results.columns)
+
+    @classmethod
+    def candidates(cls, workload: Workload) -> Iterator[Attention]:
+        (_, keys, values, *_), lanes, machine = workload.operands, workload.lanes, workload.machine
+        for vectors in (1, 2, 3, 4):
+            block, most_keys = vectors * lanes, (machine.vector_unit.registers - 1) // vectors - 1
+            heights = {even_step(typical(keys.shape[-2]), min(n, most_keys)) for n in (4, 6, 8, 12)}
+            for tile in register_tiles(block, typical(values.shape[-1]), lanes, machine):
+                if block % tile.rows == 0:
+                    yield from (cls(block, n, tile.rows, tile.columns) for n in sorted(heights))
 
     def schedule(self, workload: Workload) -> Schedule:
         queries, keys, values, *_ = workload.operands

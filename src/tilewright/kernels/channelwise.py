@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright import dtypes
 from tilewright.kernels.tiles import even_step, typical
-from tilewright.kernels.workload import Workload
+from tilewright.kernels.workload import Template, Workload
 from tilewright.loops import index
 from tilewright.loops.expr import Expr
 from tilewright.operators import windows
@@ -18,7 +19,7 @@ _STREAMED_PIXELS = 4
 
 
 @dataclass(frozen=True)
-class Channelwise:
+class Channelwise(Template):
     tile_ow: int  # pixels in a register tile; neighbours share most of their loads
     unroll_kw: bool
 
@@ -31,6 +32,17 @@ class Channelwise:
             most = max(1, _STREAMED_PIXELS // window.strides[-1])
         unroll_kw = window.shape[-1] <= _MOST_UNROLLED_TAPS
         return cls(even_step(typical(workload.anchor.shape[-2]), most), unroll_kw)
+
+    @classmethod
+    def candidates(cls, workload: Workload) -> Iterator[Channelwise]:
+        width, registers = (
+            typical(workload.anchor.shape[-2]),
+            workload.machine.vector_unit.registers,
+        )
+        for tile_ow in sorted({even_step(width, most) for most in range(1, registers // 2 + 1)}):
+            yield cls(tile_ow, False)
+            if workload.attributes["window"].shape[-1] <= _MOST_UNROLLED_TAPS:
+                yield cls(tile_ow, True)
 
     def schedule(self, workload: Workload) -> Schedule:
         sums = window_totals(workload)

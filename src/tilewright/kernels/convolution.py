@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 
 from tilewright import dtypes
 from tilewright.kernels.pointwise import is_at_most
 from tilewright.kernels.tiles import (
     TYPICAL_BATCH,
     WANTED_TASKS,
+    RegisterTile,
     best_register_tile,
     depth_step_for,
     even_step,
+    even_steps,
     pack_panels,
+    product_traits,
+    register_tiles,
     schedule_tiles,
     typical,
 )
-from tilewright.kernels.workload import Workload
+from tilewright.kernels.workload import Template, Traits, Workload
 from tilewright.loops import index
 from tilewright.loops.expr import Expr
 from tilewright.operators.movement import transpose
@@ -27,7 +33,7 @@ from tilewright.tensors.tensor import Reduction, compute, reduce, reduce_axis
 
 
 @dataclass(frozen=True)
-class DirectConvolution:
+class DirectConvolution(Template):
     tile_ic: int | None  # input channels summed in registers at a time; None is all
     tile_oc: int  # output channels in a register tile
     tile_ow: int  # pixels in a register tile, which may run on into the next row
@@ -70,6 +76,30 @@ class DirectConvolution:
         panel_bytes = depth * tile.columns * dtypes.byte_width(workload.anchor.dtype)
         step = depth_step_for(panel_bytes, workload.machine) if is_panel_major else None
         return cls(step, tile.columns, tile.rows, rows, unroll_kw, is_panel_major)
+
+    @classmethod
+    def candidates(cls, workload: Workload) -> Iterator[DirectConvolution]:
+        *_, height, width, channels = 1, *workload.anchor.shape[1:]
+        groups, window = workload.attributes["groups"], workload.attributes["window"]
+        outputs, inputs = typical(channels) // groups, typical(workload.operands[1].shape[1])
+        steps = (None, 128) if inputs > 128 else (None,)
+        unrolling = (False, True) if inputs * window.shape[-1] <= 96 else (False,)
+        for rows in even_steps(typical(height), most=16) if isinstance(width, int) else (1,):
+            tiles = register_tiles(rows * typical(width), outputs, workload.lanes, workload.machine)
+            for step, tile, *choices in product(steps, tiles, unrolling, (False, True)):
+                yield cls(step, tile.columns, tile.rows, rows, *choices)
+
+    def traits(self, workload: Workload) -> Traits:
+        batch, *sizes, channels = map(typical, workload.anchor.shape)
+        outputs, inputs = channels // workload.attributes["groups"], workload.operands[1].shape[1]
+        depth = typical(inputs) * math.prod(workload.attributes["window"].shape)
+        rows, band = batch * math.prod(sizes), self.tile_oh * sizes[-1]
+        tasks = -(-rows // band) * (-(-channels // self.tile_oc) if self.is_panel_major else 1)
+        tile = RegisterTile(self.tile_ow, self.tile_oc)
+        return product_traits(tile, (rows, depth, max(outputs, 1)), band, tasks, workload) | {
+            "depth_step": self.tile_ic or depth,
+            "straddles_rows": 1 + (self.tile_oh > 1 and sizes[-1] % self.tile_ow > 0),
+        }
 
     def schedule(self, workload: Workload) -> Schedule:
         data, weight = workload.operands

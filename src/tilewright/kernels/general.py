@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.kernels.pointwise import TASK_ELEMENTS, is_at_most, schedule_pointwise
-from tilewright.kernels.workload import Workload
+from tilewright.kernels.workload import Template, Workload
 from tilewright.loops import index
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import Stage
 from tilewright.tensors.tensor import Axis, Tensor, in_dependency_order
 
+_VECTOR_COUNTS = (1, 2, 4, 8)
+
 
 @dataclass(frozen=True)
-class Pointwise:
+class Pointwise(Template):
     def schedule(self, workload: Workload) -> Schedule:
         output = workload.output(workload.anchor.shape, workload.anchor)
         schedule = workload.schedule(output)
@@ -22,7 +25,7 @@ class Pointwise:
 
 
 @dataclass(frozen=True)
-class Stages:
+class Stages(Template):
     """For any formula: each of its tensors in turn, in parallel and vectorised."""
 
     def schedule(self, workload: Workload) -> Schedule:
@@ -38,8 +41,12 @@ class Stages:
 
 
 @dataclass(frozen=True)
-class Reduce:
+class Reduce(Template):
     vectors: int = 4  # independent sums, which hide the latency of an addition
+
+    @classmethod
+    def candidates(cls, workload: Workload) -> Iterator[Reduce]:
+        return map(cls, _VECTOR_COUNTS)
 
     def schedule(self, workload: Workload) -> Schedule:
         totals, (source,) = workload.anchor, workload.operands
@@ -77,10 +84,14 @@ def in_rows(workload: Workload) -> tuple[Schedule, Stage, Axis, Axis]:
 
 
 @dataclass(frozen=True)
-class Rows:
+class Rows(Template):
     """Softmax and the norms: every stage of the formula runs on one row while that is in cache."""
 
     vectors: int = 4
+
+    @classmethod
+    def candidates(cls, workload: Workload) -> Iterator[Rows]:
+        return map(cls, _VECTOR_COUNTS)
 
     def schedule(self, workload: Workload) -> Schedule:
         result, (source,) = workload.anchor, workload.operands

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright import dtypes
 from tilewright.kernels.product import Product
 from tilewright.kernels.tiles import (
     WANTED_TASKS,
+    RegisterTile,
     best_register_tile,
     depth_step_for,
     even_step,
+    even_steps,
     pack_panels,
+    product_traits,
+    register_tiles,
     schedule_tiles,
     typical,
 )
-from tilewright.kernels.workload import Workload
+from tilewright.kernels.workload import Template, Traits, Workload
 from tilewright.loops import index
 from tilewright.loops.expr import Expr
 from tilewright.operators.operator import broadcast_indices
@@ -24,7 +29,7 @@ from tilewright.tensors.tensor import Reduction, compute, reduce, reduce_axis
 
 
 @dataclass(frozen=True)
-class Matmul:
+class Matmul(Template):
     tile_rows: int
     tile_columns: int
     tile_depth: int | None  # None sums the whole depth in registers
@@ -49,6 +54,25 @@ class Matmul:
             block_rows = tile.rows  # all panels stay in cache, and memory is walked in order
         step = depth_step_for(depth * tile.columns * element, machine) if is_panel_major else None
         return cls(tile.rows, tile.columns, step, block_rows, is_panel_major)
+
+    @classmethod
+    def candidates(cls, workload: Workload) -> Iterator[Matmul]:
+        product = Product.of(workload)
+        rows, depth, columns = map(typical, (product.rows, product.depth, product.columns))
+        for tile in register_tiles(rows, columns, workload.lanes, workload.machine):
+            for step in (None, *(step for step in (128, 256) if step < depth)):
+                for block_rows in even_steps(rows, tile.rows, most=32):
+                    for is_panel_major in (False, True):
+                        yield cls(tile.rows, tile.columns, step, block_rows, is_panel_major)
+
+    def traits(self, workload: Workload) -> Traits:
+        product = Product.of(workload)
+        rows, depth, columns = map(typical, (product.rows, product.depth, product.columns))
+        tasks = -(-rows // self.block_rows) * -(-columns // self.tile_columns)
+        tile = RegisterTile(self.tile_rows, self.tile_columns)
+        traits = product_traits(tile, (rows, depth, columns), self.block_rows, tasks, workload)
+        cycles = traits["cycles"] * typical(index.product(product.batch))
+        return traits | {"cycles": cycles, "depth_step": self.tile_depth or depth}
 
     def schedule(self, workload: Workload) -> Schedule:
         product, width = Product.of(workload), self.tile_columns

@@ -44,3 +44,10 @@ def _for_convolution(workload: Workload, allow_winograd: bool) -> Template:
         return Matmul.default(workload)
     winograd = Winograd.default(workload) if allow_winograd else None
     return winograd or DirectConvolution.default(workload)
+
+
+def candidate_templates(workload: Workload, *, allow_winograd: bool) -> list[Template]:
+    """What the tuner may try: the settings of each method that can do the work."""
+    method = type(default_template(workload, allow_winograd=False))
+    others = Winograd.candidates(workload) if method is DirectConvolution and allow_winograd else ()
+    return [*method.candidates(workload), *others]

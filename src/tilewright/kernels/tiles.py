@@ -8,7 +8,9 @@ multiplies it by one broadcast element of each of the tile's input rows.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tilewright import dtypes
 from tilewright.kernels.pointwise import is_at_most
+from tilewright.kernels.workload import Traits, Workload
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Call, Expr, Shape, Size
 from tilewright.loops.rewrite import subexpressions, substitute
@@ -25,7 +27,7 @@ WANTED_TASKS = 32
 # Two multiply-add units with a latency of four need this many independent sums, with some slack.
 _LEAST_ACCUMULATORS = 10
 # Each row of a tile takes a general register for its address.
-_MOST_ROWS = 12
+_MOST_ROWS, _MOST_TRIED_ROWS = 12, 14
 _ADDRESS_CYCLES = 25
 _DEPTH_STEP = 128
 _LONG_FUNCTIONS = ("erf", "exp", "gelu", "log", "pow", "tanh")
@@ -82,16 +84,71 @@ def best_register_tile(
 
     def cycles(tile: tuple[int, int]) -> float:
         addressing = _ADDRESS_CYCLES / depth if run and run % tile[0] else 0
-        total = sum(
-            row_count * column_count * (_step_cycles(height, width) + height * addressing)
-            for row_count, height in _pieces(typical(rows), tile[0])
-            for column_count, width in _pieces(vectors, tile[1])
-        )
+        total = _tile_cycles(typical(rows), vectors, *tile, addressing)
         # A remainder costs code, and unbalances the threads.
         return total * (1.01 if typical(rows) % tile[0] else 1) * (1.04 if vectors % tile[1] else 1)
 
     height, width = min(candidates, key=cycles)
     return RegisterTile(height, width * lanes)
+
+
+def register_tiles(rows: int, columns: int, lanes: int, machine: Machine) -> list[RegisterTile]:
+    """The tiles that fit the registers, and have enough sums to be worth measuring."""
+    vectors, registers = -(-columns // lanes), machine.vector_unit.registers
+    shapes = [
+        (height, width)
+        for width in range(1, min(vectors, 8) + 1)
+        if width in (1, 2, 4) or vectors % width == 0 or (width == 3 and vectors > 8)
+        for height in range(1, min(rows, _MOST_TRIED_ROWS) + 1)
+        if (height + 1) * width < registers
+    ]
+    least = max(height * width for height, width in shapes) * 0.4
+    return [RegisterTile(h, w * lanes) for h, w in shapes if h * w >= least]
+
+
+def even_steps(extent: int, multiple: int = 1, most: int = 64) -> list[int]:
+    """Near-equal parts of `extent`, of about 1, 2, 4... `most` times `multiple`."""
+    sizes = (multiple << shift for shift in range(most.bit_length()))
+    return sorted({even_step(extent, size, multiple) for size in sizes})
+
+
+def product_traits(
+    tile: RegisterTile, sizes: tuple[int, int, int], block_rows: int, tasks: int, workload: Workload
+) -> Traits:
+    """For a product of `sizes` rows, depth and columns, in which a task takes a block of rows."""
+    (rows, depth, columns), lanes = sizes, workload.lanes
+    block_rows, vectors, width = min(block_rows, rows), -(-columns // lanes), tile.columns // lanes
+    cycles = sum(
+        count * _tile_cycles(block, vectors, tile.rows, width)
+        for count, block in _pieces(rows, block_rows)
+    )
+    cache = workload.machine.level2_bytes / dtypes.byte_width(workload.anchor.dtype)
+    return {
+        "rows": rows,
+        "depth": depth,
+        "columns": columns,
+        "height": tile.rows,
+        "width": tile.columns / lanes,
+        "sums": tile.rows * tile.columns / lanes,
+        "cycles": cycles * depth,
+        "cycles_per_step": cycles / (rows * vectors),
+        "tasks": tasks,
+        "tiles_in_block": block_rows / tile.rows,
+        "blocks": rows / block_rows,
+        "block_fill": rows / (-(-rows // block_rows) * block_rows),
+        "panel_fill": columns / (-(-columns // tile.columns) * tile.columns),
+        "panel_in_cache": depth * tile.columns / cache,
+        "block_in_cache": depth * block_rows / cache,
+    }
+
+
+def _tile_cycles(rows: int, vectors: int, height: int, width: int, addressing: float = 0) -> float:
+    """For one step of the depth, over all tiles and their remainders."""
+    return sum(
+        row_count * column_count * (_step_cycles(piece, across) + piece * addressing)
+        for row_count, piece in _pieces(rows, height)
+        for column_count, across in _pieces(vectors, max(width, 1))
+    )
 
 
 def _pieces(extent: int, step: int) -> list[tuple[int, int]]:

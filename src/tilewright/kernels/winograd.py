@@ -7,18 +7,24 @@ transformed back.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from tilewright.kernels.tiles import (
     TYPICAL_BATCH,
     WANTED_TASKS,
+    RegisterTile,
     best_register_tile,
     even_step,
+    even_steps,
+    product_traits,
+    register_tiles,
     schedule_tiles,
     typical,
 )
 from tilewright.kernels.winograd_matrices import TAPS, Transforms, transforms
-from tilewright.kernels.workload import Workload
+from tilewright.kernels.workload import Template, Traits, Workload
 from tilewright.loops import arithmetic, index
 from tilewright.loops.arithmetic import choose
 from tilewright.loops.expr import Expr, Size
@@ -36,7 +42,7 @@ _STEPS_PER_POINT = 10
 
 
 @dataclass(frozen=True)
-class Winograd:
+class Winograd(Template):
     tile_size: int  # outputs along each side of a tile
     tile_rows: int  # tiles in a register tile
     tile_oc: int
@@ -47,20 +53,12 @@ class Winograd:
     @classmethod
     def default(cls, workload: Workload) -> Winograd | None:
         """None if the convolution does not suit this method."""
-        window: Window = workload.attributes["window"]
+        if not _can_transform(workload):
+            return None
         weight, machine = workload.operands[1], workload.machine
-        is_plain = window.shape == (TAPS, TAPS) and window.strides == window.dilations == (1, 1)
-        if not (is_plain and workload.attributes["groups"] == 1 and weight.dtype == "float32"):
-            return None
-        if not workload.is_constant(weight):
-            return None
-        batch, height, width, _ = workload.anchor.shape
-        # An open batch gets the tile size of one image, for which larger weights would not pay.
-        slabs, images = (1, batch) if isinstance(batch, int) else (TYPICAL_BATCH, 1)
+        slabs = 1 if isinstance(workload.anchor.shape[0], int) else TYPICAL_BATCH
         outputs, inputs = typical(weight.shape[0]), typical(weight.shape[1])
-
-        def tile_count(size: int) -> int:
-            return max(images, 1) * -(-typical(height) // size) * -(-typical(width) // size)
+        tile_count = partial(_tile_count, workload)
 
         def cost(size: int) -> float:
             points = (size + TAPS - 1) ** 2
@@ -79,6 +77,24 @@ class Winograd:
         most = tiles // (WANTED_TASKS // 2 if overflows_cache else WANTED_TASKS)
         most = max(2 * tile.rows, min(4 * tile.rows, most))
         return cls(size, tile.rows, tile.columns, even_step(tiles, most, tile.rows))
+
+    @classmethod
+    def candidates(cls, workload: Workload) -> Iterator[Winograd]:
+        outputs = typical(workload.anchor.shape[-1])
+        for size in _TILE_SIZES if _can_transform(workload) else ():
+            tiles = _tile_count(workload, size)
+            for tile in register_tiles(tiles, outputs, workload.lanes, workload.machine):
+                for block_tiles in (None, *even_steps(tiles, tile.rows, most=8)):
+                    yield cls(size, tile.rows, tile.columns, block_tiles)
+
+    def traits(self, workload: Workload) -> Traits:
+        outputs, inputs = map(typical, workload.operands[1].shape[:2])
+        tiles, points = _tile_count(workload, self.tile_size), (self.tile_size + TAPS - 1) ** 2
+        block = self.block_tiles or tiles
+        tasks = -(-tiles // block) if self.block_tiles else points * -(-outputs // self.tile_oc)
+        tile = RegisterTile(self.tile_rows, self.tile_oc)
+        traits = product_traits(tile, (tiles, inputs, outputs), block, tasks, workload)
+        return traits | {"cycles": points * traits["cycles"]}
 
     def schedule(self, workload: Workload) -> Schedule:
         data, weight = workload.in_order(workload.operands[0]), workload.operands[1]
@@ -179,6 +195,24 @@ class Winograd:
         half.compute_at(stage, vector)
         _in_registers(stage, b, a, c)
         _in_registers(half, half.op.axis[1], half.op.axis[2], half.op.axis[-1])
+
+
+def _can_transform(workload: Workload) -> bool:
+    window, weight = workload.attributes["window"], workload.operands[1]
+    return (
+        window.shape == (TAPS, TAPS)
+        and window.strides == window.dilations == (1, 1)
+        and workload.attributes["groups"] == 1
+        and weight.dtype == "float32"
+        and workload.is_constant(weight)
+    )
+
+
+def _tile_count(workload: Workload, size: int) -> int:
+    batch, height, width, _ = workload.anchor.shape
+    # An open batch gets the tile size of one image, for which larger weights would not pay.
+    images = typical(batch) if isinstance(batch, int) else 1
+    return images * -(-typical(height) // size) * -(-typical(width) // size)
 
 
 def _in_registers(stage: Stage, first: Axis, second: Axis, channel: Axis) -> None:

@@ -1,8 +1,9 @@
 """A fused group as tensor expressions, which is what a template works on."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Protocol
+from typing import Self
 
 from tilewright.graph.fusion import Group
 from tilewright.graph.ir import Node
@@ -24,6 +25,8 @@ from tilewright.tensors.tensor import (
     placeholder,
     size_variables,
 )
+
+Traits = dict[str, float]
 
 
 class Workload:
@@ -126,8 +129,21 @@ class Workload:
         return schedule
 
 
-class Template(Protocol):
+class Template(ABC):
+    """A way to schedule a workload. Each is a frozen dataclass whose fields are its knobs."""
+
+    @abstractmethod
     def schedule(self, workload: Workload) -> Schedule: ...
+
+    @classmethod
+    def candidates(cls, workload: Workload) -> Iterable[Self]:
+        """The settings that are worth measuring. Tuning records can choose only among these, so a
+        setting that was once released has to stay."""
+        return ()
+
+    def traits(self, workload: Workload) -> Traits:
+        """Positive figures that explain its speed, from which the tuner's cost model learns."""
+        return {}
 
 
 def _numbered_checks(formula: Expr, number: int) -> Expr:

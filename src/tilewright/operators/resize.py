@@ -42,7 +42,7 @@ def repeat_elements(x: Tensor, *, factors: tuple[int, ...]) -> Tensor:
 
 
 @operator(Kind.SELECTION)
-def coordinates(
+def source_coordinates(
     grown: Tensor, original: Tensor, *crop: Tensor, size: Size, length: Size, transform: str
 ) -> Tensor:
     """Where each of `length` outputs lies among `size` inputs, at a scale of `grown / original`.

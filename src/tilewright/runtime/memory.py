@@ -1,5 +1,6 @@
 """Large, aligned blocks of memory."""
 
+import math
 import mmap
 from collections.abc import Sequence
 from contextlib import suppress
@@ -46,6 +47,12 @@ def allocate(size: int, purpose: str) -> Array:
         raise Error(f"{purpose} would take {format_bytes(size)}, which is not available.") from None
     start = -block.ctypes.data % alignment
     return block[start : start + size]
+
+
+def aligned(shape: Sequence[int], dtype: str) -> Array:
+    """Zeros that lie in memory as a model's own tensors do."""
+    size = math.prod(shape) * dtypes.byte_width(dtype)
+    return allocate(size, "A tensor").view(dtypes.to_numpy(dtype)).reshape(shape)
 
 
 def allocate_all(sizes: Sequence[int], purpose: str) -> list[Array]:

@@ -24,6 +24,7 @@ from tilewright.te.formulas import (
     var,
 )
 from tilewright.te.kernels import build, create_schedule, lower, thread_axis
+from tilewright.te.templates import tuned
 
 __all__ = [
     "ScheduleError",
@@ -50,5 +51,6 @@ __all__ = [
     "sum",
     "tanh",
     "thread_axis",
+    "tuned",
     "var",
 ]

@@ -20,6 +20,7 @@ from tilewright.runtime.arguments import Argument
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.memory import Array
 from tilewright.runtime.pool import thread_count
+from tilewright.runtime.program import Program
 from tilewright.schedule.lower import lower as lower_schedule
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import ThreadAxis
@@ -66,11 +67,15 @@ def build(
     """Compile a schedule. The result takes one array for each of `args`, and fills the outputs."""
     tensors = _tensors(args)
     options = Options(Machine(target or "llvm", device), threads=thread_count(threads))
-    computed = [t for t in _all_tensors(schedule) if not t.is_placeholder]
-    requirements = [need for tensor in computed for need in size_requirements(tensor.op)]
-    program = build_schedule(schedule, tensors, name, requirements, options)
+    program = program_of(schedule, tensors, name, options)
     executable = Executable(program, options.threads, options.machine.device)
     return Kernel(name, executable, [tensor.is_placeholder for tensor in tensors])
+
+
+def program_of(schedule: Schedule, args: Sequence[Tensor], name: str, options: Options) -> Program:
+    computed = [t for t in _all_tensors(schedule) if not t.is_placeholder]
+    requirements = [need for tensor in computed for need in size_requirements(tensor.op)]
+    return build_schedule(schedule, args, name, requirements, options)
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from tilewright.errors import Error
-from tilewright.runtime.devices.interface import compile_failure, import_extra, missing_extra
+from tilewright.errors import Error, missing_extra
+from tilewright.runtime.devices.interface import compile_failure, import_extra
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ def version() -> str:
     try:
         return ".".join(map(str, _call("nvrtcVersion")))
     except RuntimeError:
-        raise missing_extra("cuda", "NVRTC's library was not found") from None
+        raise missing_extra("The 'cuda' target", "cuda", "NVRTC's library was not found") from None
 
 
 def compile_cuda(source: str, name: str, architecture: int) -> Compiled:

@@ -6,12 +6,14 @@ score, and then for the powers and the values that they weigh.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product, starmap
 
 from tilewright import dtypes
 from tilewright.kernels.gpu.binding import BLOCK_X, THREAD, VECTOR, keep_in_registers, share
 from tilewright.kernels.tiles import typical
-from tilewright.kernels.workload import Workload
+from tilewright.kernels.workload import Template, Workload
 from tilewright.loops import arithmetic, index
 from tilewright.loops.arithmetic import real_function, select
 from tilewright.loops.expr import Expr, Size
@@ -34,7 +36,7 @@ from tilewright.tensors.tensor import (
 
 
 @dataclass(frozen=True)
-class Attention:
+class Attention(Template):
     threads: int = 128
     tile_queries: int = 16
     tile_keys: int = 32
@@ -45,11 +47,21 @@ class Attention:
     def default(cls, workload: Workload) -> Attention | None:
         """None if the tiles do not fit the device."""
         tiles = cls(tile_features=64 if typical(workload.operands[2].shape[-1]) > 32 else 32)
-        factors = 2 * (tiles.tile_queries + tiles.tile_keys) * (tiles.tile_depth + VECTOR)
-        others = (3 * tiles.tile_queries + tiles.tile_features) * tiles.tile_keys
+        return tiles if tiles._fits(workload) else None
+
+    @classmethod
+    def candidates(cls, workload: Workload) -> Iterator[Attention]:
+        settings = product((64, 128, 256), (8, 16, 32), (16, 32, 64), (16, 32), (32, 64))
+        return (tiles for tiles in starmap(cls, settings) if tiles._fits(workload))
+
+    def _fits(self, workload: Workload) -> bool:
+        factors = 2 * (self.tile_queries + self.tile_keys) * (self.tile_depth + VECTOR)
+        others = (3 * self.tile_queries + self.tile_features) * self.tile_keys
         size = (factors + others) * dtypes.byte_width(workload.anchor.dtype)
-        fits = tiles.threads <= workload.gpu.most_threads and size <= workload.gpu.shared_bytes
-        return tiles if fits else None
+        # Each thread must get some of every tile.
+        shares = self.tile_queries * min(self.tile_keys, self.tile_features // VECTOR)
+        gpu = workload.gpu
+        return self.threads <= min(gpu.most_threads, shares) and size <= gpu.shared_bytes
 
     def schedule(self, workload: Workload) -> Schedule:
         values, order = workload.operands[2], workload.attributes["order"]

@@ -23,6 +23,11 @@ def block_threads(gpu: Gpu, wanted: int = THREADS) -> int:
     return power_of_two(min(wanted, gpu.most_threads))
 
 
+def block_sizes(gpu: Gpu) -> list[int]:
+    """The numbers of threads in a block that are worth measuring."""
+    return sorted({block_threads(gpu, wanted) for wanted in (32, 64, 128, 256, 512)})
+
+
 def schedule_threads(
     stage: Stage, gpu: Gpu, threads: int = THREADS, vector: int = VECTOR
 ) -> Axis | None:

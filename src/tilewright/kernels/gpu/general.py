@@ -1,11 +1,21 @@
 """Templates that give each result one thread: for any formula, and for windows over channels."""
 
+from __future__ import annotations
+
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product, starmap
 
 from tilewright.kernels.channelwise import window_totals
-from tilewright.kernels.gpu.binding import THREADS, VECTOR, keep_in_registers, schedule_threads
+from tilewright.kernels.gpu.binding import (
+    THREADS,
+    VECTOR,
+    block_sizes,
+    keep_in_registers,
+    schedule_threads,
+)
 from tilewright.kernels.pointwise import is_at_most
-from tilewright.kernels.workload import Workload
+from tilewright.kernels.workload import Template, Workload
 from tilewright.loops import index
 from tilewright.loops.expr import Const, Expr, Load
 from tilewright.loops.rewrite import is_select
@@ -17,9 +27,13 @@ _MOST_UNROLLED_TAPS = 9
 
 
 @dataclass(frozen=True)
-class Pointwise:
+class Pointwise(Template):
     threads: int = THREADS
     vector: int = VECTOR
+
+    @classmethod
+    def candidates(cls, workload: Workload) -> Iterator[Pointwise]:
+        return starmap(cls, product(block_sizes(workload.gpu), (1, 2, VECTOR)))
 
     def schedule(self, workload: Workload) -> Schedule:
         output = workload.output(workload.anchor.shape, workload.anchor)
@@ -29,10 +43,14 @@ class Pointwise:
 
 
 @dataclass(frozen=True)
-class Stages:
+class Stages(Template):
     """For any formula: one launch for each of its tensors that takes arithmetic."""
 
     threads: int = THREADS
+
+    @classmethod
+    def candidates(cls, workload: Workload) -> Iterator[Stages]:
+        return map(cls, block_sizes(workload.gpu))
 
     def schedule(self, workload: Workload) -> Schedule:
         result = workload.anchor
@@ -54,11 +72,15 @@ class Stages:
 
 
 @dataclass(frozen=True)
-class Channelwise:
+class Channelwise(Template):
     """Depthwise convolution and pooling. Neighbouring threads take neighbouring channels."""
 
     threads: int = THREADS
     vector: int = VECTOR
+
+    @classmethod
+    def candidates(cls, workload: Workload) -> Iterator[Channelwise]:
+        return starmap(cls, product(block_sizes(workload.gpu), (1, 2, VECTOR)))
 
     def schedule(self, workload: Workload) -> Schedule:
         sums = window_totals(workload)

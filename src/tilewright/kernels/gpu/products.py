@@ -7,8 +7,9 @@ Where there are too few tiles to fill the device, the depth is split among block
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+import itertools
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -25,7 +26,7 @@ from tilewright.kernels.gpu.binding import (
 )
 from tilewright.kernels.product import Product
 from tilewright.kernels.tiles import typical
-from tilewright.kernels.workload import Workload
+from tilewright.kernels.workload import Template, Traits, Workload
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Expr, Shape, Size
 from tilewright.operators.operator import broadcast_indices
@@ -49,7 +50,7 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class _Tiled(ABC):
+class _Tiled(Template):
     tile_rows: int
     tile_columns: int
     thread_rows: int
@@ -57,24 +58,49 @@ class _Tiled(ABC):
     tile_depth: int
     splits: int = 1
 
-    SHAPES: ClassVar[tuple[tuple[int, ...], ...]]
+    SHAPES: ClassVar[tuple[tuple[int, ...], ...]]  # among which the default is chosen
+    TRIED_SHAPES: ClassVar[tuple[tuple[int, ...], ...]] = ()  # which only the tuner tries
 
     @classmethod
     def default(cls, workload: Workload) -> Self | None:
         """None if no tile fits the device."""
+        product, width = Product.of(workload), dtypes.byte_width(workload.anchor.dtype)
+        fitting = cls._fitting(cls.SHAPES, workload)
+        return min(fitting, key=lambda c: c._cycles(product, workload.gpu, width), default=None)
+
+    @classmethod
+    def candidates(cls, workload: Workload) -> list[Self]:
+        depth = typical(Product.of(workload).depth)
+        fitting = cls._fitting(dict.fromkeys(cls.SHAPES + cls.TRIED_SHAPES), workload)
+        return [c for c in fitting if (c.splits - 1) * 2 * c.tile_depth < depth]
+
+    def traits(self, workload: Workload) -> Traits:
+        product, width = Product.of(workload), dtypes.byte_width(workload.anchor.dtype)
+        rows, depth, columns = map(typical, (product.rows, product.depth, product.columns))
+        tiles = -(-rows // self.tile_rows) * -(-columns // self.tile_columns)
+        return {
+            "depth": depth,
+            "threads": self.threads,
+            "tasks": tiles * self.splits,
+            "sums": self.thread_rows * self.thread_columns,
+            "fill": rows * columns / (tiles * self.tile_rows * self.tile_columns),
+            "cycles": self._cycles(product, workload.gpu, width),
+        }
+
+    @classmethod
+    def _fitting(cls, shapes: Iterable[tuple[int, ...]], workload: Workload) -> list[Self]:
         product, gpu = Product.of(workload), workload.gpu
         width = dtypes.byte_width(workload.anchor.dtype)
         # A split's partial results take memory in proportion to a size that may be large.
         is_fixed = isinstance(index.product([*workload.anchor.shape, product.depth]), int)
-        candidates = [
+        return [
             candidate
-            for shape in cls.SHAPES
+            for shape in shapes
             for splits in (_SPLITS if is_fixed else (1,))
             if (candidate := replace(cls(*shape), splits=splits)).threads <= gpu.most_threads
             and candidate._shared_bytes(width) <= gpu.shared_bytes
             and candidate.thread_rows * candidate.thread_columns * width <= 256
         ]
-        return min(candidates, key=lambda c: c._cycles(product, gpu, width), default=None)
 
     @property
     def threads(self) -> int:
@@ -221,6 +247,13 @@ class Tiles(_Tiled):
         (64, 16, 2, 4, 16),
         (32, 32, 4, 4, 16),
         (64, 4, 1, 4, 16),
+    )
+    TRIED_SHAPES = tuple(
+        (rows, columns, *own, depth)
+        for rows, columns, own, depth in itertools.product(
+            (32, 64, 128), (32, 64, 128), ((2, 4), (4, 4), (8, 4), (8, 8)), (8, 16, 32)
+        )
+        if 32 <= rows * columns // (own[0] * own[1]) <= 512
     )
 
     def _operands(self, workload: Workload, product: Product) -> tuple[Operand, Operand]:

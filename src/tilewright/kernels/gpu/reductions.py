@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.kernels.general import in_rows
@@ -9,6 +10,7 @@ from tilewright.kernels.gpu.binding import (
     BLOCK_X,
     THREAD,
     THREADS,
+    block_sizes,
     block_threads,
     power_of_two,
     schedule_threads,
@@ -17,7 +19,7 @@ from tilewright.kernels.gpu.binding import (
 from tilewright.kernels.gpu.general import inline_movement
 from tilewright.kernels.product import Product
 from tilewright.kernels.tiles import typical
-from tilewright.kernels.workload import Workload
+from tilewright.kernels.workload import Template, Workload
 from tilewright.loops import index
 from tilewright.loops.expr import Expr
 from tilewright.loops.rewrite import loads_in
@@ -43,7 +45,7 @@ _SECOND_LEVEL = 16
 
 
 @dataclass(frozen=True)
-class Reduce:
+class Reduce(Template):
     """Also for pools with few results, and for products with few rows."""
 
     results: int  # in a block
@@ -62,6 +64,16 @@ class Reduce:
         slices = power_of_two(min(max(wanted, _WARP * is_along), length // _LEAST_TERMS, most))
         splits = min(wanted // slices, length // (slices * _LEAST_TERMS_OF_A_SPLIT), THREADS)
         return cls(threads // slices, slices, max(splits, 1), is_along)
+
+    @classmethod
+    def candidates(cls, workload: Workload) -> Iterator[Reduce]:
+        length = typical(index.product(axis.size for axis in workload.anchor.op.reduce_axis))
+        is_along = _runs_along_terms(workload)
+        for threads in block_sizes(workload.gpu):
+            for slices in (1 << shift for shift in range(min(threads, length).bit_length())):
+                for splits in (1, 2, 4, 16, 64):
+                    if splits == 1 or splits * slices * _LEAST_TERMS <= length:
+                        yield cls(threads // slices, slices, splits, is_along)
 
     def schedule(self, workload: Workload) -> Schedule:
         sums = _flat_reduction(workload)
@@ -130,7 +142,7 @@ def _flat_reduction(workload: Workload) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Rows:
+class Rows(Template):
     """Softmax and the norms: a block takes one row through every stage of the formula."""
 
     threads: int
@@ -139,6 +151,10 @@ class Rows:
     def default(cls, workload: Workload) -> Rows:
         wanted = max(_WARP, typical(workload.anchor.shape[-1]) // 2)
         return cls(block_threads(workload.gpu, min(wanted, THREADS)))
+
+    @classmethod
+    def candidates(cls, workload: Workload) -> Iterator[Rows]:
+        return map(cls, block_sizes(workload.gpu))
 
     def schedule(self, workload: Workload) -> Schedule:
         result, (source,) = workload.anchor, workload.operands

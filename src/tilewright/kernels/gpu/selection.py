@@ -59,3 +59,10 @@ def _for_product(workload: Workload, in_halves: bool) -> Template | None:
     if is_single and gpu.kind == "opencl" and gpu.subgroup_size:
         return Subgroups.default(workload)
     return Tiles.default(workload)
+
+
+def candidate_gpu_templates(workload: Workload, *, in_halves: bool) -> list[Template]:
+    """What the tuner may try: the settings of each method that can do the work."""
+    method = type(default_gpu_template(workload, in_halves=in_halves))
+    others = Tiles.candidates(workload) if method is Subgroups else ()
+    return [*method.candidates(workload), *others]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Protocol
 
-from tilewright.errors import Error
+from tilewright.errors import Error, missing_extra
 from tilewright.runtime.memory import Array, format_bytes
 from tilewright.runtime.program import DeviceCode, Gpu
 
@@ -69,14 +69,7 @@ def import_extra(module: str, extra: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        raise missing_extra(extra, str(error)) from None
-
-
-def missing_extra(extra: str, cause: str) -> Error:
-    return Error(
-        f"The {extra!r} target needs the {extra} extra ({cause}). "
-        f'In Tilewright\'s folder, run: pip install ".[{extra}]"'
-    )
+        raise missing_extra(f"The {extra!r} target", extra, str(error)) from None
 
 
 def chosen_number(names: Sequence[str], choice: Choice, kind: str) -> int:

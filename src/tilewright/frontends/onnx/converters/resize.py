@@ -195,7 +195,11 @@ def _resized(build: Builder, x: Node, changes: list[_Change], method: _Method) -
         )
         operands = change.grown, change.original, *change.crop
         centres = build(
-            resize.coordinates, *operands, size=size, length=length, transform=method.transform
+            resize.source_coordinates,
+            *operands,
+            size=size,
+            length=length,
+            transform=method.transform,
         )
         if method.mode == "nearest" and (change.crop or change.is_rounded):
             # Digits beyond those of float32 come from rounding the inputs, and would break ties.

@@ -1,7 +1,7 @@
-"""What the commands print. Results go to standard output, and everything else to standard error."""
+"""What Tilewright prints. Results go to standard output, and everything else to standard error."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.cells import cell_len
@@ -9,30 +9,35 @@ from rich.console import Console
 from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as ProgressBar
 
-from tilewright.compiler.options import Progress
-
 
 def say(text: str = "") -> None:
-    print(_printable(text))
+    print(printable(text), flush=True)
 
 
 def note(text: str) -> None:
-    print(_printable(text), file=sys.stderr)
+    print(printable(text), file=sys.stderr)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Iterable[int]) -> None:
+    print(tabulated(header, rows, numeric))
+
+
+def tabulated(
+    header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Iterable[int]
+) -> str:
     """The columns whose numbers are in `numeric` are aligned to the right."""
-    cells = [[_printable(str(cell).replace("\n", " ")) for cell in row] for row in [header, *rows]]
+    cells = [[printable(str(cell).replace("\n", " ")) for cell in row] for row in [header, *rows]]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    to_right = set(numeric)
+    to_right, lines = set(numeric), []
     for row in cells:
         gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
         padded = (gaps[n] + cell if n in to_right else cell + gaps[n] for n, cell in enumerate(row))
-        print("  ".join(padded).rstrip())
+        lines.append("  ".join(padded).rstrip())
+    return "\n".join(lines)
 
 
 @contextmanager
-def progress() -> Iterator[Progress]:
+def progress() -> Iterator[Callable[[str, int, int | None], None]]:
     """A bar on a terminal, and one line for each activity in a log."""
     columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn()
     console = Console(stderr=True)
@@ -50,6 +55,6 @@ def progress() -> Iterator[Progress]:
         yield report
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Names come from the user's model, and must not send commands to the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,68 @@
+"""How many trials each search needs: `python -m benchmarks.searches`.
+
+Every config of a few kernels is measured once, and kept in benchmarks/models. The searches then
+run on that table, with several seeds, until they have a config within 3% of the best.
+"""
+
+from contextlib import closing
+
+from benchmarks import zoo
+from tilewright.compiler.driver import bound_model
+from tilewright.compiler.options import Options
+from tilewright.records.entries import Timing
+from tilewright.records.file import logging_to
+from tilewright.target import Machine
+from tilewright.tuner.bench import Effort
+from tilewright.tuner.lab import Lab, Request, Workers
+from tilewright.tuner.network import Network
+
+TABLE = zoo.FOLDER / "exhaustive.jsonl"
+# The first kernel of each model whose title starts so.
+KERNELS = {
+    "resnet18": ("convolution 1x56x56x64, 128x64x3x3", "convolution 1x14x14x256, 256x256x3x3"),
+    "mobilenetv2": ("convolution 1x56x56x24, 144x24x1x1", "convolution 1x14x14x576, 96x576x1x1"),
+    "minilm": ("matmul 1x128x1536", "matmul 1x128x384, 384x384"),
+}
+MARGIN = 1.03
+EFFORT = Effort(seconds=0.06, least_turns=8, most_turns=60, hopeless=1.5)
+# The least of many noisy times is too low, so the leaders are measured again for longer.
+LEADERS, LEADERS_EFFORT = 40, Effort(seconds=0.4, least_turns=30, most_turns=600)
+
+
+def chosen_tasks(options):
+    for name, titles in KERNELS.items():
+        feed = zoo.sample_inputs(name)
+        shapes = {key: array.shape for key, array in feed.items()}
+        network = Network(bound_model(zoo.model_path(name), None, shapes, None), options, feed)
+        for title in titles:
+            yield next(task for task in network.steps if task.title.startswith(title))
+
+
+def exhaustive(task, space, lab, log):
+    """Each config's time, as a multiple of the default's."""
+    trials = {t.config: t for t in log.earlier.trials(lab.hardware) if t.task == task.entry.task}
+
+    def measure(configs, effort):
+        for start in range(0, len(configs), 32):
+            for result in lab.measure([Request(task, c, effort) for c in configs[start:][:32]]):
+                assert isinstance(result.trial.outcome, Timing), result.trial
+                trials[result.trial.config] = result.trial
+                log.append(result.trial)
+
+    if missing := [config for config in space.configs if config not in trials]:
+        measure([task.default], EFFORT)
+        measure(missing, EFFORT)
+        measure(sorted(trials, key=lambda c: trials[c].outcome.ratio)[:LEADERS], LEADERS_EFFORT)
+    return [1.0, *(trials[config].outcome.ratio for config in space.configs[1:])]
+
+
+def tables(threads):
+    options = Options(Machine("llvm"), threads=threads)
+    with (
+        closing(Workers(1)) as device,
+        closing(Lab(device, options, 10)) as lab,
+        logging_to(TABLE) as log,
+    ):
+        for task in chosen_tasks(options):
+            space = task.space(options)
+            yield task, space, exhaustive(task, space, lab, log)

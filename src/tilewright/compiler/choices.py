@@ -1,0 +1,73 @@
+"""Which template a kernel gets: the default rule's, or one that tuning has chosen."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.compiler.options import Options
+from tilewright.graph.description import describe
+from tilewright.graph.fusion import Group
+from tilewright.kernels.gpu.selection import candidate_gpu_templates, default_gpu_template
+from tilewright.kernels.selection import candidate_templates, default_template
+from tilewright.kernels.workload import Template, Workload
+from tilewright.loops.expr import Var
+from tilewright.records.entries import Config, digest
+
+
+def default_for(workload: Workload, options: Options) -> Template:
+    if workload.machine.gpu:
+        return default_gpu_template(workload, in_halves=options.precision == "fp16")
+    return default_template(workload, allow_winograd=options.opt_level >= 3)
+
+
+def candidates_for(workload: Workload, options: Options) -> dict[Config, Template]:
+    if workload.machine.gpu:
+        templates = candidate_gpu_templates(workload, in_halves=options.precision == "fp16")
+    else:
+        templates = candidate_templates(workload, allow_winograd=options.opt_level >= 3)
+    return {config_of(template): template for template in templates}
+
+
+def config_of(template: Template) -> Config:
+    return Config.of(type(template).__name__, vars(template))
+
+
+@dataclass(frozen=True, eq=False)
+class TunableKernel:
+    key: str
+    description: dict[str, Any]
+    sizes: list[Var]
+    is_matched: bool  # whether a verdict covers it
+    is_changed: bool  # and chose other than the default
+
+
+class Choices:
+    """Hands out the templates of a verdict, and notes which kernels asked."""
+
+    def __init__(self, configs: Mapping[str, Config | None]) -> None:
+        """`configs` is keyed by task. None stands for the default."""
+        self._configs = configs
+        self.kernels: dict[str, TunableKernel] = {}  # by symbol
+
+    def template_for(
+        self, symbol: str, group: Group, workload: Workload, options: Options
+    ) -> Template | None:
+        if not (candidates := candidates_for(workload, options)):
+            return None
+        description, sizes = describe(group)
+        # These decide the default, against which a candidate was measured.
+        description |= {"opt_level": options.opt_level, "precision": options.precision}
+        key = digest(description)
+        config = self._configs.get(key)
+        template = candidates.get(config) if config else None
+        is_matched = key in self._configs and (config is None or template is not None)
+        self.kernels[symbol] = TunableKernel(key, description, sizes, is_matched, bool(template))
+        return template
+
+    def summary(self) -> str:
+        kernels = {kernel.key: kernel for kernel in self.kernels.values()}.values()
+        matched = sum(kernel.is_matched for kernel in kernels)
+        changed = sum(kernel.is_changed for kernel in kernels)
+        summary = f"matched {matched} of {len(kernels)} tunable kernels, and changed {changed}"
+        advice = ". They hold only for the shapes, opt_level and precision that were tuned"
+        return summary + advice * (bool(self._configs) and matched < len(kernels))

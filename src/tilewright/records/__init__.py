@@ -1,0 +1,1 @@
+"""Tuning records: what the tuner measured and chose, as JSON Lines."""

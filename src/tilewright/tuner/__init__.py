@@ -1,0 +1,1 @@
+"""The auto-tuner. docs/tuning.md describes how it searches, measures and decides."""

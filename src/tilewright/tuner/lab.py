@@ -1,0 +1,152 @@
+"""Builds candidates in parallel, and then measures them while the builders are idle."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from queue import LifoQueue
+from typing import Any, Protocol, TypeVar
+
+from tilewright.compiler.options import Options
+from tilewright.records.entries import Config, Failure, Hardware, Timing, Trial
+from tilewright.runtime.host import usable_cpus
+from tilewright.tuner import bench
+from tilewright.tuner.bench import Effort
+from tilewright.tuner.tasks import Candidate, Task
+from tilewright.tuner.worker import Failed, Worker
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_MOST_BUILDERS = 16
+# The default's first run also makes the sample values, and nothing is known of its speed.
+_PATIENCE_WITH_DEFAULT = 6
+# A candidate may be this many times slower than the default before it counts as hanging.
+_MOST_SLOWDOWN = 20
+
+
+class Devices(Protocol):
+    """Where measurements run. Each device does one thing at a time."""
+
+    @property
+    def count(self) -> int: ...
+
+    def call(self, limit: float, function: Callable[..., T], *arguments: Any) -> T: ...
+
+    def close(self) -> None: ...
+
+
+class Workers:
+    """Processes on this machine, each of which starts when it is first needed."""
+
+    def __init__(self, count: int) -> None:
+        self.count, self._all = count, [Worker() for _ in range(count)]
+        self._idle: LifoQueue[Worker] = LifoQueue()
+        for worker in self._all:
+            self._idle.put(worker)
+
+    def call(self, limit: float, function: Callable[..., T], *arguments: Any) -> T:
+        worker = self._idle.get()
+        try:
+            return worker.call(limit, function, *arguments)
+        finally:
+            self._idle.put(worker)
+
+    def close(self) -> None:
+        for worker in self._all:
+            worker.close()
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    task: Task
+    config: Config
+    effort: Effort
+
+
+@dataclass(frozen=True, eq=False)
+class Measurement:
+    request: Request
+    trial: Trial
+    ratios: Sequence[float] = ()  # to the default, turn by turn
+
+
+class Lab:
+    def __init__(self, devices: Devices, options: Options, timeout: float) -> None:
+        self.devices, self.options, self.timeout = devices, options, timeout
+        self.hardware = Hardware.of(options.machine, options.threads)
+        self.builders = Workers(min(usable_cpus(), _MOST_BUILDERS))
+        self._built: dict[tuple[Task, Config], Candidate] = {}  # the defaults, and what beat them
+        self._default_seconds: dict[Task, float] = {}
+
+    def close(self) -> None:
+        self.builders.close()
+
+    def measure(
+        self, requests: Sequence[Request], deadline: float = math.inf
+    ) -> Iterator[Measurement]:
+        """Gives each as soon as it is done. A task's default must have been measured before.
+
+        What has not begun at the `deadline` is left out.
+        """
+        built = []
+        for request, outcome in _in_parallel(self._build, requests, self.builders.count, deadline):
+            if isinstance(outcome, Failure):
+                yield self._measurement(request, outcome)
+            else:
+                built.append((request, outcome))
+        for (request, candidate), result in _in_parallel(self._run, built, self.devices.count):
+            if isinstance(result, Failure):
+                yield self._measurement(request, result)
+            else:
+                self._default_seconds[request.task] = result[0].default_seconds
+                if result[0].ratio < 1:
+                    self._built[request.task, request.config] = candidate
+                yield self._measurement(request, *result)
+
+    def _measurement(
+        self, request: Request, outcome: Timing | Failure, ratios: Sequence[float] = ()
+    ) -> Measurement:
+        trial = Trial(request.task.entry.task, self.hardware, request.config, outcome)
+        return Measurement(request, trial, ratios)
+
+    def _build(self, request: Request) -> Candidate:
+        task, is_default = request.task, request.config == request.task.default
+        if candidate := self._built.get((task, request.config)):
+            return candidate
+        limit = self.timeout * (_PATIENCE_WITH_DEFAULT if is_default else 1)
+        candidate = self.builders.call(limit, bench.build, task, request.config, self.options)
+        if is_default:
+            self._built[task, task.default] = candidate
+        return candidate
+
+    def _run(self, built: tuple[Request, Candidate]) -> tuple[Timing, list[float]]:
+        request, candidate = built
+        task, effort = request.task, request.effort
+        if (seconds := self._default_seconds.get(task)) is None:
+            limit = self.timeout * _PATIENCE_WITH_DEFAULT
+        else:
+            limit = self.timeout + (effort.least_turns + 1) * _MOST_SLOWDOWN * seconds
+        arguments = (task, self._built[task, task.default], candidate, self.options, effort)
+        return self.devices.call(limit + effort.seconds, bench.measure, *arguments)
+
+
+def _in_parallel(
+    function: Callable[[T], U], items: Sequence[T], width: int, deadline: float = math.inf
+) -> Iterator[tuple[T, U | Failure]]:
+    def attempt(item: T) -> list[tuple[T, U | Failure]]:
+        try:
+            return [(item, function(item))] if time.monotonic() < deadline else []
+        except Failed as failed:
+            return [(item, failed.failure)]
+
+    threads = ThreadPoolExecutor(width)
+    try:
+        for future in as_completed([threads.submit(attempt, item) for item in items]):
+            yield from future.result()
+    finally:
+        # A job in progress ends when its process is closed.
+        threads.shutdown(wait=False, cancel_futures=True)

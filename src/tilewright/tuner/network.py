@@ -1,0 +1,139 @@
+"""A model under tuning: its tasks, its builds, and their comparison as a whole."""
+
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tilewright.compiler.build import build_program
+from tilewright.compiler.choices import Choices
+from tilewright.compiler.options import Options
+from tilewright.errors import Error
+from tilewright.frontends.onnx.builder import NeedsSpecialising
+from tilewright.frontends.onnx.importer import import_graph
+from tilewright.frontends.onnx.model import Model
+from tilewright.frontends.onnx.signature import bind_inputs
+from tilewright.records.entries import Config, TaskEntry
+from tilewright.runtime.arguments import bind_sizes, check_names, dense_array
+from tilewright.runtime.executable import Executable
+from tilewright.runtime.filling import FillMode, with_missing_filled
+from tilewright.runtime.memory import Array, allocate_all
+from tilewright.runtime.program import Program, TensorInfo
+from tilewright.tuner import bench, samples
+from tilewright.tuner.tasks import SAMPLE_SIZE, KernelTask, Task
+
+# A model that runs longer than this pushes everything out of the caches by itself.
+_BRIEF_SECONDS = 0.03
+_LEAST_ROUNDS, _MOST_ROUNDS = 6, 400
+
+
+class Network:
+    def __init__(self, model: Model, options: Options, inputs: Mapping[str, Any]) -> None:
+        self._options = options
+        self.arrays = _sample_inputs(model.graph.inputs, inputs)
+        try:
+            self._graph = import_graph(model)
+        except NeedsSpecialising as obstacle:
+            if obstacle.inputs:
+                raise Error(f"{obstacle} Bind {sorted(obstacle.inputs)} with params=.") from None
+            pairs = zip(model.graph.inputs, self.arrays, strict=True)
+            shapes = {info.name: array.shape for info, array in pairs}
+            self._graph = import_graph(bind_inputs(model, shapes, None))
+        start, choices = time.monotonic(), Choices({})
+        self.default = build_program(self._graph, replace(options, choices=choices))
+        self.build_seconds = time.monotonic() - start
+
+        named = bind_sizes(self.arrays, self.default.inputs)
+        known = {size: named[label] for size, label in self._graph.sizes.items()}
+        weight_bytes = sum(map(len, self.default.weights))
+        place = options.machine.gpu.kind if options.machine.gpu else "cpu"
+        tasks: dict[str, Task] = {}
+        self.steps: dict[Task, list[int]] = defaultdict(list)  # the calls of each task's kernel
+        for number, step in enumerate(self.default.steps):
+            kernel = choices.kernels.get(step.symbol)
+            # A kernel whose sizes come from the data cannot be timed alone.
+            if kernel and step.place == place and known.keys() >= set(kernel.sizes):
+                if kernel.key not in tasks:
+                    sizes = tuple(known[size] for size in kernel.sizes)
+                    entry = TaskEntry(kernel.key, kernel.description, sizes)
+                    tasks[kernel.key] = KernelTask.of(entry, options, weight_bytes)
+                self.steps[tasks[kernel.key]].append(number)
+
+    def build(self, configs: Mapping[Task, Config]) -> Program:
+        choices = Choices({task.entry.task: config for task, config in configs.items()})
+        return build_program(self._graph, replace(self._options, choices=choices))
+
+
+def _sample_inputs(expected: Sequence[TensorInfo], given: Mapping[str, Any]) -> list[Array]:
+    """An open size that no given input has is 1 on a first axis, and otherwise `SAMPLE_SIZE`."""
+    check_names(given, [info.name for info in expected], "input", "inputs")
+    arrays = {i.name: dense_array(given[i.name], i) for i in expected if i.name in given}
+    sizes = bind_sizes(list(arrays.values()), [info for info in expected if info.name in arrays])
+    for info in expected:
+        for axis, size in enumerate(info.shape):
+            if isinstance(size, str):
+                sizes.setdefault(size, SAMPLE_SIZE if axis else 1)
+    shapes = {i.name: [s if isinstance(s, int) else sizes[s] for s in i.shape] for i in expected}
+    filled = with_missing_filled(arrays, expected, shapes, FillMode.RANDOM)
+    return [filled[info.name] for info in expected]
+
+
+@dataclass(frozen=True, eq=False)
+class Laps:
+    """One program's times in a race."""
+
+    totals: Array  # by round
+    steps: Array  # by round and step
+    complaint: str | None  # about its outputs, against those of the first program
+
+
+def race(
+    programs: list[Program], arrays: Sequence[Array], options: Options, seconds: float
+) -> list[Laps]:
+    """A worker's job: runs the programs in turn, so that a drift in speed affects all alike."""
+    end = time.perf_counter() + seconds
+    bench.check_hardware(options)
+    executables = []
+    while programs:  # one at a time, so that only one has its weights twice
+        program = resident(programs.pop(0))
+        executables.append(Executable(program, options.threads, options.machine.device))
+    expected = executables[0].run(arrays)
+    complaints = [_complaint(e.run(arrays), expected, options) for e in executables]
+
+    rounds: list[list[tuple[float, Array]]] = []
+    while len(rounds) < _LEAST_ROUNDS or (len(rounds) < _MOST_ROUNDS and time.perf_counter() < end):
+        is_brief = not rounds or rounds[-1][0][0] < _BRIEF_SECONDS
+        rounds.append([_lap(executable, arrays, is_brief) for executable in executables])
+    return [
+        Laps(np.array([lap[0] for lap in laps]), np.array([lap[1] for lap in laps]), complaint)
+        for *laps, complaint in zip(*rounds, complaints, strict=True)
+    ]
+
+
+def resident(program: Program) -> Program:
+    """With its weights in one block of huge pages, as the compiler and the loader leave them."""
+    blocks = allocate_all(list(map(len, program.weights)), "The model's weights")
+    for block, weight in zip(blocks, program.weights, strict=True):
+        block[...] = weight
+    return replace(program, weights=tuple(blocks))
+
+
+def _complaint(
+    outputs: Mapping[str, Array], expected: Mapping[str, Array], options: Options
+) -> str | None:
+    for name, array in outputs.items():
+        if complaint := samples.difference(array, expected[name], bool(options.precision)):
+            return f"Output {name!r}: {complaint}"
+    return None
+
+
+def _lap(executable: Executable, arrays: Sequence[Array], warms_up: bool) -> tuple[float, Array]:
+    steps, is_on_gpu = np.zeros(len(executable.program.steps)), executable.device is not None
+    if warms_up or is_on_gpu:
+        executable.run(arrays, seconds=steps if is_on_gpu else None)
+    start = time.perf_counter()
+    executable.run(arrays, seconds=None if is_on_gpu else steps)  # a GPU is slowed by a profile
+    return time.perf_counter() - start, steps

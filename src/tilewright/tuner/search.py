@@ -1,0 +1,103 @@
+"""The searches. Each proposes configs of a task that have not been tried, by their numbers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tilewright import console
+from tilewright.errors import Error, did_you_mean
+from tilewright.runtime.memory import Array
+from tilewright.tuner.cost_model import CostModel
+from tilewright.tuner.study import Study
+
+_PARENTS = 8
+_MUTATION = 0.25
+
+
+class Search(ABC):
+    def __init__(self, seed: int | None = None) -> None:
+        self._random = np.random.default_rng(seed)
+
+    def learn(self, studies: Sequence[Study]) -> None:  # noqa: B027 (most searches need not)
+        """Called before each round of proposals."""
+
+    def propose(self, study: Study, count: int) -> list[int]:
+        untried = np.setdiff1d(np.arange(len(study.space)), list(study.measured))
+        if len(untried) <= count:
+            return untried.tolist()
+        return list(map(int, self._choose(study, untried, count)))
+
+    @abstractmethod
+    def _choose(self, study: Study, untried: Array, count: int) -> Array | list[int]: ...
+
+
+class Grid(Search):
+    def _choose(self, study: Study, untried: Array, count: int) -> Array:
+        return untried[:count]
+
+
+class Random(Search):
+    def _choose(self, study: Study, untried: Array, count: int) -> Array:
+        return self._random.choice(untried, count, replace=False)
+
+
+class Genetic(Search):
+    """Crosses two of the fastest configs, mutates the child, and takes the nearest real config."""
+
+    def _choose(self, study: Study, untried: Array, count: int) -> Array | list[int]:
+        genes, measured, random = study.space.genes, study.measured, self._random
+        parents = sorted(measured, key=measured.__getitem__)[:_PARENTS]
+        chosen: list[int] = []
+        for _ in range(count):
+            # The lesser of two draws favours the faster parents.
+            first, second = (parents[random.integers(len(parents), size=2).min()] for _ in range(2))
+            draws = random.random((2, genes.shape[1]))
+            child = np.where(draws[0] < 0.5, genes[first], genes[second])
+            mutation = max(_MUTATION, 1 / len(parents))  # at first, all of it is new
+            child = np.where(draws[1] < mutation, genes[random.choice(untried)], child)
+            distances = (genes[untried] != child).sum(axis=1) + random.random(len(untried))
+            chosen.append(untried[distances.argmin()])
+            untried = untried[untried != chosen[-1]]
+        return chosen
+
+
+class Guided(Genetic):
+    """Takes what a cost model, which learns from all tasks at once, expects to be fastest."""
+
+    def __init__(self, seed: int | None = None) -> None:
+        super().__init__(seed)
+        self._model = CostModel()
+
+    def learn(self, studies: Sequence[Study]) -> None:
+        self._model.fit(studies, int(self._random.integers(1 << 30)))
+
+    def _choose(self, study: Study, untried: Array, count: int) -> Array | list[int]:
+        if (costs := self._model.predict(study)) is None:
+            return super()._choose(study, untried, count)
+        chosen: list[int] = []
+        for _ in range(count):
+            noise = self._random.normal(0, NOISE, len(untried))
+            chosen.append(untried[(costs[untried] + noise).argmin()])
+            untried = untried[untried != chosen[-1]]
+        return chosen
+
+
+NOISE = 0.01
+SEARCHES: dict[str, Callable[..., Search]] = {
+    "xgb": Guided,
+    "ga": Genetic,
+    "random": Random,
+    "gridsearch": Grid,
+}
+
+
+def named_search(name: str) -> Search:
+    if not isinstance(name, str) or name.lower() not in SEARCHES:
+        advice = did_you_mean(str(name), SEARCHES) or f" Choose from {', '.join(SEARCHES)}."
+        raise Error(f"There is no tuner {name!r}.{advice}")
+    try:
+        return SEARCHES[name.lower()]()
+    except Error as error:
+        console.note(f"{error}\nUsing the genetic search instead.")
+        return Genetic()
