@@ -5,13 +5,13 @@ only the engine that it measures.
 """
 
 
-def tilewright(path, threads, shapes, target="llvm"):
+def tilewright(path, threads, shapes, target="llvm", records=None):
     import tilewright as tw
 
     if path.suffix == ".tw":
         module = tw.load(path, threads=threads)
     else:
-        module = tw.compile(path, target=target, threads=threads, shapes=shapes)
+        module = tw.compile(path, target=target, threads=threads, shapes=shapes, records=records)
     return lambda feed: list(module.run(feed).values())
 
 

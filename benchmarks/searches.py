@@ -4,17 +4,23 @@ Every config of a few kernels is measured once, and kept in benchmarks/models. T
 run on that table, with several seeds, until they have a config within 3% of the best.
 """
 
+import argparse
 from contextlib import closing
+
+import numpy as np
 
 from benchmarks import zoo
 from tilewright.compiler.driver import bound_model
 from tilewright.compiler.options import Options
-from tilewright.records.entries import Timing
+from tilewright.records.entries import Hardware, Timing, Trial
 from tilewright.records.file import logging_to
 from tilewright.target import Machine
 from tilewright.tuner.bench import Effort
 from tilewright.tuner.lab import Lab, Request, Workers
 from tilewright.tuner.network import Network
+from tilewright.tuner.search import Genetic, Guided, Random
+from tilewright.tuner.session import DEAL
+from tilewright.tuner.study import Study
 
 TABLE = zoo.FOLDER / "exhaustive.jsonl"
 # The first kernel of each model whose title starts so.
@@ -66,3 +72,44 @@ def tables(threads):
         for task in chosen_tasks(options):
             space = task.space(options)
             yield task, space, exhaustive(task, space, lab, log)
+
+
+def trials_needed(search, table, hardware):
+    """For each task, while all are tuned together and in turn, as the kernels of a model are."""
+    studies = {Study(task, lambda space=space: space): ratios for task, space, ratios in table}
+    needed = {}
+    while unfinished := [study for study in studies if study not in needed]:
+        search.learn(list(studies))
+        for study in unfinished:
+            ratios = studies[study]
+            for number in search.propose(study, DEAL):
+                config = study.space.configs[number]
+                study.add(Trial(study.task.entry.task, hardware, config, Timing(ratios[number], 1)))
+                if ratios[number] <= MARGIN * min(ratios):
+                    needed.setdefault(study, len(study.trials))
+    return [needed[study] for study in studies]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=20)
+    arguments = parser.parse_args()
+    table = list(tables(arguments.threads))
+    hardware = Hardware.of(Machine("llvm"), arguments.threads)
+    means = [
+        np.mean([trials_needed(kind(seed), table, hardware) for seed in range(count)], axis=0)
+        for kind, count in ((Random, 200), (Genetic, arguments.seeds), (Guided, arguments.seeds))
+    ]
+    print("Mean trials until a config other than the default is within 3% of the best.\n")
+    print("| Kernel | Configs | Within 3% | Random | Genetic | Guided |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for (task, space, ratios), *row in zip(table, *means, strict=True):
+        good = sum(ratio <= MARGIN * min(ratios) for ratio in ratios)
+        print(f"| {task.title} | {len(space)} | {good} | {' | '.join(f'{n:.0f}' for n in row)} |")
+    print(f"| All | | | {' | '.join(f'{column.sum():.0f}' for column in means)} |")
+    print(f"\nThe guided search needs {means[2].sum() / means[0].sum():.2f} of random's trials.")
+
+
+if __name__ == "__main__":
+    main()

@@ -24,6 +24,8 @@ _TYPICAL_SIZE = 128
 TYPICAL_BATCH = 4
 # Enough tasks to keep 16 threads of unequal speed busy.
 WANTED_TASKS = 32
+# Vector multiply-adds that a core can do while one vector of weights arrives from memory.
+STEPS_PER_WEIGHT = 20
 # Two multiply-add units with a latency of four need this many independent sums, with some slack.
 _LEAST_ACCUMULATORS = 10
 # Each row of a tile takes a general register for its address.
@@ -130,7 +132,7 @@ def product_traits(
         "height": tile.rows,
         "width": tile.columns / lanes,
         "sums": tile.rows * tile.columns / lanes,
-        "cycles": cycles * depth,
+        "cycles": max(cycles, vectors * STEPS_PER_WEIGHT / 2) * depth,
         "cycles_per_step": cycles / (rows * vectors),
         "tasks": tasks,
         "tiles_in_block": block_rows / tile.rows,

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tilewright.kernels.tiles import (
+    STEPS_PER_WEIGHT,
     TYPICAL_BATCH,
     WANTED_TASKS,
     RegisterTile,
@@ -35,9 +36,7 @@ from tilewright.schedule.stage import Stage
 from tilewright.tensors.tensor import Axis, Reduction, Tensor, compute, reduce, reduce_axis
 
 _TILE_SIZES = (2, 3, 4)
-# Vector multiply-adds that a core can do while one vector of weights arrives from memory.
-_STEPS_PER_WEIGHT = 20
-# What transforming one point of one vector costs, in the same unit.
+# What transforming one point of one vector costs, in vector multiply-adds.
 _STEPS_PER_POINT = 10
 
 
@@ -62,7 +61,7 @@ class Winograd(Template):
 
         def cost(size: int) -> float:
             points = (size + TAPS - 1) ** 2
-            products = inputs * outputs * max(tile_count(size), _STEPS_PER_WEIGHT)
+            products = inputs * outputs * max(tile_count(size), STEPS_PER_WEIGHT)
             vectors = -(-inputs // workload.lanes) * workload.lanes + outputs
             return points * (products + (size > 1) * tile_count(size) * vectors * _STEPS_PER_POINT)
 

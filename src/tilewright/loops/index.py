@@ -55,10 +55,17 @@ def combine(parts: Iterable[tuple[Size, int]], constant: int = 0) -> Expr:
     """The sum of each value times its integer weight."""
     terms: Terms = {}
     for value, weight in parts:
-        value_terms, value_constant = terms_of(value)
-        constant += value_constant * weight
-        for term, coefficient in value_terms.items():
-            terms[term] = terms.get(term, 0) + coefficient * weight
+        # `terms_of`, written out, since lowering spends much of its time here.
+        if type(value) is Sum:
+            constant += value.constant * weight
+            for term, coefficient in zip(value.operands, value.coefficients, strict=True):
+                terms[term] = terms.get(term, 0) + coefficient * weight
+        elif type(value) is Const:
+            constant += value.value * weight
+        elif isinstance(value, Expr):
+            terms[value] = terms.get(value, 0) + weight
+        else:
+            constant += operator.index(value) * weight
     return _rejoin_quotients(terms, constant)
 
 

@@ -63,7 +63,9 @@ def covering_box(accesses: Sequence[Access], enclosing: Sequence[Box]) -> Box:
 
 def _covering_span(accesses: Sequence[Access], dimension: int, limits: tuple[Span, ...]) -> Span:
     everything = Span(limits[0].start, limits[0].extent, limits[1:])
-    ranges = [range_of(access.load.operands[dimension], access.free) for access in accesses]
+    # The many loads of a stencil share a few positions along each dimension.
+    positions = {(a.load.operands[dimension].serial, frozenset(a.free)): a for a in accesses}
+    ranges = [range_of(a.load.operands[dimension], a.free) for a in positions.values()]
     if any(found is None for found in ranges):
         return everything
     lows, highs, are_affine = zip(*filter(None, ranges), strict=True)
@@ -112,5 +114,7 @@ def _scales_by_sizes(term: Expr, variable: Var) -> bool:
 
 def _reaches_both_ends(access: Access, dimension: int) -> bool:
     """Whether the guard lets this index take every value. Then they all lie within the tensor."""
+    if access.guard is arithmetic.TRUE:
+        return True
     others = access.free - access.load.operands[dimension].variables
     return substitute(access.guard, dict.fromkeys(others, 0)) is arithmetic.TRUE

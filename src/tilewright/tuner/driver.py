@@ -170,9 +170,7 @@ def _tune_network(
     display.begin("Timing the finalists")
     winners = verdict.finalists(session, earlier, retiming)
     display.begin("Comparing whole models")
-    return judge.decide(
-        {t: [config for config, _ in found] for t, found in winners.items()}, earlier
-    )
+    return judge.decide(winners, earlier)
 
 
 def _stakes(seconds: Mapping[Task, float]) -> dict[Task, float]:
@@ -180,7 +178,7 @@ def _stakes(seconds: Mapping[Task, float]) -> dict[Task, float]:
     paces = {task: task.cycles / time for task, time in seconds.items() if task.cycles and time}
     best = max(paces.values(), default=1)
     return {
-        task: time * (1 - 0.8 * paces.get(task, best / 2) / best) for task, time in seconds.items()
+        task: time * (1 - 0.6 * paces.get(task, best / 2) / best) for task, time in seconds.items()
     }
 
 
@@ -193,8 +191,9 @@ def _tune_template(
     display.begin("Searching")
     session.search(search, {task: 1}, clock.end - retiming)
     display.begin("Timing the finalists")
-    found = verdict.finalists(session, earlier, min(retiming, clock.left)).get(task)
-    plan, ratio = ({task: found[0][0]}, found[0][1]) if found else ({}, 1)
+    found = verdict.finalists(session, earlier, min(retiming, clock.left)).get(task, [])
+    clear = [one for one in found if verdict.is_clear_gain(one.ratios, verdict.LEAST_KERNEL_GAIN)]
+    plan, ratio = ({task: clear[0].request.config}, clear[0].ratio) if clear else ({}, 1)
     return Outcome(plan, {task: seconds}, {task: seconds * ratio}, seconds, seconds * ratio)
 
 

@@ -73,6 +73,10 @@ class Measurement:
     trial: Trial
     ratios: Sequence[float] = ()  # to the default, turn by turn
 
+    @property
+    def ratio(self) -> float:
+        return self.trial.outcome.ratio if isinstance(self.trial.outcome, Timing) else math.inf
+
 
 class Lab:
     def __init__(self, devices: Devices, options: Options, timeout: float) -> None:

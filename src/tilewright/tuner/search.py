@@ -13,6 +13,7 @@ from tilewright.tuner.study import Study
 
 _PARENTS = 8
 _MUTATION = 0.25
+_NOISE = 0.01
 
 
 class Search(ABC):
@@ -75,15 +76,11 @@ class Guided(Genetic):
     def _choose(self, study: Study, untried: Array, count: int) -> Array | list[int]:
         if (costs := self._model.predict(study)) is None:
             return super()._choose(study, untried, count)
-        chosen: list[int] = []
-        for _ in range(count):
-            noise = self._random.normal(0, NOISE, len(untried))
-            chosen.append(untried[(costs[untried] + noise).argmin()])
-            untried = untried[untried != chosen[-1]]
-        return chosen
+        # Trees give many configs the same cost, and a little noise also keeps the search moving.
+        noisy = costs[untried] + self._random.normal(0, _NOISE, len(untried))
+        return untried[noisy.argsort()[:count]]
 
 
-NOISE = 0.01
 SEARCHES: dict[str, Callable[..., Search]] = {
     "xgb": Guided,
     "ga": Genetic,

@@ -13,7 +13,7 @@ from tilewright.records.entries import Config
 from tilewright.runtime.memory import Array
 from tilewright.runtime.program import Program
 from tilewright.tuner.bench import Effort
-from tilewright.tuner.lab import Lab, Request
+from tilewright.tuner.lab import Lab, Measurement, Request
 from tilewright.tuner.network import Laps, Network, race
 from tilewright.tuner.session import Clock, Session
 from tilewright.tuner.tasks import Task
@@ -25,7 +25,7 @@ Plan = dict[Task, Config]  # a task that it lacks keeps its default
 FINALISTS_SHARE, _RACE_SHARE = 0.04, 0.035
 _FINALISTS = 4
 # Two loads of the same code differ by about this, through where their memory happens to lie.
-_LEAST_KERNEL_GAIN, _LEAST_MODEL_GAIN = 0.015, 0.005
+LEAST_KERNEL_GAIN, _LEAST_MODEL_GAIN = 0.015, 0.005
 _LOADING_PATIENCE = 120
 
 
@@ -44,12 +44,10 @@ def is_clear_gain(ratios: Sequence[float] | Array, least: float) -> bool:
     return rank < len(ratios) and bool(np.sort(ratios)[rank] < 1 - least)
 
 
-def finalists(
-    session: Session, earlier: Plan, seconds: float
-) -> dict[Task, list[tuple[Config, float]]]:
+def finalists(session: Session, earlier: Plan, seconds: float) -> dict[Task, list[Measurement]]:
     """Times each task's leaders again, since the least of many noisy times is too low.
 
-    Gives those that still win, fastest first, each with its ratio.
+    Gives those that still win, fastest first.
     """
     entrants = [
         (task, config)
@@ -59,12 +57,11 @@ def finalists(
     ]
     share = seconds * session.lab.devices.count / max(len(entrants), 1)
     effort = Effort(share, least_turns=10, most_turns=1000, hopeless=1.1)
-    winners: dict[Task, list[tuple[Config, float]]] = {}
+    winners: dict[Task, list[Measurement]] = {}
     for result in session.measure([Request(*entrant, effort) for entrant in entrants]):
-        if result.ratios and is_clear_gain(result.ratios, 0):
-            entry = (result.request.config, float(np.median(result.ratios)))
-            winners.setdefault(result.request.task, []).append(entry)
-    return {task: sorted(found, key=lambda entry: entry[1]) for task, found in winners.items()}
+        if result.ratio < 1:
+            winners.setdefault(result.request.task, []).append(result)
+    return {task: sorted(found, key=lambda one: one.ratio) for task, found in winners.items()}
 
 
 class Judge:
@@ -88,18 +85,19 @@ class Judge:
         steps = self._network.steps
         return {task: float(np.median(laps.steps[:, steps[task]].sum(axis=1))) for task in steps}
 
-    def decide(self, winners: Mapping[Task, Sequence[Config]], earlier: Plan) -> Outcome:
+    def decide(self, winners: Mapping[Task, Sequence[Measurement]], earlier: Plan) -> Outcome:
         """`earlier` is the last run's plan, which a new one has to beat too."""
         variants: list[Plan] = []
         for rank in range(self._variants):
-            plan = {task: found[min(rank, len(found) - 1)] for task, found in winners.items()}
+            plan = {task: found[: rank + 1][-1].request.config for task, found in winners.items()}
             variants += [plan] * (plan not in [{}, *variants])
         programs = list(map(self._network.build, variants))
         plans = [earlier] * bool(earlier)
         if variants:
             seconds = (self._clock.left - self._network.build_seconds * (1 + len(plans))) / 2
             baseline, *laps = self._race(programs, seconds - (len(programs) + 1) * self._loading)
-            plan = self._best_parts(baseline, list(zip(variants, laps, strict=True)))
+            # Gains that are each too small to be clear may still be so together.
+            plan = self._best_parts(baseline, list(zip(variants, laps, strict=True))) or variants[0]
             plans += [plan] * (plan not in [{}, *plans])
         programs = [
             programs[variants.index(plan)] if plan in variants else self._network.build(plan)
@@ -126,7 +124,7 @@ class Judge:
                 affected = [*own, *following]
                 saved = (baseline.steps - laps.steps)[:, affected].sum(axis=1)
                 ratios = 1 - saved / baseline.steps[:, own].sum(axis=1)
-                if is_clear_gain(ratios, _LEAST_KERNEL_GAIN):
+                if is_clear_gain(ratios, LEAST_KERNEL_GAIN):
                     entry = (float(np.median(ratios)), config)
                     best[task] = min(best.get(task, entry), entry, key=lambda pair: pair[0])
         return {task: config for task, (_, config) in best.items()}

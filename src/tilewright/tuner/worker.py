@@ -5,6 +5,7 @@ all of a time limit, the signal, the dying words, and children that end with a k
 """
 
 import faulthandler
+import gc
 import os
 import pickle
 import signal
@@ -148,6 +149,8 @@ def _send(message: Any, stream: IO[bytes]) -> None:
 def _warm_up() -> None:
     """Keeps the imports out of the first job's time limit."""
     import tilewright.tuner.bench  # noqa: F401
+
+    gc.freeze()  # or each collection would go through all of them again
 
 
 def serve() -> None:
