@@ -158,8 +158,8 @@ def export_decoder(path):
 def export(name, batch, path):
     torch.manual_seed(0)
     partial = Path(path).with_suffix(".partial")
-    if name == "minilm":
-        shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), partial)
+    if name in zoo.MINILM_FILES:
+        shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", zoo.MINILM_FILES[name]), partial)
     elif name in zoo.CLASSICS:
         onnx.save(classics.with_random_weights(name), partial, format="protobuf")
     elif name == zoo.DECODER:

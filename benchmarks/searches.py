@@ -1,7 +1,8 @@
 """How many trials each search needs: `python -m benchmarks.searches`.
 
-Every config of a few kernels is measured once, and kept in benchmarks/models. The searches then
-run on that table, with several seeds, until they have a config within 3% of the best.
+Every config of a few kernels is measured once, and kept in benchmarks/models/exhaustive.jsonl;
+delete that after changing a template. The searches then run on that table, with several seeds,
+until they have a config within 3% of the best.
 """
 
 import argparse
@@ -59,7 +60,7 @@ def exhaustive(task, space, lab, log):
         measure([task.default], EFFORT)
         measure(missing, EFFORT)
         measure(sorted(trials, key=lambda c: trials[c].outcome.ratio)[:LEADERS], LEADERS_EFFORT)
-    return [1.0, *(trials[config].outcome.ratio for config in space.configs[1:])]
+    return [trials[c].outcome.ratio / trials[task.default].outcome.ratio for c in space.configs]
 
 
 def tables(threads):

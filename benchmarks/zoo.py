@@ -26,14 +26,15 @@ CLASSICS = tuple(
 OTHERS = ("unet", "tagger", "detector")
 GROUPS = {"cnns": CNNS, "transformers": TRANSFORMERS, "classics": CLASSICS, "others": OTHERS}
 DECODER = "distilgpt2_cached"  # with a key/value cache
+MINILM_FILES = {"minilm": "onnx/model.onnx", "minilm-int8": "onnx/model_quantized.onnx"}
 
-_LENGTHS = {"minilm": 128, "bert": 128, "distilgpt2": 64, "tagger": 64}
+_LENGTHS = {"minilm": 128, "minilm-int8": 128, "bert": 128, "distilgpt2": 64, "tagger": 64}
 _SHARED_VOCABULARY = 30_000
 
 
 def model_path(name, batch=1):
     """`batch` is a number, or "open". minilm is the hub's own file, whose sizes are all open."""
-    batch = "open" if name == "minilm" else batch
+    batch = "open" if name in MINILM_FILES else batch
     path = FOLDER / f"{name}-{batch}.onnx"
     if not path.exists():
         FOLDER.mkdir(exist_ok=True)
@@ -49,9 +50,9 @@ def sample_inputs(name, batch=1, length=None):
         return {"pixel_values": random.standard_normal((batch, 3, 224, 224), np.float32)}
     tokens = random.integers(_SHARED_VOCABULARY, size=(batch, length or _LENGTHS[name]))
     feed = {"input_ids": tokens}
-    if name in ("minilm", "bert"):
+    if name in (*MINILM_FILES, "bert"):
         feed["attention_mask"] = np.ones_like(tokens)
-    if name == "minilm":
+    if name in MINILM_FILES:
         feed["token_type_ids"] = np.zeros_like(tokens)
     return feed
 

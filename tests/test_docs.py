@@ -20,3 +20,10 @@ def test_links_lead_somewhere():
 def test_the_operator_table_is_current():
     script = runpy.run_path(str(ROOT / "docs/operator_table.py"))
     assert script["page"]() == script["PAGE"].read_text(encoding="utf-8")
+
+
+def test_the_template_is_tuned_as_printed(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs/tuning.md").read_text(encoding="utf-8")
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1], {"__name__": "__main__"})
+    assert "for the template matmul" in capsys.readouterr().err

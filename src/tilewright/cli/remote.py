@@ -14,8 +14,8 @@ from tilewright.runtime.filling import Shapes
 from tilewright.runtime.memory import Array
 from tilewright.runtime.pool import thread_count
 from tilewright.runtime.program import Program, TensorInfo
-from tilewright.tuner.network import resident
 from tilewright.tuner.places import Place, machine_of
+from tilewright.tuner.racing import resident
 from tilewright.tuner.worker import Failed
 
 Results = tuple[dict[str, Array], list[str]]

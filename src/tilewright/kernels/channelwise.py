@@ -26,12 +26,14 @@ class Channelwise(Template):
     @classmethod
     def default(cls, workload: Workload) -> Channelwise:
         window = workload.attributes["window"]
-        data, most = workload.operands[0], workload.machine.vector_unit.registers // 4
+        data, registers = workload.operands[0], workload.machine.vector_unit.registers
+        width, most = typical(workload.anchor.shape[-2]), registers // 4
         if typical(data.length) * dtypes.byte_width(data.dtype) > workload.machine.level2_bytes:
             # A narrow tile reads nearly in order, which the hardware's prefetcher can follow.
             most = max(1, _STREAMED_PIXELS // window.strides[-1])
-        unroll_kw = window.shape[-1] <= _MOST_UNROLLED_TAPS
-        return cls(even_step(typical(workload.anchor.shape[-2]), most), unroll_kw)
+        elif width <= registers // 2:
+            most = width  # in a whole row, which taps fall on the padding is known when compiling
+        return cls(even_step(width, most), window.shape[-1] <= _MOST_UNROLLED_TAPS)
 
     @classmethod
     def candidates(cls, workload: Workload) -> Iterator[Channelwise]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tilewright import dtypes
 from tilewright.kernels.product import Product
 from tilewright.kernels.tiles import (
+    DEPTH_STEP,
     WANTED_TASKS,
     RegisterTile,
     best_register_tile,
@@ -44,15 +45,21 @@ class Matmul(Template):
             product.rows, product.columns, workload.lanes, machine, stride=depth
         )
         element = dtypes.byte_width(workload.anchor.dtype)
+        weight_bytes, panel_bytes = depth * columns * element, depth * tile.columns * element
         # What neighbouring tasks do not share is read again and again, so it should be the smaller.
-        is_panel_major = columns > rows
+        # But if the cache holds all panels, a thread does better to stay on the rows that it wrote.
+        stays_on_rows = weight_bytes <= 0.6 * machine.level2_bytes and rows > 2 * tile.rows
+        is_panel_major = columns > rows and not stays_on_rows
         tasks_across = -(-columns // tile.columns) * typical(index.product(product.batch))
         most_rows = machine.level2_bytes // 2 // (depth * element)
         for_balance = max(rows * tasks_across // WANTED_TASKS, 4 * tile.rows)
-        block_rows = even_step(rows, min(most_rows, for_balance), tile.rows)
-        if not is_panel_major and depth * columns * element <= machine.level2_bytes // 2:
-            block_rows = tile.rows  # all panels stay in cache, and memory is walked in order
-        step = depth_step_for(depth * tile.columns * element, machine) if is_panel_major else None
+        block_rows, step = even_step(rows, min(most_rows, for_balance), tile.rows), None
+        if is_panel_major:
+            step = depth_step_for(panel_bytes, machine)
+        elif weight_bytes <= machine.level2_bytes // 8:
+            block_rows = tile.rows  # so that memory is walked in order
+        elif panel_bytes > 1.5 * machine.level1_bytes:
+            step = DEPTH_STEP
         return cls(tile.rows, tile.columns, step, block_rows, is_panel_major)
 
     @classmethod

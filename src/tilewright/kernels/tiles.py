@@ -31,7 +31,8 @@ _LEAST_ACCUMULATORS = 10
 # Each row of a tile takes a general register for its address.
 _MOST_ROWS, _MOST_TRIED_ROWS = 12, 14
 _ADDRESS_CYCLES = 25
-_DEPTH_STEP = 128
+# A part of a panel this deep stays in the level 1 cache.
+DEPTH_STEP = 128
 _LONG_FUNCTIONS = ("erf", "exp", "gelu", "log", "pow", "tanh")
 # Rows that lie a multiple of one way apart compete for the same few lines of the level 1 cache.
 _CACHE_WAY_BYTES, _CACHE_WAYS = 4096, 8
@@ -169,7 +170,7 @@ def _step_cycles(height: int, width: int) -> float:
 
 def depth_step_for(panel_bytes: int, machine: Machine) -> int | None:
     """A panel is used part by part unless the cache holds it, the next one, and the inputs."""
-    return _DEPTH_STEP if panel_bytes > machine.level2_bytes // 4 else None
+    return DEPTH_STEP if panel_bytes > machine.level2_bytes // 4 else None
 
 
 def pack_panels(

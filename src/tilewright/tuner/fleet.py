@@ -165,6 +165,8 @@ def serve_as_worker(address: str, key: str, credentials: PathLike | None) -> Non
     async def serve() -> None:
         async with _Worker(
             address,
+            # Or else it would listen on every interface.
+            host=distributed.comm.get_local_address_for(address),
             security=security,
             nthreads=1,
             resources={_RESOURCE + key: 1},

@@ -1,12 +1,10 @@
-"""A model under tuning: its tasks, its builds, and their comparison as a whole."""
+"""A model under tuning: its tasks, its sample inputs and its builds."""
 
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from tilewright.compiler.build import build_program
 from tilewright.compiler.choices import Choices
@@ -18,16 +16,10 @@ from tilewright.frontends.onnx.model import Model
 from tilewright.frontends.onnx.signature import bind_inputs
 from tilewright.records.entries import Config, TaskEntry
 from tilewright.runtime.arguments import bind_sizes, check_names, dense_array
-from tilewright.runtime.executable import Executable
 from tilewright.runtime.filling import FillMode, with_missing_filled
-from tilewright.runtime.memory import Array, allocate_all
+from tilewright.runtime.memory import Array
 from tilewright.runtime.program import Program, TensorInfo
-from tilewright.tuner import bench, samples
 from tilewright.tuner.tasks import SAMPLE_SIZE, KernelTask, Task
-
-# A model that runs longer than this pushes everything out of the caches by itself.
-_BRIEF_SECONDS = 0.03
-_LEAST_ROUNDS, _MOST_ROUNDS = 6, 400
 
 
 class Network:
@@ -79,61 +71,3 @@ def _sample_inputs(expected: Sequence[TensorInfo], given: Mapping[str, Any]) -> 
     shapes = {i.name: [s if isinstance(s, int) else sizes[s] for s in i.shape] for i in expected}
     filled = with_missing_filled(arrays, expected, shapes, FillMode.RANDOM)
     return [filled[info.name] for info in expected]
-
-
-@dataclass(frozen=True, eq=False)
-class Laps:
-    """One program's times in a race."""
-
-    totals: Array  # by round
-    steps: Array  # by round and step
-    complaint: str | None  # about its outputs, against those of the first program
-
-
-def race(
-    programs: list[Program], arrays: Sequence[Array], options: Options, seconds: float
-) -> list[Laps]:
-    """A worker's job: runs the programs in turn, so that a drift in speed affects all alike."""
-    end = time.perf_counter() + seconds
-    bench.check_hardware(options)
-    executables = []
-    while programs:  # one at a time, so that only one has its weights twice
-        program = resident(programs.pop(0))
-        executables.append(Executable(program, options.threads, options.machine.device))
-    expected = executables[0].run(arrays)
-    complaints = [_complaint(e.run(arrays), expected, options) for e in executables]
-
-    rounds: list[list[tuple[float, Array]]] = []
-    while len(rounds) < _LEAST_ROUNDS or (len(rounds) < _MOST_ROUNDS and time.perf_counter() < end):
-        is_brief = not rounds or rounds[-1][0][0] < _BRIEF_SECONDS
-        rounds.append([_lap(executable, arrays, is_brief) for executable in executables])
-    return [
-        Laps(np.array([lap[0] for lap in laps]), np.array([lap[1] for lap in laps]), complaint)
-        for *laps, complaint in zip(*rounds, complaints, strict=True)
-    ]
-
-
-def resident(program: Program) -> Program:
-    """With its weights in one block of huge pages, as the compiler and the loader leave them."""
-    blocks = allocate_all(list(map(len, program.weights)), "The model's weights")
-    for block, weight in zip(blocks, program.weights, strict=True):
-        block[...] = weight
-    return replace(program, weights=tuple(blocks))
-
-
-def _complaint(
-    outputs: Mapping[str, Array], expected: Mapping[str, Array], options: Options
-) -> str | None:
-    for name, array in outputs.items():
-        if complaint := samples.difference(array, expected[name], bool(options.precision)):
-            return f"Output {name!r}: {complaint}"
-    return None
-
-
-def _lap(executable: Executable, arrays: Sequence[Array], warms_up: bool) -> tuple[float, Array]:
-    steps, is_on_gpu = np.zeros(len(executable.program.steps)), executable.device is not None
-    if warms_up or is_on_gpu:
-        executable.run(arrays, seconds=steps if is_on_gpu else None)
-    start = time.perf_counter()
-    executable.run(arrays, seconds=None if is_on_gpu else steps)  # a GPU is slowed by a profile
-    return time.perf_counter() - start, steps

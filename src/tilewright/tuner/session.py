@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tilewright.errors import Error
-from tilewright.records.entries import Failure, Fault, Trial
+from tilewright.records.entries import Failure, Fault, Timing, Trial
 from tilewright.records.file import Log
 from tilewright.tuner.bench import Effort
 from tilewright.tuner.display import Display
@@ -57,6 +57,8 @@ class Session:
         for trial in log.earlier.trials(lab.hardware):
             if trial.task in by_key:
                 by_key[trial.task].add(trial)
+        earlier = (trial for study in self.studies.values() for trial in study.trials)
+        self._has_earlier_success = any(isinstance(trial.outcome, Timing) for trial in earlier)
 
     def search(self, search: Search, stakes: Mapping[Task, float], deadline: float) -> None:
         """Each task gets a share of the trials in proportion to the seconds that it may win."""
@@ -108,7 +110,7 @@ class Session:
         self._display.progress(list(self.studies.values()), study)
 
     def _stop_if_all_fail_alike(self) -> None:
-        if not isinstance(first := self.trials[0].outcome, Failure):
+        if self._has_earlier_success or not isinstance(first := self.trials[0].outcome, Failure):
             return
         if len(self.trials) == (
             _ALIKE_IF_INVALID if first.kind is Fault.INVALID_CONFIG else _ALIKE

@@ -14,7 +14,8 @@ from tilewright.runtime.memory import Array
 from tilewright.runtime.program import Program
 from tilewright.tuner.bench import Effort
 from tilewright.tuner.lab import Lab, Measurement, Request
-from tilewright.tuner.network import Laps, Network, race
+from tilewright.tuner.network import Network
+from tilewright.tuner.racing import LEAST_ROUNDS, Laps, race
 from tilewright.tuner.session import Clock, Session
 from tilewright.tuner.tasks import Task
 from tilewright.tuner.worker import Failed
@@ -40,8 +41,8 @@ class Outcome:
 
 def is_clear_gain(ratios: Sequence[float] | Array, least: float) -> bool:
     """Whether the median lies below 1 - `least`, with a confidence of about 95%."""
-    rank = math.ceil((len(ratios) + 1.645 * math.sqrt(len(ratios))) / 2)
-    return rank < len(ratios) and bool(np.sort(ratios)[rank] < 1 - least)
+    wins = sum(ratio < 1 - least for ratio in ratios)  # a sign test
+    return bool(wins >= (len(ratios) + 1 + 1.645 * math.sqrt(len(ratios))) / 2)
 
 
 def finalists(session: Session, earlier: Plan, seconds: float) -> dict[Task, list[Measurement]]:
@@ -78,7 +79,7 @@ class Judge:
     def needed_seconds(self) -> float:
         builds = self._variants + 1
         fixed = builds * self._network.build_seconds + (builds + 2) * self._loading
-        least_race = 6 * builds * float(np.median(self.profile.totals))
+        least_race = LEAST_ROUNDS * builds * float(np.median(self.profile.totals))
         return fixed + 2 * max(_RACE_SHARE * self._clock.budget, least_race)
 
     def task_seconds(self, laps: Laps) -> dict[Task, float]:

@@ -148,7 +148,7 @@ def _send(message: Any, stream: IO[bytes]) -> None:
 
 def _warm_up() -> None:
     """Keeps the imports out of the first job's time limit."""
-    import tilewright.tuner.bench  # noqa: F401
+    import tilewright.tuner.racing  # noqa: F401
 
     gc.freeze()  # or each collection would go through all of them again
 

@@ -1,0 +1,75 @@
+"""The job that compares builds of a whole model. It runs in a worker process."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tilewright.compiler.options import Options
+from tilewright.runtime.executable import Executable
+from tilewright.runtime.memory import Array, allocate_all
+from tilewright.runtime.program import Program
+from tilewright.tuner import bench, samples
+
+# A model that runs longer than this pushes everything out of the caches by itself.
+_BRIEF_SECONDS = 0.03
+LEAST_ROUNDS, _MOST_ROUNDS = 8, 400
+
+
+@dataclass(frozen=True, eq=False)
+class Laps:
+    """One program's times in a race."""
+
+    totals: Array  # by round
+    steps: Array  # by round and step
+    complaint: str | None  # about its outputs, against those of the first program
+
+
+def race(
+    programs: list[Program], arrays: Sequence[Array], options: Options, seconds: float
+) -> list[Laps]:
+    """A worker's job: runs the programs in turn, so that a drift in speed affects all alike."""
+    end = time.perf_counter() + seconds
+    bench.check_hardware(options)
+    executables = []
+    while programs:  # one at a time, so that only one has its weights twice
+        program = resident(programs.pop(0))
+        executables.append(Executable(program, options.threads, options.machine.device))
+    expected = executables[0].run(arrays)
+    complaints = [_complaint(e.run(arrays), expected, options) for e in executables]
+
+    rounds: list[list[tuple[float, Array]]] = []
+    while len(rounds) < LEAST_ROUNDS or (len(rounds) < _MOST_ROUNDS and time.perf_counter() < end):
+        is_brief = not rounds or rounds[-1][0][0] < _BRIEF_SECONDS
+        rounds.append([_lap(executable, arrays, is_brief) for executable in executables])
+    return [
+        Laps(np.array([lap[0] for lap in laps]), np.array([lap[1] for lap in laps]), complaint)
+        for *laps, complaint in zip(*rounds, complaints, strict=True)
+    ]
+
+
+def resident(program: Program) -> Program:
+    """With its weights in one block of huge pages, as the compiler and the loader leave them."""
+    blocks = allocate_all(list(map(len, program.weights)), "The model's weights")
+    for block, weight in zip(blocks, program.weights, strict=True):
+        block[...] = weight
+    return replace(program, weights=tuple(blocks))
+
+
+def _complaint(
+    outputs: Mapping[str, Array], expected: Mapping[str, Array], options: Options
+) -> str | None:
+    for name, array in outputs.items():
+        if complaint := samples.difference(array, expected[name], bool(options.precision)):
+            return f"Output {name!r}: {complaint}"
+    return None
+
+
+def _lap(executable: Executable, arrays: Sequence[Array], warms_up: bool) -> tuple[float, Array]:
+    steps, is_on_gpu = np.zeros(len(executable.program.steps)), executable.device is not None
+    if warms_up or is_on_gpu:
+        executable.run(arrays, seconds=steps if is_on_gpu else None)
+    start = time.perf_counter()
+    executable.run(arrays, seconds=None if is_on_gpu else steps)  # a GPU is slowed by a profile
+    return time.perf_counter() - start, steps

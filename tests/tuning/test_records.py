@@ -1,0 +1,84 @@
+import json
+from pathlib import Path
+
+import pytest
+from models import assert_same, reference, steps
+from tuning_cases import small_network
+
+import tilewright as tw
+from tilewright.records.entries import Failure, TaskEntry, Timing, Trial, Verdict, to_json
+from tilewright.records.file import logging_to, read_records
+
+# Written by the first release that tuned. It must never change.
+FORMAT_1 = Path(__file__).parent / "format_1.jsonl"
+CLEAN = FORMAT_1.read_bytes().replace(b"\r\n", b"\n")
+OPTIONS = {"target": "llvm -mcpu=x86-64 -mtriple=x86_64-linux-gnu", "threads": 1}
+
+
+def read(tmp_path, content):
+    (tmp_path / "records").write_bytes(content)
+    return read_records(tmp_path / "records").entries
+
+
+def test_format_1_opens_whole_and_still_applies(capfd):
+    entries = read_records(FORMAT_1).entries
+    assert json.loads(json.dumps(list(map(to_json, entries)))) == list(
+        map(json.loads, CLEAN.splitlines())
+    )
+    assert {type(entry) for entry in entries} == {TaskEntry, Trial, Verdict}
+    assert {type(e.outcome) for e in entries if isinstance(e, Trial)} == {Timing, Failure}
+    module = tw.compile(small_network()[1], records=FORMAT_1, **OPTIONS)
+    assert "matched 3 of 3 tunable kernels, and changed 2" in capfd.readouterr().err
+    for config in filter(None, entries[-1].choices.values()):
+        knobs = [f"{name}={value}" for name, value in config.knobs]
+        assert any(all(knob in step.template for knob in knobs) for step in steps(module))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.replace(b"\n", b"\r\n"),
+        b"\n \n" + CLEAN.replace(b"\n", b"\n\n\t\n"),
+        b"\xef\xbb\xbf" + CLEAN,
+        CLEAN.rstrip(),
+        CLEAN + CLEAN[:5],
+        CLEAN + CLEAN[:90],
+    ],
+    ids=["crlf", "blank", "bom", "unended", "just begun", "cut off"],
+)
+def test_harmless_forms_are_read_and_appended_to(tmp_path, content):
+    expected = read(tmp_path, CLEAN)
+    assert read(tmp_path, content) == expected
+    with logging_to(tmp_path / "records") as log:
+        log.append(expected[-1])
+    assert read_records(tmp_path / "records").entries == [*expected, expected[-1]]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (CLEAN[:90], "not one JSON object"),
+        (b"\xff\xfe", "not one JSON object"),
+        (b"[" * 100_000, "not one JSON object"),
+        (b"[1]", "no format version"),
+        (b'{"version": 1, "kind": "other"}', "not a task, a trial or a verdict"),
+        (b'{"version": 1, "kind": "verdict", "hardware": {}, "choices": {}}', "its hardware lacks"),
+        (CLEAN.splitlines()[-2].replace(b'"seconds": ', b'"seconds": -'), "two positive times"),
+        (b'{"version": 2}', "version 2.*Upgrade"),
+    ],
+    ids=range(8),
+)
+def test_a_damaged_line_is_named(tmp_path, line, message):
+    with pytest.raises(tw.Error, match=f"Line 2 of .*{message}"):
+        read(tmp_path, b"\n" + line + b"\n" + CLEAN)
+
+
+def test_a_config_that_is_no_candidate_is_not_applied(tmp_path, capfd):
+    (net, model), records = small_network(), tmp_path / "records"
+    verdict = json.loads(CLEAN.splitlines()[-1])
+    for config in filter(None, verdict["choices"].values()):
+        config["knobs"] = dict.fromkeys(config["knobs"], 0)
+    records.write_text(json.dumps(verdict))
+    module = tw.compile(model, records=records, target="llvm -mcpu=generic", threads=1)
+    assert "and changed 0" in capfd.readouterr().err
+    assert_same(module.run(net.feed), reference(model, net.feed))
