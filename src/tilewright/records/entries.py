@@ -177,7 +177,12 @@ def _outcome(content: Any) -> Timing | Failure:
     match content:
         case {"failure": {"kind": str(kind), "message": str(message)}}:
             return Failure(Fault(kind), message)
-        case {"timing": {"seconds": float() | int() as own, "default_seconds": default}}:
-            if 0 < own < math.inf and 0 < default < math.inf:
-                return Timing(own, default)
+        case {
+            "timing": {
+                "seconds": float() | int() as own,
+                "default_seconds": float() | int() as other,
+            }
+        }:
+            if 0 < own < math.inf and 0 < other < math.inf:
+                return Timing(own, other)
     raise ValueError("it has neither a failure nor two positive times")

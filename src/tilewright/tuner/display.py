@@ -47,7 +47,7 @@ class Display:
             )
             return
         busiest = set(sorted(studies, key=lambda study: -len(study.trials))[:_MOST_ROWS])
-        rows = [_cells(study) for study in studies if study in busiest]
+        rows = [_cells(study) for study in studies if study in busiest and study.trials]
         header = ("task", "trials", "current GFLOP/s", "best", "gain")
         table = console.tabulated(header, rows, numeric=range(1, 5))
         self._live.update(Text(f"{table}\n{self._status()}", no_wrap=True), refresh=True)
