@@ -1,8 +1,8 @@
 """Tilewright compiles neural networks to native code."""
 
-from tilewright.api import compile, load, tune
+from tilewright.api import compile, export, load, tune
 from tilewright.errors import Error
 from tilewright.runtime.module import Module
 from tilewright.target import Target
 
-__all__ = ["Error", "Module", "Target", "compile", "load", "tune"]
+__all__ = ["Error", "Module", "Target", "compile", "export", "load", "tune"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tilewright.files import PathLike
@@ -11,7 +12,7 @@ from tilewright.runtime.archive import read_program
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.module import Module
 from tilewright.runtime.pool import thread_count
-from tilewright.target import Machine, Target
+from tilewright.target import Machine, Target, portable_machines
 
 if TYPE_CHECKING:
     import onnx
@@ -123,6 +124,40 @@ def tune(
     if replay is not None:
         return driver.replay(job, replay, console.note)
     return driver.tune(job, start, console.note)
+
+
+def export(
+    model: PathLike | onnx.ModelProto | torch.nn.Module,
+    folder: PathLike,
+    *,
+    name: str | None = None,
+    static: bool = False,
+    example_inputs: Any = None,
+    target: str | Target | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    params: Mapping[str, Any] | None = None,
+    opt_level: int = 3,
+    precision: str | None = None,
+    records: PathLike | None = None,
+    threads: int | None = None,
+) -> None:
+    """Write a model as a C library, with its header, its weights and an example.
+
+    Args:
+        folder: Where to write. It is made if it is missing.
+        name: For the files and the functions. The default is that of the model's file.
+        static: Write code to link into a program, in place of a shared library.
+        target: A CPU. The default is this system, and on x86 both AVX2 and AVX-512.
+        threads: The number that the records were tuned for. The C program chooses its own.
+    """
+    from tilewright.compiler.driver import bound_model
+    from tilewright.compiler.options import Options
+    from tilewright.exporter.driver import checked_name, export_model
+
+    machines, name = portable_machines(target), checked_name(name, model)
+    options = Options(machines[0], opt_level, thread_count(threads), precision)
+    read = partial(bound_model, model, example_inputs, shapes, params)
+    export_model(read, folder, name, machines, options, records=records, is_static=static)
 
 
 def load(path: PathLike, *, threads: int | None = None, device: int | str | None = None) -> Module:

@@ -27,6 +27,14 @@ def _checked(path: PathLike) -> Path:
     return Path(path)
 
 
+def make_folder(path: PathLike) -> Path:
+    try:
+        _checked(path).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Error(f"Cannot make the folder {path}: {error.strerror or error}.") from None
+    return Path(path)
+
+
 @contextmanager
 def reading(path: PathLike) -> Iterator[BinaryIO]:
     try:

@@ -115,6 +115,21 @@ class Machine:
         )
 
 
+def portable_machines(target: str | Target | None) -> list[Machine]:
+    """What an export carries code for, best first. On x86, that is both AVX-512 and AVX2, unless
+    the target is this CPU or names its instructions."""
+    named = Target("llvm" if target is None else target)
+    if named._kind != "llvm":
+        raise Error(f"Only code for CPUs can be exported. For {named._kind}, use a saved model.")
+    machine, options = Machine(named), named._options
+    is_open = target is None or ("mtriple" in options and not options.keys() & {"mcpu", "mattr"})
+    if not is_open or machine.vector_unit.architecture != "x86_64":
+        return [machine]
+    levels = [Machine(f"{named} -mcpu={level}") for level in ("x86-64-v4", "x86-64-v3")]
+    # This CPU stands for its own level, so that its cache sizes and its tuning records count.
+    return [machine if level.vector_unit == machine.vector_unit else level for level in levels]
+
+
 def _checked_architecture(name: str, title: str) -> int:
     for number in CUDA_UNITS:
         if name == f"sm_{number}":

@@ -23,9 +23,7 @@ def compile(
     precision: options.Precision = None,
     device: options.Device = None,
     records: options.Records = None,
-    threads: Annotated[
-        int | None, typer.Option(help="The number of threads that the records were tuned for.")
-    ] = None,
+    threads: options.TunedThreads = None,
     dump_code: Annotated[
         str,
         typer.Option(

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from tilewright import console
-from tilewright.cli import compile, demo, doctor, fleet, inspect, run, tune, verify
+from tilewright.cli import compile, demo, doctor, export, fleet, inspect, run, tune, verify
 from tilewright.errors import Error
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ for _command in (
     compile.compile,
     run.run,
     tune.tune,
+    export.export,
     inspect.inspect,
     verify.verify,
     doctor.doctor,

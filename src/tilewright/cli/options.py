@@ -47,6 +47,9 @@ Threads = Annotated[
 Records = Annotated[
     Path | None, typer.Option("--tuning-records", help="A file that `tilewright tune` wrote.")
 ]
+TunedThreads = Annotated[
+    int | None, typer.Option("--threads", help="The number that the records were tuned for.")
+]
 Scheduler = Annotated[
     str | None,
     typer.Option("--scheduler", "--rpc-tracker", help="HOST:PORT, to work on another machine."),

@@ -40,15 +40,7 @@ def compile_model(
     records: PathLike | None = None,
 ) -> CompiledModel:
     options.progress("Reading the model", 0, None)
-    if records is None:
-        return compile_read(bound_model(source, example_inputs, shapes, params), options)
-    found, hardware = read_records(records), Hardware.of(options.machine, options.threads)
-    choices = Choices(found.choices(hardware))
-    model = bound_model(source, example_inputs, shapes, params)
-    compiled = compile_read(model, replace(options, choices=choices))
-    is_put_off = isinstance(compiled, _Specialising) and not choices.kernels
-    found.announce(hardware, "will apply to each new shape" if is_put_off else choices.summary())
-    return compiled
+    return compile_read(bound_model(source, example_inputs, shapes, params), options, records)
 
 
 def bound_model(
@@ -60,7 +52,18 @@ def bound_model(
     return bind_inputs(_read(source, example_inputs, shapes), shapes, params)
 
 
-def compile_read(model: Model, options: Options) -> CompiledModel:
+def compile_read(model: Model, options: Options, records: PathLike | None = None) -> CompiledModel:
+    if records is None:
+        return _compiled(model, options)
+    found, hardware = read_records(records), Hardware.of(options.machine, options.threads)
+    choices = Choices(found.choices(hardware))
+    compiled = _compiled(model, replace(options, choices=choices))
+    is_put_off = isinstance(compiled, _Specialising) and not choices.kernels
+    found.announce(hardware, "will apply to each new shape" if is_put_off else choices.summary())
+    return compiled
+
+
+def _compiled(model: Model, options: Options) -> CompiledModel:
     try:
         graph = import_graph(model)
     except NeedsSpecialising as obstacle:

@@ -129,10 +129,13 @@ class Entries:
         ]
         stores = [self._store(position, value) for position, value in enumerate(measured, start=1)]
         measure = Function(
-            abi.MEASURE, (self._table,), self.sizes, block([*self._measured_checks, *stores])
+            options.symbol_prefix + abi.MEASURE,
+            (self._table,),
+            self.sizes,
+            block([*self._measured_checks, *stores]),
         )
         body = block([request(Service.START), _with_least_scratch(body, scratch)])
-        run = Function(abi.RUN, tuple(buffers), self.sizes, body)
+        run = Function(options.symbol_prefix + abi.RUN, tuple(buffers), self.sizes, body)
         options.dump("loops", lambda: format_function(run))
         source = translate_entries([measure, run], options.machine)
         # Calls gain nothing from optimisation, whose time grows faster than their number.

@@ -30,6 +30,7 @@ class Options:
     threads: int = 1
     precision: str | None = None
     choices: Choices | None = None  # of templates, where tuning has found better ones
+    symbol_prefix: str = ""
     progress: Progress = _unreported
     # The text of each of the `CODE_LEVELS` that is a key here is appended to its list.
     dumps: dict[str, list[str]] = field(default_factory=dict)

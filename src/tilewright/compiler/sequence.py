@@ -114,7 +114,7 @@ class Sequencer:
         return places | {node: place(slots[n]) for node, n in assign_slots(steps(False)).items()}
 
     def _compile(self, groups: Sequence[Group]) -> dict[Group, str]:
-        symbols = {group: symbol_for(group) for group in groups}
+        symbols = {group: self._options.symbol_prefix + symbol_for(group) for group in groups}
         new = {symbol: group for group, symbol in symbols.items() if symbol not in self._kernels}
         for number, (symbol, group) in enumerate(new.items()):
             self._options.progress("Compiling kernels", number, len(new))

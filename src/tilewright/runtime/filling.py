@@ -14,11 +14,25 @@ from tilewright.runtime.program import TensorInfo
 
 Shapes = Mapping[str, Sequence[int]]
 
+SAMPLE_SIZE = 128
+
 
 class FillMode(StrEnum):
     RANDOM = "random"
     ZEROS = "zeros"
     ONES = "ones"
+
+
+def sample_shapes(expected: Sequence[TensorInfo], known: Mapping[str, int]) -> Shapes:
+    """An open size that is not `known` is 1 on a first axis, and otherwise `SAMPLE_SIZE`."""
+    sizes = dict(known)
+    return {
+        info.name: [
+            size if isinstance(size, int) else sizes.setdefault(size, SAMPLE_SIZE if axis else 1)
+            for axis, size in enumerate(info.shape)
+        ]
+        for info in expected
+    }
 
 
 def with_missing_filled(

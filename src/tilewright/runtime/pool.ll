@@ -1,4 +1,5 @@
-; The thread pool. pool.py creates its memory and threads, and mirrors the two types below.
+; The thread pool. pool.py, or an export's runtime.c, creates its memory and threads, and mirrors the
+; two types below.
 ;
 ; A parallel loop is dealt out as one contiguous share for each thread, which keeps a thread on the
 ; same rows from one kernel to the next. A thread that finishes its share takes pieces of the
@@ -52,7 +53,7 @@ done:
   ret void
 }
 
-define void @parallel(ptr %context, ptr %task, ptr %closure, i64 %count) nounwind {
+define void @${PREFIX}parallel(ptr %context, ptr %task, ptr %closure, i64 %count) nounwind {
 entry:
   %settings = load %Context, ptr %context
   %pool = extractvalue %Context %settings, 1
@@ -150,7 +151,7 @@ release:
   ret void
 }
 
-define void @worker(ptr %seat) nounwind {
+define void @${PREFIX}worker(ptr %seat) nounwind {
 entry:
   %state = getelementptr %Seat, ptr %seat, i64 0, i32 2
   %fields = load %Seat, ptr %seat
@@ -186,5 +187,8 @@ doze:
   br i1 %is_asleep, label %sleep, label %poll
 sleep:
   %woken = call i32 %wait(ptr %semaphore, i64 -1, i32 0)
-  br label %poll
+  %is_dismissed = icmp slt i32 %woken, 0
+  br i1 %is_dismissed, label %leave, label %poll
+leave:
+  ret void
 }

@@ -52,13 +52,16 @@ _wake = _python("PyThread_release_lock", None, c_void_p)
 _start_thread = _python("PyThread_start_new_thread", c_ulong, c_void_p, c_void_p)
 
 
+def source(triple: str, prefix: str = "") -> str:
+    """The LLVM IR of the functions `parallel` and `worker`, with a prefix to their names."""
+    text = resources.files(__package__).joinpath("pool.ll").read_text(encoding="utf-8")
+    relax = _RELAX[host.architecture(triple)]
+    return Template(text).substitute(SPINS=_SPINS, RELAX=relax, PREFIX=prefix)
+
+
 @cache
 def _code() -> Any:
-    source = resources.files(__package__).joinpath("pool.ll").read_text(encoding="utf-8")
-    source = Template(source).substitute(
-        SPINS=_SPINS, RELAX=_RELAX[host.architecture(host.triple())]
-    )
-    library = link([source], ["parallel", "worker"])
+    library = link([source(host.triple())], ["parallel", "worker"])
     # Workers outlive the interpreter's shutdown, so neither their code nor their memory is freed.
     _python("Py_IncRef", None, ctypes.py_object)(library)
     return library

@@ -16,10 +16,10 @@ from tilewright.frontends.onnx.model import Model
 from tilewright.frontends.onnx.signature import bind_inputs
 from tilewright.records.entries import Config, TaskEntry
 from tilewright.runtime.arguments import bind_sizes, check_names, dense_array
-from tilewright.runtime.filling import FillMode, with_missing_filled
+from tilewright.runtime.filling import FillMode, sample_shapes, with_missing_filled
 from tilewright.runtime.memory import Array
 from tilewright.runtime.program import Program, TensorInfo
-from tilewright.tuner.tasks import SAMPLE_SIZE, KernelTask, Task
+from tilewright.tuner.tasks import KernelTask, Task
 
 
 class Network:
@@ -60,14 +60,8 @@ class Network:
 
 
 def _sample_inputs(expected: Sequence[TensorInfo], given: Mapping[str, Any]) -> list[Array]:
-    """An open size that no given input has is 1 on a first axis, and otherwise `SAMPLE_SIZE`."""
     check_names(given, [info.name for info in expected], "input", "inputs")
     arrays = {i.name: dense_array(given[i.name], i) for i in expected if i.name in given}
     sizes = bind_sizes(list(arrays.values()), [info for info in expected if info.name in arrays])
-    for info in expected:
-        for axis, size in enumerate(info.shape):
-            if isinstance(size, str):
-                sizes.setdefault(size, SAMPLE_SIZE if axis else 1)
-    shapes = {i.name: [s if isinstance(s, int) else sizes[s] for s in i.shape] for i in expected}
-    filled = with_missing_filled(arrays, expected, shapes, FillMode.RANDOM)
+    filled = with_missing_filled(arrays, expected, sample_shapes(expected, sizes), FillMode.RANDOM)
     return [filled[info.name] for info in expected]

@@ -25,6 +25,7 @@ from tilewright.loops import index
 from tilewright.loops.expr import Size, Var
 from tilewright.loops.rewrite import substitute
 from tilewright.records.entries import Config, TaskEntry, digest
+from tilewright.runtime.filling import SAMPLE_SIZE
 from tilewright.runtime.memory import Array, aligned
 from tilewright.runtime.program import Program, TensorInfo
 from tilewright.te import templates
@@ -41,8 +42,6 @@ from tilewright.tuner.space import Space
 
 # A larger space is searched within a sample of this size.
 MOST_CONFIGS = 50_000
-# What an open size is timed at, unless the user gives inputs.
-SAMPLE_SIZE = 128
 # Enough to push a kernel's weights out of any GPU's last cache.
 _MOST_BALLAST_BYTES = 64 << 20
 

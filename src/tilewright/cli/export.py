@@ -1,0 +1,54 @@
+"""`tilewright export`."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tilewright import console
+from tilewright.cli import options
+from tilewright.errors import Error
+from tilewright.runtime.archive import is_archive
+from tilewright.runtime.memory import format_bytes
+from tilewright.target import portable_machines
+
+
+def export(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")],
+    output: Annotated[Path, typer.Option("-o", "--output", help="The folder to write to.")],
+    name: Annotated[
+        str | None, typer.Option(help="For the files and functions. The default is the model's.")
+    ] = None,
+    static: Annotated[
+        bool, typer.Option("--static", help="Write code to link into a program instead.")
+    ] = False,
+    target: Annotated[
+        str | None,
+        typer.Option(help="Such as 'llvm -mtriple=aarch64-linux-gnu'. The default is this system."),
+    ] = None,
+    input_shapes: options.InputShapes = None,
+    opt_level: options.OptLevel = None,
+    precision: options.Precision = None,
+    records: options.Records = None,
+    threads: options.TunedThreads = None,
+) -> None:
+    """Write a model as a C library, with its header, its weights and an example."""
+    from tilewright.compiler.driver import bound_model  # loads the compiler, which is slow
+    from tilewright.exporter.driver import checked_name, export_model
+
+    if is_archive(model):
+        raise Error(f"{model} is not an ONNX file. Export the model that it was compiled from.")
+    machines, name = portable_machines(target), checked_name(name, model)
+    read = partial(bound_model, model, None, options.parse_shapes(input_shapes), None)
+    settings = options.Flags(None, opt_level, precision, None, threads).settings()
+    with console.progress() as progress:
+        settings = replace(settings, progress=progress)
+        paths = export_model(
+            read, output, name, machines, settings, records=records, is_static=static
+        )
+    for path in paths:
+        console.say(f"Wrote {path}: {format_bytes(path.stat().st_size)}.")
+    units = " and ".join(machine.vector_unit.name for machine in machines)
+    console.say(f"It has code for {units}. The top of example.c says how to build and run that.")

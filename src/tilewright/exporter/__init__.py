@@ -1,0 +1,1 @@
+"""Exports a model as a C library that needs neither Python nor LLVM."""

@@ -1,0 +1,94 @@
+"""From a model to a folder with a library, its header, its weights and an example."""
+
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tilewright.backends.llvm.objects import object_code
+from tilewright.compiler.driver import compile_read
+from tilewright.compiler.options import Options
+from tilewright.errors import Error
+from tilewright.exporter import sources
+from tilewright.exporter.sources import Variant
+from tilewright.exporter.toolchain import Toolchain
+from tilewright.exporter.weights import WeightsFile
+from tilewright.files import PathLike, make_folder, replacing
+from tilewright.frontends.onnx.model import Model
+from tilewright.runtime import pool
+from tilewright.target import Machine
+
+_MOST_NAME_LENGTH = 64
+
+
+def checked_name(name: str | None, source: Any) -> str:
+    """By default, what C can spell of the model's file name."""
+    if name is None:
+        stem = Path(source).stem if isinstance(source, str | os.PathLike) else ""
+        return "_".join(re.findall("[A-Za-z0-9]+", stem))[:_MOST_NAME_LENGTH] or "model"
+    if not (
+        isinstance(name, str) and re.fullmatch(rf"\w{{1,{_MOST_NAME_LENGTH}}}", name, re.ASCII)
+    ):
+        raise Error(
+            f"The name {name!r} becomes part of C identifiers. Use up to {_MOST_NAME_LENGTH} ASCII "
+            "letters, digits and underscores."
+        )
+    return name
+
+
+def export_model(
+    read: Callable[[], Model],
+    folder: PathLike,
+    name: str,
+    machines: list[Machine],
+    options: Options,
+    *,
+    records: PathLike | None,
+    is_static: bool,
+) -> list[Path]:
+    """`machines` are those to carry code for, best first. Gives the files that it wrote."""
+    toolchain = Toolchain(machines[0].triple, name, is_static)
+    options.progress("Reading the model", 0, None)
+    model, variants = read(), []
+    for number, machine in enumerate(machines):
+        # Two models, and the variants of one, may have kernels of the same structure.
+        own = replace(options, machine=machine, symbol_prefix=f"tw_{name}_{number}_")
+        program = compile_read(model, own, records).program
+        variants.append(Variant(machine.vector_unit, own.symbol_prefix, program))
+    options.progress("Linking, which takes a minute the first time for each system", 0, None)
+    program, weights = variants[0].program, WeightsFile([v.program.weights for v in variants])
+    header = sources.header(name, program)
+    files = _linked(
+        toolchain, header, sources.tables(name, variants, weights), variants, machines[-1]
+    )
+    files[f"{name}.h"] = header.encode()
+    files["example.c"] = sources.example(name, program, toolchain.example_command).encode()
+
+    destination = make_folder(folder)
+    with replacing(destination / f"{name}.weights") as file:
+        weights.write(file)
+    for file_name, content in files.items():
+        with replacing(destination / file_name) as file:
+            file.write(content)
+    return [destination / file_name for file_name in (*files, f"{name}.weights")]
+
+
+def _linked(
+    toolchain: Toolchain, header: str, tables: str, variants: list[Variant], least: Machine
+) -> dict[str, bytes]:
+    """The library's files, by name."""
+    threads = object_code(pool.source(least.triple, f"tw_{toolchain.name}_pool_"), least)
+    objects = [threads, *(code for variant in variants for code in variant.program.objects)]
+    texts = {file: sources.packaged(file) for file in ("runtime.c", "system.h")}
+    try:
+        with tempfile.TemporaryDirectory(prefix="tilewright-") as scratch:
+            for file, text in (texts | {"interface.h": header, "tables.h": tables}).items():
+                Path(scratch, file).write_text(text, encoding="ascii")
+            toolchain.build(Path(scratch), objects)
+            results = (toolchain.library, toolchain.linked_file)
+            return {file: Path(scratch, file).read_bytes() for file in results}
+    except OSError as error:
+        raise Error(f"Cannot link in {tempfile.gettempdir()}: {error.strerror or error}.") from None

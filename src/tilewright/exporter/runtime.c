@@ -1,0 +1,446 @@
+/* The runtime of an exported model: what `runtime/executable.py` does, without Python.
+ *
+ * sources.py writes the two headers that are particular to a model: interface.h, and tables.h.
+ */
+#define _GNU_SOURCE
+#include "system.h"
+
+#include <stdarg.h>
+#include <stdatomic.h>
+
+#ifdef EXPORTS_FROM_DLL
+#define PUBLIC __declspec(dllexport)
+#pragma clang diagnostic ignored "-Wdll-attribute-on-redeclaration"
+#else
+#define PUBLIC
+#endif
+#include "interface.h"
+
+/* runtime/abi.py defines this, and the table that `measure` fills. */
+typedef struct Slot {
+    void *memory;
+    uint64_t capacity;
+} Slot;
+
+typedef struct Context Context;
+struct Context {
+    void (*parallel)(void);
+    void *pool;
+    int64_t threads;
+    char *shared_scratch, *thread_scratch;
+    int64_t thread_scratch_stride;
+    int64_t *ticks;
+    int64_t error, step;
+    Slot *heap;
+    void (*grow)(Context *, int64_t, int64_t);
+    void *device;
+};
+
+typedef void Entry(Context *, void **buffers, const int64_t *sizes);
+enum { BROKEN_REQUIREMENT, ARENA_BYTES, SHARED_SCRATCH_BYTES, THREAD_SCRATCH_BYTES, DIMENSIONS };
+
+/* runtime/pool.ll defines these. */
+typedef struct Seat {
+    int64_t next, end, state;
+    Thread *thread;
+    void *pool;
+    int64_t number, padding[10];
+} Seat;
+
+typedef struct Pool {
+    int64_t is_busy;
+    int (*wait)(Thread *, int64_t, int);
+    void (*wake)(Thread *);
+    Seat *seats;
+    int64_t loop[5];
+} Pool;
+
+typedef struct Weight {
+    int64_t file_offset, bytes;
+    uint64_t checksum;
+} Weight;
+
+/* The model as compiled for one instruction set. */
+typedef struct Variant {
+    const char *instructions;
+    Features features;
+    Entry *measure, *run;
+    const Weight *weights;
+    size_t weight_count, heap_slots, step_count;
+    const char *const *requirements;
+    const char *const *const *nodes; /* by step */
+} Variant;
+
+#include "tables.h"
+
+enum { MOST_THREADS = 1024, FIRST_WEIGHT = 1 + INPUT_COUNT + OUTPUT_COUNT };
+
+typedef struct Output {
+    Slot slot, spare;
+    /* Where the data decides the shape, the run writes a heap slot's number and the shape here. */
+    int64_t description[1 + MOST_AXES];
+    int64_t shapes[2][MOST_AXES]; /* by turns, since an input may still point to the last one */
+    bool is_described;
+} Output;
+
+typedef struct NAMED(model) {
+    Context context; /* first, so that `grow` finds the model */
+    const Variant *variant;
+    void **buffers;
+    int64_t *table, sizes[SIZE_COUNT + 1];
+    Slot weights, arena, seats;
+    Output outputs[OUTPUT_COUNT];
+    Pool pool;
+    Thread *threads;
+    int started_threads, turn;
+    bool lacked_memory;
+    atomic_bool is_running;
+} Model;
+
+__attribute__((format(printf, 3, 4)))
+static tw_status fail(tw_error *error, tw_status status, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    if (error)
+        vsnprintf(error->message, sizeof error->message, format, arguments);
+    va_end(arguments);
+    return status;
+}
+
+static tw_status out_of_memory(tw_error *error, const char *purpose) {
+    return fail(error, TW_OUT_OF_MEMORY, "There is not enough memory for %s.", purpose);
+}
+
+/* Makes room, without keeping the content. A size that has overflowed is negative. */
+static bool reserve(Slot *slot, int64_t bytes) {
+    if (bytes < 0)
+        return false;
+    if (!slot->memory || (uint64_t)bytes > slot->capacity) {
+        release(slot->memory);
+        slot->memory = allocate((size_t)bytes);
+        slot->capacity = slot->memory ? (uint64_t)bytes : 0;
+    }
+    return slot->memory;
+}
+
+static void grow(Context *context, int64_t number, int64_t bytes) {
+    Slot *slot = &context->heap[number], larger = {0};
+    /* Doubling keeps a loop that appends to a slot linear. */
+    int64_t doubled = 2 * (int64_t)slot->capacity;
+    if (bytes < 0 || !reserve(&larger, bytes > doubled ? bytes : doubled)) {
+        ((Model *)context)->lacked_memory = true;
+        return;
+    }
+    if (slot->capacity)
+        memcpy(larger.memory, slot->memory, slot->capacity);
+    release(slot->memory);
+    *slot = larger;
+}
+
+static int64_t byte_count(const tw_info *info, const int64_t *shape) {
+    int64_t bytes = (int64_t)info->element_bytes;
+    for (size_t axis = 0; axis < info->rank; axis++)
+        if (shape[axis] < 0 || __builtin_mul_overflow(bytes, shape[axis], &bytes))
+            return -1;
+    return bytes;
+}
+
+/* Creating */
+
+static const Variant *best_variant(void) {
+    Features here = features_here();
+    for (const Variant *variant = variants; variant < variants + VARIANT_COUNT; variant++) {
+        Features needed = variant->features;
+        if (!(needed.leaf1 & ~here.leaf1) && !(needed.leaf7 & ~here.leaf7) &&
+            !(needed.saved_registers & ~here.saved_registers))
+            return variant;
+    }
+    return NULL;
+}
+
+static uint64_t checksum(const uint64_t *words, int64_t bytes) {
+    uint64_t sum = 0;
+    for (int64_t position = 0; position < bytes / 8; position++)
+        sum += words[position];
+    return sum;
+}
+
+/* What is wrong with the file, or null. */
+static const char *read_weights(Model *model, FILE *file) {
+    char header[sizeof weights_header - 1] = {0};
+    size_t count = fread(header, 1, sizeof header, file);
+    if (memcmp(header, weights_header, count < MAGIC_BYTES ? count : MAGIC_BYTES) || ferror(file))
+        return "is not a file of Tilewright's weights";
+    if (memcmp(header, weights_header, count))
+        return "belongs to another export";
+    if (!seek(file, 0, SEEK_END) || tell(file) < WEIGHTS_FILE_BYTES)
+        return "is cut off";
+    char *place = model->weights.memory;
+    for (size_t number = 0; number < model->variant->weight_count; number++) {
+        Weight weight = model->variant->weights[number];
+        if (!seek(file, weight.file_offset, SEEK_SET) ||
+            fread(place, 1, (size_t)weight.bytes, file) != (size_t)weight.bytes ||
+            checksum((uint64_t *)place, weight.bytes) != weight.checksum)
+            return "is damaged";
+        model->buffers[FIRST_WEIGHT + number] = place;
+        place += weight.bytes;
+    }
+    return NULL;
+}
+
+static tw_status load_weights(Model *model, const char *path, tw_error *error) {
+    int64_t bytes = 0;
+    for (size_t number = 0; number < model->variant->weight_count; number++)
+        bytes += model->variant->weights[number].bytes;
+    if (!reserve(&model->weights, bytes))
+        return out_of_memory(error, "the weights");
+    FILE *file = open_file(path);
+    if (!file)
+        return fail(error, TW_BAD_WEIGHTS, "Cannot read %s: %s.", path, strerror(errno));
+    const char *fault = read_weights(model, file);
+    fclose(file);
+    if (!fault)
+        return TW_OK;
+    const char *advice = "Copy the file that was exported with this library.";
+    return fail(error, TW_BAD_WEIGHTS, "%s %s. %s", path, fault, advice);
+}
+
+static void work(Thread *thread) { NAMED(pool_worker)(thread->seat); }
+
+static int wait_for_work(Thread *thread, int64_t microseconds, int is_interruptible) {
+    (void)is_interruptible;
+    if (microseconds >= 0) {
+        nap();
+        return 0;
+    }
+    sleep_until_woken(thread);
+    return thread->is_dismissed ? DISMISSED : 1;
+}
+
+static tw_status start_pool(Model *model, int threads, tw_error *error) {
+    model->threads = calloc((size_t)threads, sizeof(Thread));
+    if (!model->threads || !reserve(&model->seats, threads * (int64_t)sizeof(Seat)))
+        return out_of_memory(error, "the threads");
+    model->pool = (Pool){.wait = wait_for_work, .wake = wake, .seats = model->seats.memory};
+    for (int number = 0; number < threads; number++) {
+        Thread *thread = &model->threads[number];
+        thread->seat = &model->pool.seats[number];
+        model->pool.seats[number] = (Seat){.thread = thread, .pool = &model->pool, .number = number};
+        if (number && !start_thread(thread)) /* the caller has the first seat */
+            return fail(error, TW_OUT_OF_MEMORY, "The system allows only %d threads.", number);
+        model->started_threads = number;
+    }
+    model->context.parallel = NAMED(pool_parallel);
+    model->context.pool = &model->pool;
+    model->context.threads = threads;
+    return TW_OK;
+}
+
+static tw_status prepare(Model *model, const char *weights_path, int threads, tw_error *error) {
+    const Variant *variant = model->variant;
+    model->buffers = calloc(FIRST_WEIGHT + variant->weight_count, sizeof(void *));
+    model->table = calloc(DIMENSIONS + OUTPUT_COUNT * MOST_AXES + variant->step_count, 8);
+    model->context.heap = calloc(variant->heap_slots, sizeof(Slot));
+    model->context.grow = grow;
+    if (!model->buffers || !model->table || !model->context.heap)
+        return out_of_memory(error, "the model");
+    tw_status status = load_weights(model, weights_path, error);
+    return status ? status : start_pool(model, threads, error);
+}
+
+PUBLIC void NAMED(destroy)(Model *model) {
+    if (!model)
+        return;
+    for (int number = 1; number <= model->started_threads; number++) {
+        model->threads[number].is_dismissed = true;
+        wake(&model->threads[number]);
+    }
+    for (int number = 1; number <= model->started_threads; number++)
+        join(&model->threads[number]);
+    for (size_t number = 0; model->context.heap && number < model->variant->heap_slots; number++)
+        release(model->context.heap[number].memory);
+    for (size_t number = 0; number < OUTPUT_COUNT; number++) {
+        release(model->outputs[number].slot.memory);
+        release(model->outputs[number].spare.memory);
+    }
+    release(model->weights.memory);
+    release(model->arena.memory);
+    release(model->seats.memory);
+    free(model->context.heap);
+    free(model->threads);
+    free(model->buffers);
+    free(model->table);
+    free(model);
+}
+
+PUBLIC tw_status
+NAMED(create)(const char *weights_path, int threads, Model **result, tw_error *error) {
+    if (result)
+        *result = NULL;
+    if (!weights_path || !result)
+        return fail(error, TW_BAD_ARGUMENT, "The %s is null.", result ? "path" : "model's address");
+    if (threads < 0 || threads > MOST_THREADS)
+        return fail(error, TW_BAD_ARGUMENT, "Ask for 0 to %d threads, not %d.", MOST_THREADS, threads);
+    const Variant *variant = best_variant();
+    if (!variant)
+        return fail(
+            error, TW_UNSUPPORTED_CPU,
+            "The model needs %s, which this CPU lacks. Export it for an older one, with -mcpu.",
+            variants[VARIANT_COUNT - 1].instructions);
+    Model *model = calloc(1, sizeof *model);
+    if (!model)
+        return out_of_memory(error, "the model");
+    model->variant = variant;
+    int wanted = threads ? threads : usable_cpus();
+    tw_status status = prepare(model, weights_path, wanted < MOST_THREADS ? wanted : MOST_THREADS, error);
+    if (status)
+        NAMED(destroy)(model);
+    else
+        *result = model;
+    return status;
+}
+
+PUBLIC const tw_info *NAMED(inputs)(size_t *count) {
+    if (count)
+        *count = INPUT_COUNT;
+    return input_infos;
+}
+
+PUBLIC const tw_info *NAMED(outputs)(size_t *count) {
+    if (count)
+        *count = OUTPUT_COUNT;
+    return output_infos;
+}
+
+/* Running */
+
+static tw_status bind_input(Model *model, size_t number, const tw_tensor *input, tw_error *error) {
+    const tw_info *info = &input_infos[number];
+    const char *name = info->name;
+    if ((!input->data && input->bytes) || (!input->shape && input->rank))
+        return fail(error, TW_BAD_ARGUMENT, "The data or the shape of input '%s' is null.", name);
+    if ((uintptr_t)input->data % info->element_bytes)
+        return fail(error, TW_BAD_ARGUMENT, "Input '%s' is not aligned for %s.", name, info->dtype);
+    if (input->rank != info->rank)
+        return fail(
+            error, TW_WRONG_SIZE, "Input '%s' must have %zu axes, not %zu.", name, info->rank,
+            input->rank);
+    for (size_t axis = 0; axis < info->rank; axis++) {
+        long long size = input->shape[axis], wanted = info->shape[axis];
+        if (size < 0 || size > SIZE_LIMIT)
+            return fail(error, TW_WRONG_SIZE, "Axis %zu of input '%s' cannot be %lld.", axis, name, size);
+        if (wanted < 0) {
+            int64_t *open = &model->sizes[size_numbers[number][axis]];
+            wanted = *open = *open < 0 ? size : *open;
+        }
+        if (size != wanted)
+            return fail(
+                error, TW_WRONG_SIZE, "Axis %zu of input '%s' must be %lld%s, not %lld.", axis, name,
+                wanted, info->shape[axis] < 0 ? ", as in an axis before it" : "", size);
+    }
+    long long bytes = byte_count(info, input->shape);
+    if (bytes < 0 || (size_t)bytes != input->bytes)
+        return fail(
+            error, TW_WRONG_SIZE, "Input '%s' has %zu bytes, which does not fit its shape and %s.",
+            name, input->bytes, info->dtype);
+    model->buffers[1 + number] = (void *)input->data;
+    return TW_OK;
+}
+
+static bool holds_an_input(const Slot *slot, const tw_tensor *inputs) {
+    for (size_t number = 0; number < INPUT_COUNT; number++)
+        if ((uintptr_t)inputs[number].data - (uintptr_t)slot->memory < slot->capacity)
+            return true;
+    return false;
+}
+
+static tw_status provide_memory(Model *model, const tw_tensor *inputs, tw_error *error) {
+    const int64_t *table = model->table, *dimensions = table + DIMENSIONS;
+    Context *context = &model->context;
+    int64_t scratch_start = table[ARENA_BYTES] + table[SHARED_SCRATCH_BYTES];
+    if (!reserve(&model->arena, scratch_start + context->threads * table[THREAD_SCRATCH_BYTES]))
+        return out_of_memory(error, "the intermediate tensors");
+    char *arena = model->buffers[0] = model->arena.memory;
+    context->shared_scratch = arena + table[ARENA_BYTES];
+    context->thread_scratch = arena + scratch_start;
+    context->thread_scratch_stride = table[THREAD_SCRATCH_BYTES];
+    for (size_t number = 0; number < OUTPUT_COUNT; number++) {
+        const tw_info *info = &output_infos[number];
+        Output *output = &model->outputs[number];
+        if (holds_an_input(&output->slot, inputs)) {
+            Slot taken = output->slot;
+            output->slot = output->spare;
+            output->spare = taken;
+        }
+        output->is_described = false;
+        for (size_t axis = 0; axis < info->rank; axis++)
+            output->is_described |= (output->shapes[model->turn][axis] = *dimensions++) < 0;
+        if (!output->is_described && !reserve(&output->slot, byte_count(info, output->shapes[model->turn])))
+            return out_of_memory(error, "an output");
+        void *place = output->is_described ? output->description : output->slot.memory;
+        model->buffers[1 + INPUT_COUNT + number] = place;
+    }
+    return TW_OK;
+}
+
+static tw_status hand_over(Model *model, tw_tensor *results, tw_error *error) {
+    for (size_t number = 0; number < OUTPUT_COUNT; number++) {
+        const tw_info *info = &output_infos[number];
+        Output *output = &model->outputs[number];
+        int64_t *shape = output->shapes[model->turn];
+        if (output->is_described)
+            memcpy(shape, output->description + 1, info->rank * sizeof *shape);
+        int64_t bytes = byte_count(info, shape);
+        if (!reserve(&output->slot, bytes))
+            return out_of_memory(error, "an output");
+        if (output->is_described && bytes)
+            memcpy(output->slot.memory, model->context.heap[output->description[0]].memory, (size_t)bytes);
+        results[number] = (tw_tensor){output->slot.memory, (size_t)bytes, info->rank, shape};
+    }
+    model->turn ^= 1;
+    return TW_OK;
+}
+
+static tw_status run(Model *model, const tw_tensor *inputs, tw_tensor *outputs, tw_error *error) {
+    const Variant *variant = model->variant;
+    Context *context = &model->context;
+    tw_status status;
+    memset(model->sizes, -1, sizeof model->sizes);
+    for (size_t number = 0; number < INPUT_COUNT; number++)
+        if ((status = bind_input(model, number, &inputs[number], error)))
+            return status;
+    model->table[BROKEN_REQUIREMENT] = context->error = model->lacked_memory = 0;
+    variant->measure(context, (void *[]){model->table}, model->sizes);
+    int64_t broken = model->table[BROKEN_REQUIREMENT];
+    if (!broken) {
+        if ((status = provide_memory(model, inputs, error)))
+            return status;
+        variant->run(context, model->buffers, model->sizes);
+        broken = -context->error;
+    }
+    if (broken > 0)
+        return fail(error, TW_WRONG_SIZE, "%s", variant->requirements[broken - 1]);
+    if (context->error)
+        return fail(
+            error, TW_BAD_INDEX, "Node '%s' was given an index that is out of range.",
+            variant->nodes[context->step][context->error - 1]);
+    if (model->lacked_memory)
+        return out_of_memory(error, "a tensor whose size comes from data");
+    return hand_over(model, outputs, error);
+}
+
+PUBLIC tw_status NAMED(run)(
+    Model *model, const tw_tensor *inputs, size_t input_count, tw_tensor *outputs,
+    size_t output_count, tw_error *error) {
+    if (!model || !outputs || (!inputs && input_count))
+        return fail(error, TW_BAD_ARGUMENT, "The model, the inputs or the outputs are null.");
+    if (input_count != INPUT_COUNT || output_count != OUTPUT_COUNT)
+        return fail(
+            error, TW_BAD_ARGUMENT, "The model has %d inputs and %d outputs, not %zu and %zu.",
+            INPUT_COUNT, OUTPUT_COUNT, input_count, output_count);
+    if (atomic_exchange(&model->is_running, true))
+        return fail(error, TW_BUSY, "The model is running. Create one for each calling thread.");
+    tw_status status = run(model, inputs, outputs, error);
+    model->is_running = false;
+    return status;
+}

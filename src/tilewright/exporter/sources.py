@@ -1,0 +1,139 @@
+"""The C text of an export. A name from the user's model enters it only through `literal`."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from importlib import resources
+from string import Template
+
+from tilewright import dtypes
+from tilewright.exporter.weights import MAGIC, StoredWeight, WeightsFile
+from tilewright.graph.ir import SIZE_LIMIT
+from tilewright.processors import VectorUnit
+from tilewright.runtime import abi
+from tilewright.runtime.filling import sample_shapes
+from tilewright.runtime.program import Program, TensorInfo
+
+# Where CPUID reports each feature: in leaf 1's ECX, and in leaf 7's EBX.
+_LEAF_1 = {
+    "sse3": 0, "ssse3": 9, "fma": 12, "sse4.1": 19, "sse4.2": 20, "popcnt": 23, "avx": 28,
+    "f16c": 29,
+}  # fmt: skip
+_LEAF_7 = {
+    "bmi": 3, "avx2": 5, "bmi2": 8, "avx512f": 16, "avx512dq": 17, "avx512bw": 30, "avx512vl": 31,
+}  # fmt: skip
+# The bits of XCR0 with which the system promises to save vector registers of each width.
+_SAVED_REGISTERS = {16: 0, 32: 0x06, 64: 0xE6}
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """The model as compiled for one instruction set."""
+
+    unit: VectorUnit
+    prefix: str  # of its symbols
+    program: Program
+
+
+def packaged(file: str) -> str:
+    return resources.files(__package__).joinpath(file).read_text(encoding="utf-8")
+
+
+def literal(text: str | bytes) -> str:
+    """Safe in a comment too, since neither a star nor a trigraph survives."""
+    content = text.encode(errors="replace") if isinstance(text, str) else text
+    plain = (chr(b) if 32 <= b < 127 and chr(b) not in '"\\?*' else f"\\{b:03o}" for b in content)
+    return f'"{"".join(plain)}"'
+
+
+def header(name: str, program: Program) -> str:
+    def line(role: str, info: TensorInfo) -> str:
+        shape = ", ".join(literal(s) if isinstance(s, str) else str(s) for s in info.shape)
+        return f" * {role} {literal(info.name)}: {info.dtype}[{shape}]"
+
+    lines = [line("input", info) for info in program.inputs]
+    lines += [line("output", info) for info in program.outputs]
+    return Template(packaged("interface.h")).substitute(name=name, signature="\n".join(lines))
+
+
+def example(name: str, program: Program, command: str) -> str:
+    return Template(packaged("example.c")).substitute(
+        name=name,
+        command=command,
+        input_count=len(program.inputs),
+        output_count=len(program.outputs),
+        most_axes=_most_axes(program.inputs),
+        shapes=", ".join(map(_braced, sample_shapes(program.inputs, {}).values())) or "{0}",
+    )
+
+
+def tables(name: str, variants: Sequence[Variant], weights: WeightsFile) -> str:
+    """What runtime.c needs to know of the model."""
+    program = variants[0].program
+    constants = {
+        "INPUT_COUNT": len(program.inputs),
+        "OUTPUT_COUNT": len(program.outputs),
+        "SIZE_COUNT": len(program.sizes),
+        "MOST_AXES": _most_axes((*program.inputs, *program.outputs)),
+        "VARIANT_COUNT": len(variants),
+        "MAGIC_BYTES": len(MAGIC),
+        "WEIGHTS_FILE_BYTES": weights.size,
+        "SIZE_LIMIT": SIZE_LIMIT,
+    }
+    size_numbers = (
+        _braced(program.sizes.index(size) if isinstance(size, str) else 0 for size in info.shape)
+        for info in program.inputs
+    )
+    lines = [
+        f"#define NAMED(word) tw_{name}_##word",
+        *(f"#define {key} {value}" for key, value in constants.items()),
+        "void NAMED(pool_parallel)(void), NAMED(pool_worker)(void *seat);",
+        *(f"Entry {v.prefix}{abi.MEASURE}, {v.prefix}{abi.RUN};" for v in variants),
+        f"static const char weights_header[] = {literal(weights.header)};",
+        f"static const int size_numbers[][MOST_AXES] = {_braced(size_numbers)};",
+        f"static const tw_info input_infos[] = {_braced(map(_info, program.inputs))};",
+        f"static const tw_info output_infos[] = {_braced(map(_info, program.outputs))};",
+        f"static const Variant variants[] = {_braced(map(_variant, variants, weights.tables))};",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _info(info: TensorInfo) -> str:
+    shape = _array("int64_t", (size if isinstance(size, int) else -1 for size in info.shape))
+    names = _array("char *const", (literal(s) if isinstance(s, str) else 0 for s in info.shape))
+    width = dtypes.byte_width(info.dtype)
+    return _braced([literal(info.name), literal(info.dtype), width, len(info.shape), shape, names])
+
+
+def _variant(variant: Variant, weights: Sequence[StoredWeight]) -> str:
+    program, unit = variant.program, variant.unit
+    assert unit.features <= _LEAF_1.keys() | _LEAF_7.keys()
+    masks = (sum(1 << bits[f] for f in unit.features & bits.keys()) for bits in (_LEAF_1, _LEAF_7))
+    nodes = (_array("char *const", map(literal, step.nodes)) for step in program.steps)
+    fields = {
+        "instructions": literal(unit.name),
+        "features": _braced([*masks, _SAVED_REGISTERS[unit.vector_bytes]]),
+        "measure": variant.prefix + abi.MEASURE,
+        "run": variant.prefix + abi.RUN,
+        "weights": _array(
+            "Weight", (_braced([w.offset, w.size, f"{w.checksum}u"]) for w in weights)
+        ),
+        "weight_count": len(weights),
+        "heap_slots": program.heap_slots,
+        "step_count": len(program.steps),
+        "requirements": _array("char *const", map(literal, program.requirements)),
+        "nodes": _array("char *const *const", nodes),
+    }
+    return _braced(f"\n.{key} = {value}" for key, value in fields.items())
+
+
+def _most_axes(infos: Iterable[TensorInfo]) -> int:
+    return max([1, *(len(info.shape) for info in infos)])
+
+
+def _array(element: str, values: Iterable[object]) -> str:
+    return f"(const {element}[]){_braced(values)}"
+
+
+def _braced(values: Iterable[object]) -> str:
+    """C has no empty arrays, so one without values gets a zero."""
+    return f"{{{', '.join(map(str, values)) or 0}}}"

@@ -1,0 +1,181 @@
+/* What the runtime needs of the operating system and the processor. */
+#include <errno.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { CACHE_LINE = 64, HUGE_PAGE = 2 << 20, DISMISSED = -1 };
+
+/* A thread of the pool, and the semaphore that it sleeps on. */
+typedef struct Thread Thread;
+static void work(Thread *thread);
+
+#ifdef _WIN32
+#include <malloc.h>
+#include <windows.h>
+
+struct Thread {
+    void *seat;
+    HANDLE handle, semaphore;
+    _Atomic bool is_dismissed;
+};
+
+static void *allocate(size_t bytes) { return _aligned_malloc(bytes ? bytes : 1, CACHE_LINE); }
+static void release(void *memory) { _aligned_free(memory); }
+static bool seek(FILE *file, int64_t offset, int origin) { return !_fseeki64(file, offset, origin); }
+static int64_t tell(FILE *file) { return _ftelli64(file); }
+static int usable_cpus(void) { return (int)GetActiveProcessorCount(ALL_PROCESSOR_GROUPS); }
+
+static FILE *open_file(const char *path) {
+    int length = MultiByteToWideChar(CP_UTF8, 0, path, -1, NULL, 0);
+    wchar_t *wide = calloc((size_t)length + 1, sizeof *wide);
+    if (!wide)
+        return NULL;
+    MultiByteToWideChar(CP_UTF8, 0, path, -1, wide, length);
+    FILE *file = _wfopen(wide, L"rb");
+    free(wide);
+    return file;
+}
+
+static DWORD WINAPI enter(void *thread) {
+    work(thread);
+    return 0;
+}
+
+static bool start_thread(Thread *thread) {
+    if (!(thread->semaphore = CreateSemaphoreW(NULL, 0, 2, NULL)))
+        return false;
+    if (!(thread->handle = CreateThread(NULL, 0, enter, thread, 0, NULL)))
+        CloseHandle(thread->semaphore);
+    return thread->handle;
+}
+
+static void nap(void) { SwitchToThread(); }
+static void sleep_until_woken(Thread *thread) { WaitForSingleObject(thread->semaphore, INFINITE); }
+static void wake(Thread *thread) { ReleaseSemaphore(thread->semaphore, 1, NULL); }
+
+static void join(Thread *thread) {
+    WaitForSingleObject(thread->handle, INFINITE);
+    CloseHandle(thread->handle);
+    CloseHandle(thread->semaphore);
+}
+
+#else
+#include <pthread.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+/* macOS gives a thread less than kernels are compiled to count on. */
+enum { STACK_BYTES = 2 << 20 };
+
+struct Thread {
+    void *seat;
+    pthread_t handle;
+    pthread_mutex_t mutex;
+    pthread_cond_t condition;
+    int signals;
+    _Atomic bool is_dismissed;
+};
+
+static void *allocate(size_t bytes) {
+    size_t alignment = bytes >= HUGE_PAGE / 2 ? HUGE_PAGE : CACHE_LINE;
+    void *memory;
+    if (alignment == HUGE_PAGE)
+        bytes += -bytes % HUGE_PAGE;
+    if (posix_memalign(&memory, alignment, bytes ? bytes : 1))
+        return NULL;
+#ifdef MADV_HUGEPAGE
+    if (alignment == HUGE_PAGE)
+        madvise(memory, bytes, MADV_HUGEPAGE);
+#endif
+    return memory;
+}
+
+static void release(void *memory) { free(memory); }
+static FILE *open_file(const char *path) { return fopen(path, "rb"); }
+static bool seek(FILE *file, int64_t offset, int origin) { return !fseeko(file, offset, origin); }
+static int64_t tell(FILE *file) { return ftello(file); }
+
+static int usable_cpus(void) {
+    long count = sysconf(_SC_NPROCESSORS_ONLN);
+#ifdef __linux__
+    cpu_set_t allowed;
+    if (!sched_getaffinity(0, sizeof allowed, &allowed))
+        count = CPU_COUNT(&allowed);
+    FILE *limit = fopen("/sys/fs/cgroup/cpu.max", "r"); /* a container's quota */
+    long quota, period;
+    if (limit && fscanf(limit, "%ld %ld", &quota, &period) == 2 && period && quota / period < count)
+        count = quota / period;
+    if (limit)
+        fclose(limit);
+#endif
+    return count > 1 ? (int)count : 1;
+}
+
+static void *enter(void *thread) {
+    work(thread);
+    return NULL;
+}
+
+static bool start_thread(Thread *thread) {
+    thread->mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    thread->condition = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    bool has_started = !pthread_create(&thread->handle, &attributes, enter, thread);
+    pthread_attr_destroy(&attributes);
+    return has_started;
+}
+
+static void nap(void) { nanosleep(&(struct timespec){.tv_nsec = 20000}, NULL); }
+
+static void sleep_until_woken(Thread *thread) {
+    pthread_mutex_lock(&thread->mutex);
+    while (!thread->signals)
+        pthread_cond_wait(&thread->condition, &thread->mutex);
+    thread->signals--;
+    pthread_mutex_unlock(&thread->mutex);
+}
+
+static void wake(Thread *thread) {
+    pthread_mutex_lock(&thread->mutex);
+    thread->signals++;
+    pthread_cond_signal(&thread->condition);
+    pthread_mutex_unlock(&thread->mutex);
+}
+
+static void join(Thread *thread) {
+    pthread_join(thread->handle, NULL);
+    pthread_cond_destroy(&thread->condition);
+    pthread_mutex_destroy(&thread->mutex);
+}
+#endif
+
+/* Bits of CPUID's leaf 1 (ECX) and leaf 7 (EBX), and of the register in which the system says which
+ * vector registers it saves. Code for Arm needs none. */
+typedef struct Features {
+    uint32_t leaf1, leaf7, saved_registers;
+} Features;
+
+#ifdef __x86_64__
+#include <cpuid.h>
+
+static Features features_here(void) {
+    Features here = {0};
+    unsigned a, b, c, d;
+    if (__get_cpuid(1, &a, &b, &c, &d))
+        here.leaf1 = c;
+    if (__get_cpuid_count(7, 0, &a, &b, &c, &d))
+        here.leaf7 = b;
+    if (here.leaf1 & bit_OSXSAVE)
+        __asm__ volatile("xgetbv" : "=a"(here.saved_registers), "=d"(d) : "c"(0));
+    return here;
+}
+#else
+static Features features_here(void) { return (Features){0}; }
+#endif

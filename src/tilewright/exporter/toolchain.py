@@ -1,0 +1,116 @@
+"""Compiles the C runtime and links a library, with the Zig wheel's tools and never the system's."""
+
+import os
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from tilewright.errors import Error, missing_extra
+from tilewright.files import cache_folder
+from tilewright.runtime import host
+
+_OLDEST_GLIBC = "2.17"
+_SHOWN_LINES = 5
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """It works in a folder of its own, so that no command holds a path of the user's."""
+
+    triple: str
+    name: str
+    is_static: bool
+
+    def __post_init__(self) -> None:
+        _zig()
+        if "android" in self.triple:
+            raise Error(f"Cannot export for {self.triple}. Use Linux with glibc or musl.")
+
+    @property
+    def library(self) -> str:
+        shared, static = {
+            "linux": ("lib{}.so", "{}.o"),
+            "windows": ("{}.dll", "{}.lib"),
+            "macos": ("lib{}.dylib", "lib{}.a"),
+        }[self._system]
+        return (static if self.is_static else shared).format(self.name)
+
+    @property
+    def linked_file(self) -> str:
+        """What a program is linked against. For a DLL, that is its import library."""
+        return f"{self.name}.lib" if self._system == "windows" else self.library
+
+    @property
+    def example_command(self) -> str:
+        if self._system == "windows":
+            return f"cl example.c {self.linked_file} && example"
+        beside = "'$ORIGIN'" if self._system == "linux" else "@loader_path"
+        flags = "-lm -lpthread" if self.is_static else f"-Wl,-rpath,{beside}"
+        return f"cc example.c {self.library} {flags} -o example && ./example"
+
+    def build(self, folder: Path, objects: Sequence[bytes]) -> None:
+        """From runtime.c and its headers, which are in `folder`."""
+        names = [f"object{number}.o" for number in range(len(objects))]
+        for name, code in zip(names, objects, strict=True):
+            (folder / name).write_bytes(code)
+        # In a file, since Windows limits the length of a command.
+        (folder / "objects").write_text("\n".join(["runtime.o", *names]), encoding="ascii")
+        compiler = ["cc", "-target", self._target, "-O2", "-g0"]
+        exports = ["-DEXPORTS_FROM_DLL"] * (self._system == "windows" and not self.is_static)
+        _run([*compiler, "-fPIC", *exports, "-c", "runtime.c", "-o", "runtime.o"], folder)
+        if not self.is_static:
+            flags = self._shared_flags(folder)
+            _run([*compiler, "-shared", "-s", "@objects", *flags, "-o", self.library], folder)
+        elif self._system == "linux":
+            _run(["ld.lld", "-r", "@objects", "-o", self.library], folder)
+        else:  # whose linkers cannot merge objects
+            kind = "coff" if self._system == "windows" else "darwin"
+            _run(["ar", f"--format={kind}", "rcs", self.library, "@objects"], folder)
+
+    def _shared_flags(self, folder: Path) -> list[str]:
+        if self._system == "windows":
+            return [f"-Wl,--out-implib,{self.linked_file}"]
+        if self._system == "macos":
+            return [f"-Wl,-install_name,@rpath/{self.library}"]
+        public = (f"tw_{self.name}_{w};" for w in ("create", "inputs", "outputs", "run", "destroy"))
+        (folder / "public").write_text(f"{{ global: {' '.join(public)} local: *; }};", "ascii")
+        return ["-Wl,--version-script=public", "-Wl,-z,defs", f"-Wl,-soname,{self.library}"]
+
+    @property
+    def _system(self) -> str:
+        return host.system(self.triple)
+
+    @property
+    def _target(self) -> str:
+        libc = "musl" if "musl" in self.triple else f"gnu.{_OLDEST_GLIBC}"
+        system = {"linux": f"linux-{libc}", "windows": "windows-gnu", "macos": "macos"}
+        return f"{host.architecture(self.triple)}-{system[self._system]}"
+
+
+def _zig() -> Path:
+    if (package := find_spec("ziglang")) is None or package.origin is None:
+        raise missing_extra("Exporting", "export", "ziglang is not installed")
+    return Path(package.origin).with_name("zig")
+
+
+def _run(arguments: Sequence[str], folder: Path) -> None:
+    # Zig builds its stand-ins for each system's C library once, and keeps them.
+    kept = os.environ.get("ZIG_GLOBAL_CACHE_DIR") or os.path.abspath(cache_folder() / "zig")
+    caches = {"ZIG_GLOBAL_CACHE_DIR": kept, "ZIG_LOCAL_CACHE_DIR": str(folder / "cache")}
+    result = subprocess.run(
+        [_zig(), *arguments],
+        cwd=folder,
+        env=os.environ | caches,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+    )
+    if result.returncode:
+        lines = [line for line in result.stderr.splitlines() if "error" in line.lower()]
+        shown = "".join(f"\n  {line[:200]}" for line in lines[:_SHOWN_LINES])
+        raise Error(
+            f"Linking the library failed:{shown}\nCheck that {kept} is writable and has room."
+        )
