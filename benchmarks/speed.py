@@ -3,6 +3,7 @@
 import argparse
 import statistics
 from functools import partial
+from itertools import compress
 
 from benchmarks import engines, turns, zoo
 
@@ -19,10 +20,13 @@ def main():
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--target", default="llvm")
     parser.add_argument("--turns", type=int, default=turns.TURNS)
+    parser.add_argument("--against", choices=[peer.__name__ for peer in engines.PEERS])
     arguments = parser.parse_args()
     contenders = [partial(engines.tilewright, target=arguments.target), *engines.PEERS]
+    rivals = [arguments.against in (None, peer.__name__) for peer in engines.PEERS]
     print(f"Batch {arguments.batch}, {arguments.threads} threads, float32, milliseconds.\n")
-    print("| Model | Tilewright | ONNX Runtime | OpenVINO | Against the faster | Error |")
+    rival = arguments.against or "the faster"
+    print(f"| Model | Tilewright | ONNX Runtime | OpenVINO | Against {rival} | Error |")
     print("|---|--:|--:|--:|--:|--:|")
     ratios = []
     for name in (name for word in arguments.models for name in zoo.GROUPS.get(word, [word])):
@@ -30,7 +34,7 @@ def main():
         jobs = [partial(job, engine, path, arguments.threads, feed) for engine in contenders]
         results, (ours, *peers) = turns.race(jobs, arguments.turns)
         error = turns.checked_error(results[0], results[1])
-        ratios.append(min(turns.speedup(ours, peer) for peer in peers))
+        ratios.append(min(turns.speedup(ours, peer) for peer in compress(peers, rivals)))
         times = " | ".join(f"{statistics.median(t) * 1000:.2f}" for t in (ours, *peers))
         print(f"| {name} | {times} | {ratios[-1]:.2f}x | {error:.0e} |", flush=True)
     print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}x")

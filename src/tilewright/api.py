@@ -12,7 +12,7 @@ from tilewright.runtime.archive import read_program
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.module import Module
 from tilewright.runtime.pool import thread_count
-from tilewright.target import Machine, Target, portable_machines
+from tilewright.target import Machine, Target, exported_machines
 
 if TYPE_CHECKING:
     import onnx
@@ -33,6 +33,7 @@ def compile(
     records: PathLike | None = None,
     threads: int | None = None,
     device: int | str | None = None,
+    portable: bool = False,
 ) -> Module:
     """Compile a model to native code.
 
@@ -49,6 +50,7 @@ def compile(
         records: A file that `tune` wrote.
         threads: How many threads a run uses. The default is one for each CPU the process may use.
         device: Which GPU, by its number or a part of its name.
+        portable: On x86, compile for both AVX-512 and AVX2, so that `load` can choose.
     """
     # Imported here, so that a program that only loads models never pays for the compiler.
     from tilewright.compiler.driver import compile_model
@@ -56,7 +58,13 @@ def compile(
 
     options = Options(Machine(target, device), opt_level, thread_count(threads), precision)
     compiled = compile_model(
-        model, options, example_inputs=example_inputs, shapes=shapes, params=params, records=records
+        model,
+        options,
+        example_inputs=example_inputs,
+        shapes=shapes,
+        params=params,
+        records=records,
+        is_portable=portable,
     )
     return Module(compiled)
 
@@ -154,7 +162,7 @@ def export(
     from tilewright.compiler.options import Options
     from tilewright.exporter.driver import checked_name, export_model
 
-    machines, name = portable_machines(target), checked_name(name, model)
+    machines, name = exported_machines(target), checked_name(name, model)
     options = Options(machines[0], opt_level, thread_count(threads), precision)
     read = partial(bound_model, model, example_inputs, shapes, params)
     export_model(read, folder, name, machines, options, records=records, is_static=static)

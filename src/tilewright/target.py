@@ -115,19 +115,29 @@ class Machine:
         )
 
 
-def portable_machines(target: str | Target | None) -> list[Machine]:
-    """What an export carries code for, best first. On x86, that is both AVX-512 and AVX2, unless
-    the target is this CPU or names its instructions."""
+def portable_machines(machine: Machine) -> list[Machine]:
+    """What a portable model carries code for, best first: on x86, both AVX-512 and AVX2."""
+    target = machine.target
+    if _names_instructions(target):
+        raise Error("A portable model chooses its own instructions. Drop -mcpu and -mattr.")
+    if machine.gpu or machine.vector_unit.architecture != "x86_64":
+        return [machine]  # whose code needs only the baseline
+    levels = [Machine(f"{target} -mcpu={level}") for level in ("x86-64-v4", "x86-64-v3")]
+    # This CPU stands for its own level, so that its cache sizes and its tuning records count.
+    return [machine if level.vector_unit == machine.vector_unit else level for level in levels]
+
+
+def exported_machines(target: str | Target | None) -> list[Machine]:
+    """An export is portable unless its target is this CPU, or names the instructions."""
     named = Target("llvm" if target is None else target)
     if named._kind != "llvm":
         raise Error(f"Only code for CPUs can be exported. For {named._kind}, use a saved model.")
-    machine, options = Machine(named), named._options
-    is_open = target is None or ("mtriple" in options and not options.keys() & {"mcpu", "mattr"})
-    if not is_open or machine.vector_unit.architecture != "x86_64":
-        return [machine]
-    levels = [Machine(f"{named} -mcpu={level}") for level in ("x86-64-v4", "x86-64-v3")]
-    # This CPU stands for its own level, so that its cache sizes and its tuning records count.
-    return [machine if level.vector_unit == machine.vector_unit else level for level in levels]
+    is_open = target is None or ("mtriple" in named._options and not _names_instructions(named))
+    return portable_machines(Machine(named)) if is_open else [Machine(named)]
+
+
+def _names_instructions(target: Target) -> bool:
+    return not target._options.keys().isdisjoint({"mcpu", "mattr"})
 
 
 def _checked_architecture(name: str, title: str) -> int:
@@ -170,7 +180,9 @@ def _checked_triple(triple: str) -> str:
             f"Unsupported -mtriple={triple}. Code is generated for x86_64 and aarch64, on Linux, "
             "Windows and macOS; an example is aarch64-linux-gnu."
         )
-    return triple
+    # LLVM reads a triple by position, and would write Linux's object files for a short one.
+    spelled = {"windows": "pc-windows-msvc", "macos": "apple-macosx11.0"}.get(host.system(triple))
+    return f"{host.architecture(triple)}-{spelled}" if spelled else triple
 
 
 def _processor(options: dict[str, str], architecture: str, kind: str) -> tuple[str, Processor]:

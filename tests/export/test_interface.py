@@ -78,6 +78,7 @@ def test_a_model_without_inputs_or_weights(tmp_path):
         (["--name", "../é"], "ASCII letters, digits and underscores"),
         (["--target", "cuda -arch=sm_80"], "Only code for CPUs"),
         (["--target", "llvm -mtriple=aarch64-linux-android"], "glibc or musl"),
+        (["--target", "llvm -mtriple=aarch64-windows"], "Windows on x86-64"),
         (["--tuning-records", "absent"], "Cannot read absent"),
     ],
 )

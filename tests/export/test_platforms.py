@@ -72,7 +72,7 @@ def test_a_path_on_windows_is_in_utf8(tmp_path, monkeypatch, request):
 
 @pytest.mark.parametrize("static", [False, True])
 def test_macos_is_built(tmp_path, static):
-    target = "llvm -mtriple=arm64-apple-darwin -mcpu=apple-m1"
+    target = "llvm -mtriple=arm64-macos -mcpu=apple-m1"
     tw.export(broad_model()[0], tmp_path, name="net", target=target, static=static)
     library = "libnet.a" if static else "libnet.dylib"
     command = [*shlex.split("-m ziglang cc -target aarch64-macos example.c -o example"), library]

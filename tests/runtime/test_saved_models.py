@@ -5,10 +5,12 @@ import subprocess
 import sys
 import zipfile
 
+import numpy as np
 import pytest
 from models import Net, assert_same
 
 import tilewright as tw
+from tilewright.processors import AVX2, AVX512, SSE4
 from tilewright.runtime import archive, host
 
 
@@ -136,3 +138,32 @@ def test_a_failed_save_leaves_nothing_behind(saved, name):
     with pytest.raises(tw.Error, match="Cannot write"):
         tw.load(saved).save(saved.parent / name)
     assert {path.name for path in saved.parent.rglob("*")} == {"folder", "model.tw"}
+
+
+@pytest.mark.skipif(not AVX2.features <= host.features(), reason="needs AVX2")
+def test_a_portable_model_chooses_its_code_at_load(tmp_path, monkeypatch):
+    net, path = Net(), tmp_path / "model.tw"
+    table = net.normal(3001, 37)
+    rows = net.Gather(table, net.input(np.int64([5, 3000, 0]), ("length",)))
+    module = net.check(net.MatMul(rows, net.normal(37, 70)), portable=True)
+    module.save(path)
+    assert path.stat().st_size < 1.5 * table.nbytes, "a weight that both use is stored once"
+    assert_same(tw.load(path).run(net.feed), module.run(net.feed), tolerance=0)
+    with pytest.raises(tw.Error, match="Copy its file"):
+        tw.load(path).save(tmp_path / "part.tw")
+
+    monkeypatch.setattr(host, "features", lambda: AVX512.features)
+    assert set(archive.read_program(path).platform.features) == AVX512.features
+    monkeypatch.setattr(host, "features", lambda: AVX2.features)
+    assert_same(tw.load(path).run(net.feed), module.run(net.feed))
+    monkeypatch.setattr(host, "features", lambda: SSE4.features)
+    with pytest.raises(tw.Error, match="needs avx, avx2, bmi, bmi2, f16c, fma, which"):
+        tw.load(path)
+
+
+def test_a_portable_model_from_the_command_line(tilewright):
+    words = ["compile", "modèle.onnx", "-o", "model.tw", "--portable", "--target"]
+    tilewright(*words, "llvm -mtriple=x86_64-linux-gnu")
+    shown = tilewright("inspect", "model.tw").out
+    assert shown.count("avx2") == 2 and shown.count("avx512f") == 1
+    assert "Drop -mcpu" in tilewright(*words, "llvm -mcpu=generic", code=1).err

@@ -24,6 +24,9 @@ def compile(
     device: options.Device = None,
     records: options.Records = None,
     threads: options.TunedThreads = None,
+    portable: Annotated[
+        bool, typer.Option("--portable", help="On x86, carry code for both AVX-512 and AVX2.")
+    ] = False,
     dump_code: Annotated[
         str,
         typer.Option(
@@ -44,7 +47,7 @@ def compile(
         if source and source.exists() and output.exists() and output.samefile(source):
             raise Error(f"Writing to {output} would destroy the {title}. Choose another output.")
     shapes = options.parse_shapes(input_shapes)
-    flags = options.Flags(target, opt_level, precision, device, threads, records)
+    flags = options.Flags(target, opt_level, precision, device, threads, records, is_portable=portable)
     program = flags.compiled(model, shapes, dumps).program
     write_program(program, output)
     size = format_bytes(output.stat().st_size)

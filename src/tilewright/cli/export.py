@@ -12,7 +12,7 @@ from tilewright.cli import options
 from tilewright.errors import Error
 from tilewright.runtime.archive import is_archive
 from tilewright.runtime.memory import format_bytes
-from tilewright.target import portable_machines
+from tilewright.target import exported_machines
 
 
 def export(
@@ -40,7 +40,7 @@ def export(
 
     if is_archive(model):
         raise Error(f"{model} is not an ONNX file. Export the model that it was compiled from.")
-    machines, name = portable_machines(target), checked_name(name, model)
+    machines, name = exported_machines(target), checked_name(name, model)
     read = partial(bound_model, model, None, options.parse_shapes(input_shapes), None)
     settings = options.Flags(None, opt_level, precision, None, threads).settings()
     with console.progress() as progress:

@@ -28,6 +28,8 @@ def inspect(
     console.say(f"Target\n  {platform.target} on {platform.triple}")
     if platform.features:
         console.say(f"  needs {', '.join(platform.features)}")
+    for other in program.unloaded_siblings:
+        console.say(f"  or else {', '.join(other.features)}")
     codes = list(program.objects)
     if code := program.device:
         codes += [content for module in code.modules for content in module.values()]

@@ -89,6 +89,7 @@ class Flags:
     threads: int | None = None
     records: Path | None = None
     machine: Machine | None = None  # that of a fleet's worker
+    is_portable: bool = False
 
     def settings(self) -> Options:
         return Options(
@@ -107,7 +108,9 @@ class Flags:
         chosen = replace(self.settings(), dumps=dumps or {})
         with console.progress() as progress:
             chosen = replace(chosen, progress=progress)
-            return compile_model(model, chosen, shapes=shapes, records=self.records)
+            return compile_model(
+                model, chosen, shapes=shapes, records=self.records, is_portable=self.is_portable
+            )
 
     def opened(self, file: Path, shapes: Shapes) -> CompiledModel:
         """Load a saved model, or compile any other file."""

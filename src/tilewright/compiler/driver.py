@@ -19,12 +19,14 @@ from tilewright.frontends.onnx.signature import bind_inputs
 from tilewright.frontends.torch import is_torch_module, read_module
 from tilewright.records.entries import Hardware
 from tilewright.records.file import read_records
+from tilewright.runtime import host
 from tilewright.runtime.arguments import Argument, bind_sizes
 from tilewright.runtime.devices.dlpack import GpuArray
 from tilewright.runtime.executable import Executable, UnmetRequirement
 from tilewright.runtime.memory import Array
 from tilewright.runtime.module import CompiledModel
 from tilewright.runtime.program import Program
+from tilewright.target import portable_machines
 
 # Each shape's program holds code and working memory, so only the latest are kept.
 _MOST_SHAPES = 64
@@ -38,9 +40,11 @@ def compile_model(
     shapes: Mapping[str, Sequence[int]] | None = None,
     params: Mapping[str, Any] | None = None,
     records: PathLike | None = None,
+    is_portable: bool = False,
 ) -> CompiledModel:
     options.progress("Reading the model", 0, None)
-    return compile_read(bound_model(source, example_inputs, shapes, params), options, records)
+    model = bound_model(source, example_inputs, shapes, params)
+    return (_compile_portable if is_portable else compile_read)(model, options, records)
 
 
 def bound_model(
@@ -52,26 +56,40 @@ def bound_model(
     return bind_inputs(_read(source, example_inputs, shapes), shapes, params)
 
 
-def compile_read(model: Model, options: Options, records: PathLike | None = None) -> CompiledModel:
+def _compile_portable(model: Model, options: Options, records: PathLike | None) -> CompiledModel:
+    """The result runs the code that suits this CPU, and carries the rest along."""
+    machines = portable_machines(options.machine)
+    fitting = (machine for machine in machines if machine.vector_unit.features <= host.features())
+    own = next(fitting, machines[-1])
+    others = (replace(options, machine=machine) for machine in machines if machine is not own)
+    siblings = tuple(compile_read(model, other, records).program for other in others)
+    return compile_read(model, replace(options, machine=own), records, siblings)
+
+
+def compile_read(
+    model: Model,
+    options: Options,
+    records: PathLike | None = None,
+    siblings: tuple[Program, ...] = (),
+) -> CompiledModel:
     if records is None:
-        return _compiled(model, options)
+        return _compiled(model, options, siblings)
     found, hardware = read_records(records), Hardware.of(options.machine, options.threads)
     choices = Choices(found.choices(hardware))
-    compiled = _compiled(model, replace(options, choices=choices))
+    compiled = _compiled(model, replace(options, choices=choices), siblings)
     is_put_off = isinstance(compiled, _Specialising) and not choices.kernels
     found.announce(hardware, "will apply to each new shape" if is_put_off else choices.summary())
     return compiled
 
 
-def _compiled(model: Model, options: Options) -> CompiledModel:
+def _compiled(model: Model, options: Options, siblings: tuple[Program, ...]) -> CompiledModel:
     try:
         graph = import_graph(model)
     except NeedsSpecialising as obstacle:
         return _Specialising(model, options, general=obstacle)
-    executable = Executable(build_program(graph, options), options.threads, options.machine.device)
-    return (
-        _Specialising(model, options, executable) if executable.program.requirements else executable
-    )
+    program = replace(build_program(graph, options), siblings=siblings)
+    executable = Executable(program, options.threads, options.machine.device)
+    return _Specialising(model, options, executable) if program.requirements else executable
 
 
 def _read(source: Any, example_inputs: Any, shapes: Mapping[str, Sequence[int]] | None) -> Model:

@@ -58,7 +58,7 @@ def export_model(
         own = replace(options, machine=machine, symbol_prefix=f"tw_{name}_{number}_")
         program = compile_read(model, own, records).program
         variants.append(Variant(machine.vector_unit, own.symbol_prefix, program))
-    options.progress("Linking, which takes a minute the first time for each system", 0, None)
+    options.progress("Linking, which is slow the first time for each system", 0, None)
     program, weights = variants[0].program, WeightsFile([v.program.weights for v in variants])
     header = sources.header(name, program)
     files = _linked(

@@ -5,10 +5,10 @@
 #define _GNU_SOURCE
 #include "system.h"
 
-#include <stdarg.h>
 #include <stdatomic.h>
 
-#ifdef EXPORTS_FROM_DLL
+#ifdef IS_DLL
+int _fltused; /* Code that has floats refers to this, which the C library would bring. */
 #define PUBLIC __declspec(dllexport)
 #pragma clang diagnostic ignored "-Wdll-attribute-on-redeclaration"
 #else
@@ -102,7 +102,7 @@ static tw_status fail(tw_error *error, tw_status status, const char *format, ...
     va_list arguments;
     va_start(arguments, format);
     if (error)
-        vsnprintf(error->message, sizeof error->message, format, arguments);
+        format_text(error->message, sizeof error->message, format, arguments);
     va_end(arguments);
     return status;
 }

@@ -1,5 +1,6 @@
 /* What the runtime needs of the operating system and the processor. */
 #include <errno.h>
+#include <stdarg.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -27,6 +28,12 @@ static void release(void *memory) { _aligned_free(memory); }
 static bool seek(FILE *file, int64_t offset, int origin) { return !_fseeki64(file, offset, origin); }
 static int64_t tell(FILE *file) { return _ftelli64(file); }
 static int usable_cpus(void) { return (int)GetActiveProcessorCount(ALL_PROCESSOR_GROUPS); }
+
+/* The C library's vsnprintf is only an inline function around this. */
+static void format_text(char *text, size_t room, const char *format, va_list arguments) {
+    __stdio_common_vsprintf(
+        _CRT_INTERNAL_PRINTF_STANDARD_SNPRINTF_BEHAVIOR, text, room, format, NULL, arguments);
+}
 
 static FILE *open_file(const char *path) {
     int length = MultiByteToWideChar(CP_UTF8, 0, path, -1, NULL, 0);
@@ -94,6 +101,8 @@ static void *allocate(size_t bytes) {
 #endif
     return memory;
 }
+
+#define format_text vsnprintf
 
 static void release(void *memory) { free(memory); }
 static FILE *open_file(const char *path) { return fopen(path, "rb"); }

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from tilewright.errors import Error, missing_extra
 from tilewright.files import cache_folder
-from tilewright.runtime import host
+from tilewright.runtime import coff, host
 
 _OLDEST_GLIBC = "2.17"
 _SHOWN_LINES = 5
@@ -25,8 +26,11 @@ class Toolchain:
 
     def __post_init__(self) -> None:
         _zig()
-        if "android" in self.triple:
-            raise Error(f"Cannot export for {self.triple}. Use Linux with glibc or musl.")
+        if "android" in self.triple or self._target == "aarch64-windows-gnu":
+            raise Error(
+                f"Cannot export for {self.triple}. Use Linux with glibc or musl, macOS, or Windows "
+                "on x86-64."
+            )
 
     @property
     def library(self) -> str:
@@ -58,9 +62,12 @@ class Toolchain:
         # In a file, since Windows limits the length of a command.
         (folder / "objects").write_text("\n".join(["runtime.o", *names]), encoding="ascii")
         compiler = ["cc", "-target", self._target, "-O2", "-g0"]
-        exports = ["-DEXPORTS_FROM_DLL"] * (self._system == "windows" and not self.is_static)
-        _run([*compiler, "-fPIC", *exports, "-c", "runtime.c", "-o", "runtime.o"], folder)
-        if not self.is_static:
+        is_dll = self._system == "windows" and not self.is_static
+        flags = ["-fPIC", "-fno-stack-protector", *["-DIS_DLL"] * is_dll]
+        _run([*compiler, *flags, "-c", "runtime.c", "-o", "runtime.o"], folder)
+        if is_dll:
+            self._link_dll(folder, [(folder / "runtime.o").read_bytes(), *objects])
+        elif not self.is_static:
             flags = self._shared_flags(folder)
             _run([*compiler, "-shared", "-s", "@objects", *flags, "-o", self.library], folder)
         elif self._system == "linux":
@@ -69,9 +76,20 @@ class Toolchain:
             kind = "coff" if self._system == "windows" else "darwin"
             _run(["ar", f"--format={kind}", "rcs", self.library, "@objects"], folder)
 
+    def _link_dll(self, folder: Path, objects: Sequence[bytes]) -> None:
+        """Straight against Windows' own DLLs, since Zig takes minutes to build its C library."""
+        imports = defaultdict(set)
+        for symbol in (name.removeprefix("__imp_") for name in coff.Layout(objects).imports):
+            imports[coff.library_of(symbol)].add(symbol)
+        for library, symbols in imports.items():
+            definition = "\n".join([f"LIBRARY {library}.dll", "EXPORTS", *sorted(symbols)])
+            (folder / "imports.def").write_text(definition, encoding="ascii")
+            _run(["dlltool", "-m", "i386:x86-64", "-d", "imports.def", "-l", f"{library}.a"], folder)
+        libraries = [f"{library}.a" for library in imports]
+        flags = ["/dll", "/noentry", "/nodefaultlib", "/Brepro", f"/out:{self.library}"]
+        _run(["lld-link", *flags, "@objects", *libraries], folder)
+
     def _shared_flags(self, folder: Path) -> list[str]:
-        if self._system == "windows":
-            return [f"-Wl,--out-implib,{self.linked_file}"]
         if self._system == "macos":
             return [f"-Wl,-install_name,@rpath/{self.library}"]
         public = (f"tw_{self.name}_{w};" for w in ("create", "inputs", "outputs", "run", "destroy"))

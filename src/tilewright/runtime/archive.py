@@ -1,13 +1,15 @@
 """The saved-model file: an uncompressed ZIP archive. docs/saved-models.md describes it."""
 
+import hashlib
 import json
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, BinaryIO
 
 from tilewright.errors import Error
 from tilewright.files import PathLike, reading, replacing
+from tilewright.runtime import host
 from tilewright.runtime.memory import Array, allocate_all
 from tilewright.runtime.program import (
     DeviceCode,
@@ -28,9 +30,33 @@ _CHUNK = 1 << 18
 
 
 def write_program(program: Program, path: PathLike) -> None:
-    manifest = {
-        "format": FORMAT,
-        "version": VERSION,
+    if program.unloaded_siblings:
+        raise Error(
+            "Only one CPU's part of this portable model was loaded, so saving would lose the rest. "
+            "Copy its file."
+        )
+    plainest, *faster = sorted((program, *program.siblings), key=lambda p: len(p.platform.features))
+    members: dict[str, Any] = {}
+    manifest = {"format": FORMAT, "version": VERSION, **_described(plainest, "", members)}
+    if faster:
+        numbers = {_digest(weight): number for number, weight in enumerate(plainest.weights)}
+        manifest["faster"] = [
+            _described(other, f"faster/{number}/", members, numbers)
+            for number, other in enumerate(faster)
+        ]
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, content in {_MANIFEST: json.dumps(manifest, indent=1), **members}.items():
+            archive.writestr(zipfile.ZipInfo(name), content)
+
+
+def _described(
+    program: Program,
+    folder: str,
+    members: dict[str, Any],
+    stored_weights: Mapping[bytes, int] | None = None,
+) -> dict[str, Any]:
+    """A program's entry in the manifest. Its code and its new weights are added to `members`."""
+    entry: dict[str, Any] = {
         "platform": asdict(program.platform),
         "inputs": list(map(asdict, program.inputs)),
         "outputs": list(map(asdict, program.outputs)),
@@ -42,22 +68,30 @@ def write_program(program: Program, path: PathLike) -> None:
         "objects": len(program.objects),
         "weights": len(program.weights),
     }
-    modules = program.device.modules if program.device else ()
-    if program.device:
-        manifest["device"] = {
-            "gpu": asdict(program.device.gpu),
-            "modules": list(map(list, modules)),
-            "kernels": list(map(asdict, program.device.kernels)),
+    members |= {f"{folder}objects/{number}": code for number, code in enumerate(program.objects)}
+    if code := program.device:
+        entry["device"] = {
+            "gpu": asdict(code.gpu),
+            "modules": list(map(list, code.modules)),
+            "kernels": list(map(asdict, code.kernels)),
         }
-    members: dict[str, Any] = {
-        _MANIFEST: json.dumps(manifest, indent=1).encode(),
-        **{f"objects/{number}": code for number, code in enumerate(program.objects)},
-        **{f"modules/{n}.{form}": m[form] for n, m in enumerate(modules) for form in m},
-        **{f"weights/{number}": weight.data for number, weight in enumerate(program.weights)},
-    }
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, content in members.items():
-            archive.writestr(zipfile.ZipInfo(name), content)
+        members |= {f"modules/{n}.{form}": m[form] for n, m in enumerate(code.modules) for form in m}
+    if stored_weights is not None:
+        entry["shared"] = [stored_weights.get(_digest(weight)) for weight in program.weights]
+    for name, weight in zip(_weight_names(entry, folder), program.weights, strict=True):
+        members[name] = weight.data
+    return entry
+
+
+def _weight_names(entry: Mapping[str, Any], folder: str) -> list[str]:
+    return [
+        f"{folder}weights/{number}" if shared is None else f"weights/{shared}"
+        for number, shared in enumerate(entry.get("shared", [None] * entry["weights"]))
+    ]
+
+
+def _digest(weight: Array) -> bytes:
+    return hashlib.sha256(weight.data).digest()
 
 
 def is_archive(path: PathLike) -> bool:
@@ -99,19 +133,29 @@ def _read(file: BinaryIO, path: PathLike) -> Program:
                 f"{path} has format version {manifest['version']}, but this Tilewright reads up to "
                 f"version {VERSION}. Upgrade Tilewright."
             )
-        return Program(
-            platform=Platform(**_with_tuples(manifest["platform"])),
-            inputs=tuple(TensorInfo(**_with_tuples(entry)) for entry in manifest["inputs"]),
-            outputs=tuple(TensorInfo(**_with_tuples(entry)) for entry in manifest["outputs"]),
-            sizes=tuple(manifest["sizes"]),
-            requirements=tuple(manifest["requirements"]),
-            steps=tuple(Step(**_with_tuples(entry)) for entry in manifest["steps"]),
-            arena_bytes=manifest["arena_bytes"],
-            heap_slots=manifest["heap_slots"],
-            objects=tuple(archive.read(f"objects/{n}") for n in range(manifest["objects"])),
-            weights=_read_weights(archive, manifest["weights"]),
-            device=_read_device(archive, manifest["device"]) if "device" in manifest else None,
-        )
+        return _read_fastest(archive, manifest)
+
+
+def _read_fastest(archive: zipfile.ZipFile, manifest: Mapping[str, Any]) -> Program:
+    """Of the programs that this CPU has the instructions for."""
+    entries = {"": manifest} | {f"faster/{n}/": e for n, e in enumerate(manifest.get("faster", ()))}
+    platforms = {key: Platform(**_with_tuples(entry["platform"])) for key, entry in entries.items()}
+    *_, folder = (k for k, p in platforms.items() if not k or host.features() >= set(p.features))
+    entry = entries[folder]
+    return Program(
+        platform=platforms.pop(folder),
+        inputs=tuple(TensorInfo(**_with_tuples(info)) for info in entry["inputs"]),
+        outputs=tuple(TensorInfo(**_with_tuples(info)) for info in entry["outputs"]),
+        sizes=tuple(entry["sizes"]),
+        requirements=tuple(entry["requirements"]),
+        steps=tuple(Step(**_with_tuples(step)) for step in entry["steps"]),
+        arena_bytes=entry["arena_bytes"],
+        heap_slots=entry["heap_slots"],
+        objects=tuple(archive.read(f"{folder}objects/{n}") for n in range(entry["objects"])),
+        weights=_read_weights(archive, _weight_names(entry, folder)),
+        device=_read_device(archive, entry["device"]) if "device" in entry else None,
+        unloaded_siblings=tuple(platforms.values()),
+    )
 
 
 def _read_device(archive: zipfile.ZipFile, entry: Mapping[str, Any]) -> DeviceCode:
@@ -129,8 +173,8 @@ def _with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _read_weights(archive: zipfile.ZipFile, count: int) -> tuple[Array, ...]:
-    members = [archive.getinfo(f"weights/{number}") for number in range(count)]
+def _read_weights(archive: zipfile.ZipFile, names: Sequence[str]) -> tuple[Array, ...]:
+    members = list(map(archive.getinfo, names))
     weights = allocate_all([member.file_size for member in members], "The model's weights")
     for member, weight in zip(members, weights, strict=True):
         with archive.open(member) as source:

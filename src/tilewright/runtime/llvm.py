@@ -25,3 +25,15 @@ def binding() -> Any:
 def lock() -> Any:
     """The re-entrant lock that llvmlite holds in every call."""
     return binding().ffi.lib._lock
+
+
+def native_object(source: str) -> bytes:
+    """For this machine's baseline instructions."""
+    llvm = binding()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    generator = target.create_target_machine(reloc="pic", codemodel="small")
+    module = llvm.parse_assembly(source, llvm.create_context())
+    module.triple, module.data_layout = target.triple, str(generator.target_data)
+    return generator.emit_object(module)

@@ -14,7 +14,7 @@ from string import Template
 from typing import Any
 
 from tilewright.errors import Error
-from tilewright.runtime import host
+from tilewright.runtime import host, llvm
 from tilewright.runtime.abi import Context
 from tilewright.runtime.linker import link
 
@@ -61,7 +61,7 @@ def source(triple: str, prefix: str = "") -> str:
 
 @cache
 def _code() -> Any:
-    library = link([source(host.triple())], ["parallel", "worker"])
+    library = link([llvm.native_object(source(host.triple()))], ["parallel", "worker"])
     # Workers outlive the interpreter's shutdown, so neither their code nor their memory is freed.
     _python("Py_IncRef", None, ctypes.py_object)(library)
     return library

@@ -87,3 +87,6 @@ class Program:
     objects: tuple[bytes, ...]
     weights: tuple[Array, ...]  # as bytes
     device: DeviceCode | None = None
+    # A portable model for its other instruction sets. Loading leaves those in the file.
+    siblings: tuple["Program", ...] = ()
+    unloaded_siblings: tuple[Platform, ...] = ()
