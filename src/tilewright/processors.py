@@ -15,6 +15,19 @@ class VectorUnit:
     registers: int
     features: frozenset[str]
     has_masks: bool  # whether a load can skip lanes at no great cost
+    # The independent sums that keep the multiply-add units busy: two units with a latency of four,
+    # and some slack.
+    least_sums: int = 10
+    multiplies_by_lane: bool = False  # in place of broadcasting a factor first
+
+    def tallest_tile(self, width: int, spare: int = 0) -> int:
+        """How many rows of sums, each `width` vectors wide, stay in registers.
+
+        Beside them lie one row of the other matrix, and the rows' factors: one at a time if they
+        are broadcast, and otherwise all, since LLVM loads them ahead.
+        """
+        free = self.registers - width - spare
+        return free // (width + 1) if self.multiplies_by_lane else (free - 1) // width
 
 
 _SSE4 = frozenset({"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"})
@@ -25,7 +38,10 @@ SSE2 = VectorUnit("SSE2", "x86_64", 16, 16, frozenset(), has_masks=False)
 SSE4 = VectorUnit("SSE4.2", "x86_64", 16, 16, _SSE4, has_masks=False)
 AVX2 = VectorUnit("AVX2", "x86_64", 32, 16, _AVX2, has_masks=True)
 AVX512 = VectorUnit("AVX-512", "x86_64", 64, 32, _AVX512, has_masks=True)
-NEON = VectorUnit("NEON", "aarch64", 16, 32, frozenset(), has_masks=False)
+# Arm's larger cores have four multiply-add units.
+NEON = VectorUnit(
+    "NEON", "aarch64", 16, 32, frozenset(), has_masks=False, least_sums=16, multiplies_by_lane=True
+)
 
 # Best first.
 VECTOR_UNITS = (AVX512, AVX2, SSE4, SSE2, NEON)

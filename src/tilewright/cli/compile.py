@@ -47,7 +47,9 @@ def compile(
         if source and source.exists() and output.exists() and output.samefile(source):
             raise Error(f"Writing to {output} would destroy the {title}. Choose another output.")
     shapes = options.parse_shapes(input_shapes)
-    flags = options.Flags(target, opt_level, precision, device, threads, records, is_portable=portable)
+    flags = options.Flags(
+        target, opt_level, precision, device, threads, records, is_portable=portable
+    )
     program = flags.compiled(model, shapes, dumps).program
     write_program(program, output)
     size = format_bytes(output.stat().st_size)

@@ -53,11 +53,9 @@ def _options(
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
+    for stream in (sys.stdout, sys.stderr):  # a model's names may not suit the console
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(
-                errors="backslashreplace"
-            )  # a model's names may not suit the console
+            stream.reconfigure(errors="backslashreplace")
     warnings.showwarning = lambda message, *_: console.note(str(message))
     try:
         app(prog_name="tilewright")

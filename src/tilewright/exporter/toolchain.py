@@ -84,7 +84,9 @@ class Toolchain:
         for library, symbols in imports.items():
             definition = "\n".join([f"LIBRARY {library}.dll", "EXPORTS", *sorted(symbols)])
             (folder / "imports.def").write_text(definition, encoding="ascii")
-            _run(["dlltool", "-m", "i386:x86-64", "-d", "imports.def", "-l", f"{library}.a"], folder)
+            _run(
+                ["dlltool", "-m", "i386:x86-64", "-d", "imports.def", "-l", f"{library}.a"], folder
+            )
         libraries = [f"{library}.a" for library in imports]
         flags = ["/dll", "/noentry", "/nodefaultlib", "/Brepro", f"/out:{self.library}"]
         _run(["lld-link", *flags, "@objects", *libraries], folder)

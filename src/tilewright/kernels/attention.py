@@ -54,7 +54,7 @@ class Attention(Template):
         # The last block is computed whole, so a wide one pays only if it leaves few lanes idle.
         widths = (2, 3, 1) if isinstance(count, int) else (2,)
         block = lanes * min(widths, key=lambda n: -(-typical(count) // (n * lanes)) * (n + 0.2))
-        most_keys = (machine.vector_unit.registers - 1) // (block // lanes) - 1
+        most_keys = machine.vector_unit.tallest_tile(block // lanes)
         tile_keys = even_step(typical(keys.shape[-2]), min(most_keys, _MOST_KEYS))
         results = best_register_tile(block, values.shape[-1], lanes, machine, stride=1)
         height = max(n for n in range(1, results.rows + 1) if block % n == 0)
@@ -64,7 +64,7 @@ class Attention(Template):
     def candidates(cls, workload: Workload) -> Iterator[Attention]:
         (_, keys, values, *_), lanes, machine = workload.operands, workload.lanes, workload.machine
         for vectors in (1, 2, 3, 4):
-            block, most_keys = vectors * lanes, (machine.vector_unit.registers - 1) // vectors - 1
+            block, most_keys = vectors * lanes, machine.vector_unit.tallest_tile(vectors)
             heights = {even_step(typical(keys.shape[-2]), min(n, most_keys)) for n in (4, 6, 8, 12)}
             for tile in register_tiles(block, typical(values.shape[-1]), lanes, machine):
                 if block % tile.rows == 0:

@@ -14,6 +14,7 @@ from tilewright.kernels.workload import Traits, Workload
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Call, Expr, Shape, Size
 from tilewright.loops.rewrite import subexpressions, substitute
+from tilewright.processors import VectorUnit
 from tilewright.schedule.schedule import Schedule
 from tilewright.target import Machine
 from tilewright.tensors.tensor import Axis, Tensor, compute
@@ -26,8 +27,6 @@ TYPICAL_BATCH = 4
 WANTED_TASKS = 32
 # Vector multiply-adds that a core can do while one vector of weights arrives from memory.
 STEPS_PER_WEIGHT = 20
-# Two multiply-add units with a latency of four need this many independent sums, with some slack.
-_LEAST_ACCUMULATORS = 10
 # Each row of a tile takes a general register for its address.
 _MOST_ROWS, _MOST_TRIED_ROWS = 12, 14
 _ADDRESS_CYCLES = 25
@@ -73,21 +72,19 @@ def best_register_tile(
     Rows are `stride` elements apart. If that holds only within each `run` of them, a tile that may
     straddle two runs works out every row's address, which counts where the `depth` is small.
     """
-    shares_sets = stride * machine.vector_unit.vector_bytes // lanes % _CACHE_WAY_BYTES == 0
+    unit, vectors = machine.vector_unit, -(-typical(columns) // lanes)
+    shares_sets = stride * unit.vector_bytes // lanes % _CACHE_WAY_BYTES == 0
     most_rows = min(typical(rows), _CACHE_WAYS - 1 if shares_sets else _MOST_ROWS)
-    vectors, registers = -(-typical(columns) // lanes), machine.vector_unit.registers
-    # Beside the sums, registers hold one row of the panel, a broadcast element, and one to spare.
-    spare = 1 if registers <= 16 else 2
+    spare = 1 if unit.registers > 16 else 0
     candidates = [
         (height, width)
         for width in range(1, min(vectors, 8) + 1)
-        for height in range(1, most_rows + 1)
-        if (height + 1) * width + spare <= registers
+        for height in range(1, min(most_rows, unit.tallest_tile(width, spare)) + 1)
     ]
 
     def cycles(tile: tuple[int, int]) -> float:
         addressing = _ADDRESS_CYCLES / depth if run and run % tile[0] else 0
-        total = _tile_cycles(typical(rows), vectors, *tile, addressing)
+        total = _tile_cycles(typical(rows), vectors, *tile, unit, addressing)
         # A remainder costs code, and unbalances the threads.
         return total * (1.01 if typical(rows) % tile[0] else 1) * (1.04 if vectors % tile[1] else 1)
 
@@ -97,13 +94,12 @@ def best_register_tile(
 
 def register_tiles(rows: int, columns: int, lanes: int, machine: Machine) -> list[RegisterTile]:
     """The tiles that fit the registers, and have enough sums to be worth measuring."""
-    vectors, registers = -(-columns // lanes), machine.vector_unit.registers
+    unit, vectors = machine.vector_unit, -(-columns // lanes)
     shapes = [
         (height, width)
         for width in range(1, min(vectors, 8) + 1)
         if width in (1, 2, 4) or vectors % width == 0 or (width == 3 and vectors > 8)
-        for height in range(1, min(rows, _MOST_TRIED_ROWS) + 1)
-        if (height + 1) * width < registers
+        for height in range(1, min(rows, _MOST_TRIED_ROWS, unit.tallest_tile(width)) + 1)
     ]
     least = max(height * width for height, width in shapes) * 0.4
     return [RegisterTile(h, w * lanes) for h, w in shapes if h * w >= least]
@@ -122,7 +118,7 @@ def product_traits(
     (rows, depth, columns), lanes = sizes, workload.lanes
     block_rows, vectors, width = min(block_rows, rows), -(-columns // lanes), tile.columns // lanes
     cycles = sum(
-        count * _tile_cycles(block, vectors, tile.rows, width)
+        count * _tile_cycles(block, vectors, tile.rows, width, workload.machine.vector_unit)
         for count, block in _pieces(rows, block_rows)
     )
     cache = workload.machine.level2_bytes / dtypes.byte_width(workload.anchor.dtype)
@@ -145,10 +141,12 @@ def product_traits(
     }
 
 
-def _tile_cycles(rows: int, vectors: int, height: int, width: int, addressing: float = 0) -> float:
+def _tile_cycles(
+    rows: int, vectors: int, height: int, width: int, unit: VectorUnit, addressing: float = 0
+) -> float:
     """For one step of the depth, over all tiles and their remainders."""
     return sum(
-        row_count * column_count * (_step_cycles(piece, across) + piece * addressing)
+        row_count * column_count * (_step_cycles(piece, across, unit) + piece * addressing)
         for row_count, piece in _pieces(rows, height)
         for column_count, across in _pieces(vectors, max(width, 1))
     )
@@ -158,13 +156,10 @@ def _pieces(extent: int, step: int) -> list[tuple[int, int]]:
     return [(extent // step, step), (extent % step > 0, extent % step)]
 
 
-def _step_cycles(height: int, width: int) -> float:
+def _step_cycles(height: int, width: int, unit: VectorUnit) -> float:
     # Loads are not free even when they fit beside the arithmetic: most come from the level 2 cache.
     return (
-        max(height * width, height + width, _LEAST_ACCUMULATORS) / 2
-        + 0.1 * height
-        + 0.3 * width
-        + 0.3
+        max(height * width, height + width, unit.least_sums) / 2 + 0.1 * height + 0.3 * width + 0.3
     )
 
 

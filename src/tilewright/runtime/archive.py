@@ -75,7 +75,9 @@ def _described(
             "modules": list(map(list, code.modules)),
             "kernels": list(map(asdict, code.kernels)),
         }
-        members |= {f"modules/{n}.{form}": m[form] for n, m in enumerate(code.modules) for form in m}
+        members |= {
+            f"modules/{n}.{form}": m[form] for n, m in enumerate(code.modules) for form in m
+        }
     if stored_weights is not None:
         entry["shared"] = [stored_weights.get(_digest(weight)) for weight in program.weights]
     for name, weight in zip(_weight_names(entry, folder), program.weights, strict=True):
