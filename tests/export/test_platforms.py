@@ -53,11 +53,15 @@ def test_arm_with_threads(tmp_path):
     arm().check(tmp_path, *broad_model())
 
 
+# Zig takes minutes to build the C library of a Windows program. Without one, tests/test_windows.py
+# checks a DLL.
+@pytest.mark.full
 @pytest.mark.parametrize("static", [False, True])
 def test_windows(tmp_path, monkeypatch, request, static):
     windows(monkeypatch, request).check(tmp_path, *broad_model(), static=static)
 
 
+@pytest.mark.full
 def test_a_path_on_windows_is_in_utf8(tmp_path, monkeypatch, request):
     system, net = windows(monkeypatch, request), Net()
     tw.export(

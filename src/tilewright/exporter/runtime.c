@@ -7,8 +7,12 @@
 
 #include <stdatomic.h>
 
+#ifdef _WIN32
+/* Code that has floats refers to this, and only Microsoft's C library brings it. */
+__declspec(selectany) int _fltused = 1;
+#endif
+
 #ifdef IS_DLL
-int _fltused; /* Code that has floats refers to this, which the C library would bring. */
 #define PUBLIC __declspec(dllexport)
 #pragma clang diagnostic ignored "-Wdll-attribute-on-redeclaration"
 #else
