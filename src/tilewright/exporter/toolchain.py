@@ -13,6 +13,8 @@ from tilewright.files import cache_folder
 from tilewright.runtime import coff, host
 
 _OLDEST_GLIBC = "2.17"
+# With the C library that is a part of it.
+_WINDOWS_10 = ("-D_WIN32_WINNT=0x0A00", "-D__MSVCRT_VERSION__=0xE00", "-D__CRT__NO_INLINE")
 _SHOWN_LINES = 5
 
 
@@ -61,15 +63,14 @@ class Toolchain:
             (folder / name).write_bytes(code)
         # In a file, since Windows limits the length of a command.
         (folder / "objects").write_text("\n".join(["runtime.o", *names]), encoding="ascii")
-        compiler = ["cc", "-target", self._target, "-O2", "-g0"]
         is_dll = self._system == "windows" and not self.is_static
-        flags = ["-fPIC", "-fno-stack-protector", *["-DIS_DLL"] * is_dll]
-        _run([*compiler, *flags, "-c", "runtime.c", "-o", "runtime.o"], folder)
+        flags = ["-fno-stack-protector", *["-DIS_DLL"] * is_dll]
+        _run([*self._compiler, *flags, "-c", "runtime.c", "-o", "runtime.o"], folder)
         if is_dll:
             self._link_dll(folder, [(folder / "runtime.o").read_bytes(), *objects])
         elif not self.is_static:
-            flags = self._shared_flags(folder)
-            _run([*compiler, "-shared", "-s", "@objects", *flags, "-o", self.library], folder)
+            flags = ["-shared", "-s", *self._shared_flags(folder)]
+            _run([*self._compiler, "@objects", *flags, "-o", self.library], folder)
         elif self._system == "linux":
             _run(["ld.lld", "-r", "@objects", "-o", self.library], folder)
         else:  # whose linkers cannot merge objects
@@ -97,6 +98,16 @@ class Toolchain:
         public = (f"tw_{self.name}_{w};" for w in ("create", "inputs", "outputs", "run", "destroy"))
         (folder / "public").write_text(f"{{ global: {' '.join(public)} local: *; }};", "ascii")
         return ["-Wl,--version-script=public", "-Wl,-z,defs", f"-Wl,-soname,{self.library}"]
+
+    @property
+    def _compiler(self) -> list[str]:
+        flags = ["-target", self._target, "-O2", "-g0"]
+        if self._system != "windows":
+            return ["cc", *flags, "-fPIC"]
+        # Zig's bare Clang, since `zig cc` locks files in a way that wine lacks.
+        for headers in ("lib/include", "lib/libc/include/any-windows-any"):
+            flags += ["-isystem", str(_zig().parent / headers)]
+        return ["clang", "-nostdinc", *flags, *_WINDOWS_10]
 
     @property
     def _system(self) -> str:
