@@ -37,6 +37,12 @@ def sabotage(instructions):
     kernel.translate_kernel = once
 
 
+@pytest.fixture(autouse=True)
+def disarmed_afterwards(monkeypatch):
+    """The tuner also calls a template in this process, which then never compiles it."""
+    monkeypatch.setattr(kernel, "translate_kernel", kernel.translate_kernel)
+
+
 def faulty(faults):
     def template(knob):
         fault = knob("fault", faults)
