@@ -11,8 +11,8 @@ from contextlib import closing
 import numpy as np
 
 from benchmarks import zoo
-from tilewright.compiler.driver import bound_model
 from tilewright.compiler.options import Options
+from tilewright.frontends.reading import bound_model
 from tilewright.records.entries import Hardware, Timing, Trial
 from tilewright.records.file import logging_to
 from tilewright.target import Machine

@@ -27,7 +27,7 @@ def compile(
     example_inputs: Any = None,
     target: str | Target = "llvm",
     shapes: Mapping[str, Sequence[int]] | None = None,
-    params: Mapping[str, Any] | None = None,
+    params: Mapping[str, Any] | PathLike | None = None,
     opt_level: int = 3,
     precision: str | None = None,
     records: PathLike | None = None,
@@ -38,13 +38,13 @@ def compile(
     """Compile a model to native code.
 
     Args:
-        model: The path of an ONNX file, an `onnx.ModelProto`, or a PyTorch module.
+        model: The path of an ONNX file or of Relay text, an `onnx.ModelProto`, or a PyTorch module.
         example_inputs: What to export a PyTorch module with: a tensor, a tuple of arguments, or a
             dict of keyword arguments.
         target: A target string such as "llvm -mcpu=haswell", "cuda" or "opencl". Bare "llvm" is
             this CPU.
         shapes: Input shapes, to pin sizes that the model leaves open. -1 leaves a size open.
-        params: Arrays to bind to inputs as constants.
+        params: Arrays to bind to inputs as constants, or a .params file of them.
         opt_level: From 0, one kernel for each operator, to 3, every optimisation.
         precision: "fp16" lets matrix products and convolutions use CUDA's tensor cores.
         records: A file that `tune` wrote.
@@ -82,7 +82,7 @@ def tune(
     example_inputs: Any = None,
     target: str | Target = "llvm",
     shapes: Mapping[str, Sequence[int]] | None = None,
-    params: Mapping[str, Any] | None = None,
+    params: Mapping[str, Any] | PathLike | None = None,
     opt_level: int = 3,
     precision: str | None = None,
     threads: int | None = None,
@@ -143,7 +143,7 @@ def export(
     example_inputs: Any = None,
     target: str | Target | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
-    params: Mapping[str, Any] | None = None,
+    params: Mapping[str, Any] | PathLike | None = None,
     opt_level: int = 3,
     precision: str | None = None,
     records: PathLike | None = None,
@@ -158,9 +158,9 @@ def export(
         target: A CPU. The default is this system, and on x86 both AVX2 and AVX-512.
         threads: The number that the records were tuned for. The C program chooses its own.
     """
-    from tilewright.compiler.driver import bound_model
     from tilewright.compiler.options import Options
     from tilewright.exporter.driver import checked_name, export_model
+    from tilewright.frontends.reading import bound_model
 
     machines, name = exported_machines(target), checked_name(name, model)
     options = Options(machines[0], opt_level, thread_count(threads), precision)

@@ -58,3 +58,10 @@ def value_range(dtype: str) -> tuple[float, float]:
         return False, True
     limits = np.iinfo(to_numpy(dtype))
     return limits.min, limits.max
+
+
+def finite_range(dtype: str) -> tuple[float, float]:
+    if not is_float(dtype) and dtype not in HALVES:
+        return value_range(dtype)
+    greatest = float(np.nextafter(*np.array([np.inf, 0], to_numpy(dtype))))
+    return -greatest, greatest

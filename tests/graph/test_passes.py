@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from models import Net, steps
 
-from tilewright.frontends.onnx.importer import import_graph
+from tilewright.frontends.model import import_graph
 from tilewright.frontends.onnx.model import read_model
-from tilewright.graph.passes import optimise
+from tilewright.graph.passes import LEVELS, optimise
 
 
 @pytest.fixture
@@ -229,7 +229,7 @@ def test_a_long_chain_needs_no_recursion(net, opt_level):
 def test_a_graph_prints_in_the_words_of_its_model(net):
     x = net.input(net.normal(2, 3), ["batch size", 3])
     model = net.model(net.Mul(net.MatMul(x, net.normal(3, 5)), net.input(np.float32(2))))
-    assert str(optimise(import_graph(read_model(model)), 3)).splitlines() == [
+    assert str(optimise(import_graph(read_model(model)), LEVELS)).splitlines() == [
         "input %'x0': float32[batch size, 3]",
         "input %'x1': float32[]",
         "%2: float32[batch size, 5] = matmul(%'x0', float32[3, 5])  # 'MatMul0'",

@@ -13,8 +13,8 @@ from tilewright.compiler.driver import compile_read
 from tilewright.compiler.options import Options
 from tilewright.errors import Error
 from tilewright.frontends.onnx.importer import needed_nodes
-from tilewright.frontends.onnx.model import Model, OnnxNode, read_model
-from tilewright.frontends.onnx.signature import bind_inputs
+from tilewright.frontends.onnx.model import OnnxModel, OnnxNode, read_model
+from tilewright.frontends.signature import bind_inputs
 from tilewright.runtime.filling import Shapes
 from tilewright.runtime.memory import Array
 from tilewright.runtime.module import Module
@@ -120,7 +120,7 @@ class Comparison:
                 )
         return f"{name!r} differs only while the model's other outputs are computed with it."
 
-    def _with_outputs(self, names: Sequence[str]) -> Model:
+    def _with_outputs(self, names: Sequence[str]) -> OnnxModel:
         outputs = tuple(TensorInfo(name, (), "undefined") for name in names)
         return replace(self.model, graph=replace(self.model.graph, outputs=outputs))
 
@@ -129,7 +129,7 @@ class Comparison:
             return Module(compile_read(self._with_outputs(names), options)).run(feed)
 
 
-def _tensors_behind(model: Model) -> dict[str, OnnxNode]:
+def _tensors_behind(model: OnnxModel) -> dict[str, OnnxNode]:
     """What the outputs need, in the order in which it is computed, with each one's node."""
     nodes = needed_nodes(model.graph)
     used = {name for node in nodes for name in node.reads} | {o.name for o in model.graph.outputs}

@@ -6,17 +6,24 @@ from typing import Annotated
 import typer
 
 from tilewright import console
-from tilewright.cli import options
+from tilewright.cli import options, tvmc
+from tilewright.cli.sources import Source, refuse_overwriting
+from tilewright.cli.timing import STEP_HEADER, step_cells
 from tilewright.compiler.options import CODE_LEVELS
 from tilewright.errors import Error
 from tilewright.files import replacing
 from tilewright.runtime.archive import is_archive, write_program
 from tilewright.runtime.memory import format_bytes
 
+_TVMC_LEVELS = {"relay": "graph", "tir": "loops"}
+
 
 def compile(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")],
-    output: Annotated[Path, typer.Option("-o", "--output", help="The file to write.")],
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help=options.MODEL_HELP)],
+    output: Annotated[Path, typer.Option("-o", "--output", help="The file to write.")] = Path(
+        "module.tar"
+    ),
+    params: options.Params = None,
     target: options.Target = None,
     input_shapes: options.InputShapes = None,
     opt_level: options.OptLevel = None,
@@ -34,27 +41,48 @@ def compile(
             help=f"Some of {','.join(CODE_LEVELS)}. Each is written to <output>.<level>.",
         ),
     ] = "",
+    verbose: Annotated[
+        int, typer.Option("-v", "--verbose", count=True, help="List the kernels.")
+    ] = 0,
+    model_format: tvmc.ModelFormat = None,
+    desired_layout: tvmc.DesiredLayout = None,
+    disabled_pass: tvmc.DisabledPass = "",
+    pass_config: tvmc.PassConfig = None,
+    cross_compiler: tvmc.CrossCompiler = None,
 ) -> None:
     """Compile a model, and save it as one file."""
-    dumps: dict[str, list[str]] = {
-        level: [] for level in dump_code.lower().replace(",", " ").split()
+    levels = {
+        name: _TVMC_LEVELS.get(name, name) for name in dump_code.lower().replace(",", " ").split()
     }
-    if unknown := sorted(dumps.keys() - CODE_LEVELS):
+    if unknown := sorted(set(levels.values()) - set(CODE_LEVELS)):
         raise Error(f"--dump-code has no {unknown[0]!r}. Choose from {', '.join(CODE_LEVELS)}.")
     if is_archive(model) and model.suffix == ".tw":
         raise Error(f"{model} is compiled already. Give the ONNX file.")
-    for source, title in ((model, "model"), (records, "records")):
-        if source and source.exists() and output.exists() and output.samefile(source):
-            raise Error(f"Writing to {output} would destroy the {title}. Choose another output.")
-    shapes = options.parse_shapes(input_shapes)
+    refuse_overwriting(output, model=model, records=records, parameters=params)
+    for name in levels:
+        refuse_overwriting(Path(f"{output}.{name}"), model=model)
+    tvmc.check_layout(desired_layout)
+    if cross_compiler is not None:
+        console.note("No cross-compiler is needed: -mtriple in the target is enough.")
     flags = options.Flags(
-        target, opt_level, precision, device, threads, records, is_portable=portable
+        target,
+        opt_level,
+        precision,
+        device,
+        threads,
+        records,
+        is_portable=portable,
+        switches=tvmc.pass_switches(disabled_pass, pass_config),
     )
-    program = flags.compiled(model, shapes, dumps).program
+    source = Source(model, options.parse_shapes(input_shapes), params, model_format)
+    dumps: dict[str, list[str]] = {level: [] for level in levels.values()}
+    program = flags.compiled(source, dumps).program
     write_program(program, output)
+    if verbose:
+        console.table(STEP_HEADER, map(step_cells, program.steps), numeric=())
     size = format_bytes(output.stat().st_size)
     console.say(f"Wrote {output}: {len(program.steps)} kernel calls, {size}.")
-    for level, texts in dumps.items():
-        with replacing(f"{output}.{level}") as file:
-            file.write("".join(f"{text}\n\n" for text in texts).encode())
-        console.say(f"Wrote {output}.{level}.")
+    for name, level in levels.items():
+        with replacing(f"{output}.{name}") as file:
+            file.write("".join(f"{text}\n\n" for text in dumps[level]).encode())
+        console.say(f"Wrote {output}.{name}.")

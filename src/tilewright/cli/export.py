@@ -1,7 +1,6 @@
 """`tilewright export`."""
 
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +8,7 @@ import typer
 
 from tilewright import console
 from tilewright.cli import options
+from tilewright.cli.sources import Source
 from tilewright.errors import Error
 from tilewright.runtime.archive import is_archive
 from tilewright.runtime.memory import format_bytes
@@ -16,7 +16,7 @@ from tilewright.target import exported_machines
 
 
 def export(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")],
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help=options.MODEL_HELP)],
     output: Annotated[Path, typer.Option("-o", "--output", help="The folder to write to.")],
     name: Annotated[
         str | None, typer.Option(help="For the files and functions. The default is the model's.")
@@ -28,6 +28,7 @@ def export(
         str | None,
         typer.Option(help="Such as 'llvm -mtriple=aarch64-linux-gnu'. The default is this system."),
     ] = None,
+    params: options.Params = None,
     input_shapes: options.InputShapes = None,
     opt_level: options.OptLevel = None,
     precision: options.Precision = None,
@@ -35,13 +36,12 @@ def export(
     threads: options.TunedThreads = None,
 ) -> None:
     """Write a model as a C library, with its header, its weights and an example."""
-    from tilewright.compiler.driver import bound_model  # loads the compiler, which is slow
-    from tilewright.exporter.driver import checked_name, export_model
+    from tilewright.exporter.driver import checked_name, export_model  # loads the compiler
 
     if is_archive(model):
         raise Error(f"{model} is not an ONNX file. Export the model that it was compiled from.")
     machines, name = exported_machines(target), checked_name(name, model)
-    read = partial(bound_model, model, None, options.parse_shapes(input_shapes), None)
+    read = Source(model, options.parse_shapes(input_shapes), params).read
     settings = options.Flags(None, opt_level, precision, None, threads).settings()
     with console.progress() as progress:
         settings = replace(settings, progress=progress)

@@ -2,6 +2,7 @@
 
 from tilewright import console
 from tilewright.cli import options
+from tilewright.cli.sources import Source
 from tilewright.cli.timing import STEP_HEADER, step_cells
 from tilewright.errors import Error
 from tilewright.runtime.archive import is_archive
@@ -10,6 +11,7 @@ from tilewright.runtime.memory import format_bytes
 
 def inspect(
     file: options.File,
+    params: options.Params = None,
     target: options.Target = None,
     input_shapes: options.InputShapes = None,
     opt_level: options.OptLevel = None,
@@ -20,7 +22,7 @@ def inspect(
     shapes = options.parse_shapes(input_shapes)
     if shapes and is_archive(file):
         raise Error(f"{file} is compiled already, so --input-shapes cannot apply. Drop it.")
-    model = options.Flags(target, opt_level, precision, device).opened(file, shapes)
+    model = options.Flags(target, opt_level, precision, device).opened(Source(file, shapes, params))
     for title, infos in (("Inputs", model.inputs), ("Outputs", model.outputs)):
         console.say("\n  ".join([title, *map(str, infos)]))
     program = model.program

@@ -9,7 +9,19 @@ from typing import Annotated
 import typer
 
 from tilewright import console
-from tilewright.cli import compile, demo, doctor, export, fleet, inspect, run, tune, verify
+from tilewright.cli import (
+    compile,
+    demo,
+    doctor,
+    export,
+    fleet,
+    inspect,
+    run,
+    tune,
+    tvm,
+    tvmc,
+    verify,
+)
 from tilewright.errors import Error
 
 app = typer.Typer(
@@ -32,6 +44,7 @@ for _command in (
     fleet.worker,
 ):
     app.command()(_command)
+app.command(context_settings=tvm.SETTINGS)(tvm.tvm)
 
 
 def _print_version(is_wanted: bool) -> None:
@@ -58,7 +71,7 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")
     warnings.showwarning = lambda message, *_: console.note(str(message))
     try:
-        app(prog_name="tilewright")
+        app(tvmc.with_one_target(sys.argv[1:]), prog_name="tilewright")
     except Error as error:
         console.note(f"error: {error}")
         sys.exit(1)

@@ -1,13 +1,15 @@
 """The options that several commands share, and the model that they describe."""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tilewright import console
+from tilewright.cli.sources import Source
 from tilewright.compiler.options import Options
 from tilewright.errors import Error
 from tilewright.runtime.archive import is_archive, read_program
@@ -17,7 +19,13 @@ from tilewright.runtime.module import CompiledModel
 from tilewright.runtime.pool import thread_count
 from tilewright.target import Machine
 
-File = Annotated[Path, typer.Argument(metavar="FILE", help="A saved model, or an ONNX file.")]
+File = Annotated[
+    Path, typer.Argument(metavar="FILE", help="A saved model, an ONNX file or Relay text.")
+]
+MODEL_HELP = "An ONNX file, or Relay text."
+Params = Annotated[
+    Path | None, typer.Option("--params", help="A .params file, whose arrays become constants.")
+]
 Inputs = Annotated[
     Path | None, typer.Option("-i", "--inputs", help="An .npz file, keyed by input name.")
 ]
@@ -45,7 +53,10 @@ Threads = Annotated[
     int | None, typer.Option("--threads", help="The default is one for each usable CPU.")
 ]
 Records = Annotated[
-    Path | None, typer.Option("--tuning-records", help="A file that `tilewright tune` wrote.")
+    Path | None,
+    typer.Option(
+        "--tuning-records", help="A file that `tilewright tune` wrote, or an AutoTVM log."
+    ),
 ]
 TunedThreads = Annotated[
     int | None, typer.Option("--threads", help="The number that the records were tuned for.")
@@ -90,6 +101,7 @@ class Flags:
     records: Path | None = None
     machine: Machine | None = None  # that of a fleet's worker
     is_portable: bool = False
+    switches: Mapping[str, bool] = field(default_factory=dict)
 
     def settings(self) -> Options:
         return Options(
@@ -97,27 +109,31 @@ class Flags:
             3 if self.opt_level is None else self.opt_level,
             thread_count(self.threads),
             self.precision and self.precision.lower(),
+            switches=self.switches,
         )
 
-    def compiled(
-        self, model: object, shapes: Shapes | None = None, dumps: dict[str, list[str]] | None = None
-    ) -> CompiledModel:
+    def compiled(self, model: object, dumps: dict[str, list[str]] | None = None) -> CompiledModel:
+        """`model` is a `Source`, or what `tw.compile` takes."""
         # Imported here, so that running a saved model never pays for the compiler.
         from tilewright.compiler.driver import compile_model
 
         chosen = replace(self.settings(), dumps=dumps or {})
         with console.progress() as progress:
+            progress("Reading the model", 0, None)
+            model = model.read() if isinstance(model, Source) else model
             chosen = replace(chosen, progress=progress)
-            return compile_model(
-                model, chosen, shapes=shapes, records=self.records, is_portable=self.is_portable
-            )
+            return compile_model(model, chosen, records=self.records, is_portable=self.is_portable)
 
-    def opened(self, file: Path, shapes: Shapes) -> CompiledModel:
+    def opened(self, source: Source) -> CompiledModel:
         """Load a saved model, or compile any other file."""
-        if not is_archive(file):
-            return self.compiled(file, shapes)
+        if not is_archive(source.path):
+            return self.compiled(source)
         flags = {"target": self.target, "opt-level": self.opt_level, "precision": self.precision}
-        for flag, value in (flags | {"tuning-records": self.records}).items():
+        for flag, value in (
+            flags | {"tuning-records": self.records, "params": source.params}
+        ).items():
             if value is not None:
-                raise Error(f"{file} is compiled already, so --{flag} cannot apply. Drop it.")
-        return Executable(read_program(file), thread_count(self.threads), self.device)
+                raise Error(
+                    f"{source.path} is compiled already, so --{flag} cannot apply. Drop it."
+                )
+        return Executable(read_program(source.path), thread_count(self.threads), self.device)

@@ -3,19 +3,17 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from tilewright.cli.options import Flags
+from tilewright.cli.sources import Source
 from tilewright.cli.timing import Errand
 from tilewright.errors import Error
 from tilewright.runtime.archive import is_archive
 from tilewright.runtime.executable import Executable
-from tilewright.runtime.filling import Shapes
 from tilewright.runtime.memory import Array
 from tilewright.runtime.pool import thread_count
 from tilewright.runtime.program import Program, TensorInfo
 from tilewright.tuner.places import Place, machine_of
-from tilewright.tuner.racing import resident
 from tilewright.tuner.worker import Failed
 
 Results = tuple[dict[str, Array], list[str]]
@@ -23,19 +21,18 @@ Results = tuple[dict[str, Array], list[str]]
 
 def run_on_fleet(
     place: Place,
-    file: Path,
+    source: Source,
     flags: Flags,
-    shapes: Shapes,
     fill: Callable[[Sequence[TensorInfo]], Mapping[str, Array]],
     errand: Errand,
 ) -> Results:
     with place.opened() as devices:
-        if not is_archive(file):
+        if not is_archive(source.path):
             machine, threads = machine_of(
                 devices, flags.target or "llvm", flags.device, flags.threads
             )
             flags = replace(flags, machine=machine, threads=threads)
-        program = flags.opened(file, shapes).program
+        program = flags.opened(source).program
         arguments = (program, fill(program.inputs), flags.threads, flags.device, errand)
         try:
             return devices.call(math.inf, _run_here, *arguments)
@@ -50,4 +47,4 @@ def _run_here(
     device: str | None,
     errand: Errand,
 ) -> Results:
-    return errand.run(Executable(resident(program), thread_count(threads), device), feed)
+    return errand.run(Executable(program.resident(), thread_count(threads), device), feed)

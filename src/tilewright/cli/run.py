@@ -1,5 +1,6 @@
 """`tilewright run`."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -8,13 +9,16 @@ import numpy as np
 import typer
 
 from tilewright import console
-from tilewright.cli import options
+from tilewright.cli import options, tvmc
 from tilewright.cli.arrays import read_arrays, write_arrays
+from tilewright.cli.sources import Source, refuse_overwriting
 from tilewright.cli.timing import Errand
 from tilewright.errors import Error
+from tilewright.runtime.archive import is_archive, read_program
 from tilewright.runtime.filling import FillMode, with_missing_filled
 from tilewright.runtime.memory import Array
 from tilewright.runtime.program import TensorInfo
+from tilewright.target import Target
 
 _MOST_PRINTED_ROWS = 16
 
@@ -38,34 +42,40 @@ def run(
         typer.Option(min=1, metavar="N", help="Print the first output's N largest values."),
     ] = None,
     profile: Annotated[bool, typer.Option("--profile", help="Time each kernel.")] = False,
+    end_to_end: Annotated[
+        bool, typer.Option("--end-to-end", help="tvmc's. Times always include the copies.")
+    ] = False,
+    params: options.Params = None,
     threads: options.Threads = None,
     target: options.Target = None,
     input_shapes: options.InputShapes = None,
     opt_level: options.OptLevel = None,
     precision: options.Precision = None,
-    device: options.Device = None,
+    device: Annotated[
+        str | None, typer.Option(help="A GPU's number or part of its name, or cpu, cuda or cl.")
+    ] = None,
     records: options.Records = None,
     scheduler: options.Scheduler = None,
     key: options.Key = None,
     credentials: options.Credentials = None,
 ) -> None:
-    """Run a saved model, or compile and run an ONNX file."""
-    if outputs and outputs.exists() and file.exists() and outputs.samefile(file):
-        raise Error(f"Writing to {outputs} would destroy the model. Choose another output.")
+    """Run a saved model, or compile and run an ONNX file or Relay text."""
+    refuse_overwriting(outputs, model=file, parameters=params)
     given = read_arrays(inputs) if inputs else {}
     shapes = options.parse_shapes(input_shapes)
-    flags = options.Flags(target, opt_level, precision, device, threads, records)
+    flags = _on_device(options.Flags(target, opt_level, precision, device, threads, records), file)
+    source = Source(file, shapes, params)
     errand = Errand(print_time, repeat, number, profile)
     fill = partial(with_missing_filled, given, shapes=shapes, mode=fill_mode)
     if (scheduler, key, credentials) == (None, None, None):
-        model = flags.opened(file, shapes)
+        model = flags.opened(source)
         results, timings = errand.run(model, fill(model.inputs))
     else:
         from tilewright.cli.remote import run_on_fleet  # loads the compiler, which is slow
         from tilewright.tuner.places import Place
 
         place = Place(scheduler, key, credentials)
-        results, timings = run_on_fleet(place, file, flags, shapes, fill, errand)
+        results, timings = run_on_fleet(place, source, flags, fill, errand)
     for name, array in results.items():
         console.say(str(TensorInfo(name, array.shape, array.dtype.name)))
     if outputs:
@@ -74,6 +84,23 @@ def run(
         print_largest(next(iter(results.values())), print_top)
     for text in timings:
         console.say(text)
+
+
+def _on_device(flags: options.Flags, file: Path) -> options.Flags:
+    """tvmc's --device names a kind, which must be that of the saved model or of the target."""
+    if (wanted := tvmc.device_kind(flags.device)) is None:
+        return flags
+    if is_archive(file):
+        kind = read_program(file).kind
+    elif flags.target is None:
+        return replace(flags, target="llvm" if wanted == "cpu" else wanted, device=None)
+    else:
+        kind = str(Target(flags.target)).split()[0].replace("llvm", "cpu")
+    if kind == "opencl" and wanted != kind and flags.device != "cuda":
+        return flags  # "cpu" or "gpu" may be a part of a device's name
+    if kind != wanted:
+        raise Error(f"The model is for {kind}, so it cannot run on --device {flags.device}.")
+    return replace(flags, device=None)
 
 
 def print_largest(scores: Array, count: int) -> None:

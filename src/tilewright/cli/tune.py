@@ -1,14 +1,16 @@
 """`tilewright tune`."""
 
 import time
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tilewright import console
-from tilewright.cli import options
+from tilewright.cli import options, tvmc
 from tilewright.cli.arrays import read_arrays
+from tilewright.cli.sources import Source, refuse_overwriting
 from tilewright.errors import Error
 from tilewright.runtime.archive import is_archive
 
@@ -17,8 +19,11 @@ def tune(
     output: Annotated[
         Path, typer.Option("-o", "--output", help="The records, which a second run resumes.")
     ],
-    model: Annotated[Path | None, typer.Argument(metavar="MODEL", help="An ONNX file.")] = None,
-    budget: Annotated[float, typer.Option(help="Seconds for the whole run.")] = 300,
+    model: Annotated[Path | None, typer.Argument(metavar="MODEL", help=options.MODEL_HELP)] = None,
+    budget: Annotated[
+        float | None,
+        typer.Option(help="Seconds for the whole run: 300, or with --trials no limit."),
+    ] = None,
     tuner: Annotated[str, typer.Option(help="xgb, ga, random or gridsearch.")] = "xgb",
     timeout: Annotated[float, typer.Option(help="Seconds to build or run a candidate.")] = 10,
     report: Annotated[Path | None, typer.Option(help="An HTML page to write, with plots.")] = None,
@@ -26,6 +31,7 @@ def tune(
         str | None, typer.Option(metavar="NAME", help="Repeat one recorded trial instead.")
     ] = None,
     inputs: options.Inputs = None,
+    params: options.Params = None,
     target: options.Target = None,
     input_shapes: options.InputShapes = None,
     opt_level: options.OptLevel = None,
@@ -35,32 +41,72 @@ def tune(
     scheduler: options.Scheduler = None,
     key: options.Key = None,
     credentials: options.Credentials = None,
+    trials: Annotated[int | None, typer.Option(min=1, help="The most, over all tasks.")] = None,
+    early_stopping: Annotated[
+        int | None, typer.Option(min=1, help="Leave a task after this many trials without a gain.")
+    ] = None,
+    tasks: Annotated[str, typer.Option(help="Such as 0,2 or 3-5. 'list' shows them.")] = "all",
+    seeds: Annotated[
+        Path | None,
+        typer.Option("--tuning-records", help="Earlier records or an AutoTVM log, to start from."),
+    ] = None,
+    number: Annotated[int | None, typer.Option(min=1, help="Runs in each timing.")] = None,
+    repeat: Annotated[int | None, typer.Option(min=1, help="Timings of each candidate.")] = None,
+    min_repeat_ms: Annotated[
+        float | None, typer.Option(min=0, help="The least length of a timing.")
+    ] = None,
+    parallel: Annotated[
+        int | None, typer.Option(min=1, max=256, help="Processes that build.")
+    ] = None,
+    model_format: tvmc.ModelFormat = None,
+    desired_layout: tvmc.DesiredLayout = None,
+    enable_autoscheduler: Annotated[
+        bool, typer.Option("--enable-autoscheduler", help="tvmc's. There is one tuner.")
+    ] = False,
 ) -> None:
     """Search for faster kernels, and record those that make the model faster."""
     start = time.monotonic()
     from tilewright.tuner import driver  # loads the compiler, which is slow
+    from tilewright.tuner.bench import Effort
     from tilewright.tuner.places import Place
+    from tilewright.tuner.session import Limits
 
     if replay is None and (model is None or is_archive(model)):
         raise Error("Give the ONNX file to tune, as in `tilewright tune model.onnx -o records`.")
+    for written in (output, report):
+        refuse_overwriting(written, model=model, parameters=params)
+    tvmc.check_layout(desired_layout)
+    if enable_autoscheduler:
+        console.note("Tilewright has one tuner, which also stands in for the auto-scheduler.")
+    effort = Effort()
+    if (number, repeat, min_repeat_ms) != (None, None, None):
+        effort = Effort.counted(number or 10, repeat or 1, min_repeat_ms or 0)  # tvmc's defaults
+    source = model and Source(model, options.parse_shapes(input_shapes), params, model_format)
     job = driver.Job(
-        model,
+        source.read() if source and replay is None else None,
         output,
-        budget,
+        300 if budget is None else budget,
         tuner,
         timeout,
         report,
         read_arrays(inputs) if inputs else {},
-        shapes=options.parse_shapes(input_shapes),
         target="llvm" if target is None else target,
         opt_level=3 if opt_level is None else opt_level,
         precision=precision and precision.lower(),
         threads=threads,
         device=device,
         place=Place(scheduler, key, credentials),
+        limits=Limits(trials, early_stopping, effort),
+        is_timed=budget is not None or trials is None,
+        builders=parallel,
+        seeds=seeds,
+        choose_tasks=partial(tvmc.chosen_tasks, tasks),
     )
     if replay is not None:
         driver.replay(job, replay, console.say)
+        return
+    if tasks.strip().lower() == "list":
+        console.table(("task", "kernel", "configs"), driver.listed_tasks(job), numeric=(0, 2))
         return
     try:
         driver.tune(job, start, console.say)

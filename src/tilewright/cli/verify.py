@@ -39,9 +39,12 @@ def verify(
 ) -> None:
     """Compare the optimised build with a reference, and name the first node where they part."""
     from tilewright.cli.comparison import Comparison  # loads the compiler, which is slow
+    from tilewright.frontends.relay.model import is_relay_file
 
     if is_archive(model):
         raise Error(f"{model} is not an ONNX file. Verify the model that it was compiled from.")
+    if is_relay_file(model):
+        raise Error("Only an ONNX file can be verified. For Relay, compare `run -O 0` with `run`.")
     shapes = options.parse_shapes(input_shapes)
     settings = options.Flags(target, opt_level, precision, device).settings()
     comparison = Comparison(model, shapes, settings, tolerance)

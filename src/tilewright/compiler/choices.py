@@ -1,6 +1,6 @@
 """Which template a kernel gets: the default rule's, or one that tuning has chosen."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,18 +13,23 @@ from tilewright.kernels.workload import Template, Workload
 from tilewright.loops.expr import Var
 from tilewright.records.entries import Config, digest
 
+# Gives a kernel's task, or None if it has none. Otherwise each distinct kernel is a task.
+Naming = Callable[[Workload], str | None]
+
 
 def default_for(workload: Workload, options: Options) -> Template:
     if workload.machine.gpu:
         return default_gpu_template(workload, in_halves=options.precision == "fp16")
-    return default_template(workload, allow_winograd=options.opt_level >= 3)
+    return default_template(workload, allow_winograd="winograd" in options.optimisations)
 
 
 def candidates_for(workload: Workload, options: Options) -> dict[Config, Template]:
     if workload.machine.gpu:
         templates = candidate_gpu_templates(workload, in_halves=options.precision == "fp16")
     else:
-        templates = candidate_templates(workload, allow_winograd=options.opt_level >= 3)
+        templates = candidate_templates(
+            workload, allow_winograd="winograd" in options.optimisations
+        )
     return {config_of(template): template for template in templates}
 
 
@@ -44,9 +49,9 @@ class TunableKernel:
 class Choices:
     """Hands out the templates of a verdict, and notes which kernels asked."""
 
-    def __init__(self, configs: Mapping[str, Config | None]) -> None:
+    def __init__(self, configs: Mapping[str, Config | None], naming: Naming | None = None) -> None:
         """`configs` is keyed by task. None stands for the default."""
-        self._configs = configs
+        self._configs, self._naming = configs, naming
         self.kernels: dict[str, TunableKernel] = {}  # by symbol
 
     def template_for(
@@ -57,7 +62,8 @@ class Choices:
         description, sizes = describe(group)
         # These decide the default, against which a candidate was measured.
         description |= {"opt_level": options.opt_level, "precision": options.precision}
-        key = digest(description)
+        if (key := self._naming(workload) if self._naming else digest(description)) is None:
+            return None
         config = self._configs.get(key)
         template = candidates.get(config) if config else None
         is_matched = key in self._configs and (config is None or template is not None)

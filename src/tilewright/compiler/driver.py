@@ -6,17 +6,18 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from tilewright.compiler import autotvm
 from tilewright.compiler.build import build_program
 from tilewright.compiler.choices import Choices
 from tilewright.compiler.options import Options
 from tilewright.compiler.weights import WeightPool
 from tilewright.errors import Error
 from tilewright.files import PathLike
-from tilewright.frontends.onnx.builder import NeedsSpecialising
-from tilewright.frontends.onnx.importer import import_graph
-from tilewright.frontends.onnx.model import Model, read_model
-from tilewright.frontends.onnx.signature import bind_inputs
-from tilewright.frontends.torch import is_torch_module, read_module
+from tilewright.frontends.builder import NeedsSpecialising
+from tilewright.frontends.model import Model, import_graph
+from tilewright.frontends.reading import Params, bound_model
+from tilewright.frontends.signature import bind_inputs
+from tilewright.records.autotvm import Record, is_autotvm_log, read_log
 from tilewright.records.entries import Hardware
 from tilewright.records.file import read_records
 from tilewright.runtime import host
@@ -38,22 +39,13 @@ def compile_model(
     *,
     example_inputs: Any = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
-    params: Mapping[str, Any] | None = None,
+    params: Params | None = None,
     records: PathLike | None = None,
     is_portable: bool = False,
 ) -> CompiledModel:
     options.progress("Reading the model", 0, None)
     model = bound_model(source, example_inputs, shapes, params)
     return (_compile_portable if is_portable else compile_read)(model, options, records)
-
-
-def bound_model(
-    source: Any,
-    example_inputs: Any,
-    shapes: Mapping[str, Sequence[int]] | None,
-    params: Mapping[str, Any] | None,
-) -> Model:
-    return bind_inputs(_read(source, example_inputs, shapes), shapes, params)
 
 
 def _compile_portable(model: Model, options: Options, records: PathLike | None) -> CompiledModel:
@@ -74,11 +66,22 @@ def compile_read(
 ) -> CompiledModel:
     if records is None:
         return _compiled(model, options, siblings)
+    if is_autotvm_log(records):
+        return compile_logged(model, options, read_log(records), siblings)
     found, hardware = read_records(records), Hardware.of(options.machine, options.threads)
     choices = Choices(found.choices(hardware))
     compiled = _compiled(model, replace(options, choices=choices), siblings)
     is_put_off = isinstance(compiled, _Specialising) and not choices.kernels
     found.announce(hardware, "will apply to each new shape" if is_put_off else choices.summary())
+    return compiled
+
+
+def compile_logged(
+    model: Model, options: Options, log: Sequence[Record], siblings: tuple[Program, ...] = ()
+) -> CompiledModel:
+    choices = autotvm.logged_choices(log, options)
+    compiled = _compiled(model, replace(options, choices=choices), siblings)
+    autotvm.announce(log, choices, options)
     return compiled
 
 
@@ -90,17 +93,6 @@ def _compiled(model: Model, options: Options, siblings: tuple[Program, ...]) -> 
     program = replace(build_program(graph, options), siblings=siblings)
     executable = Executable(program, options.threads, options.machine.device)
     return _Specialising(model, options, executable) if program.requirements else executable
-
-
-def _read(source: Any, example_inputs: Any, shapes: Mapping[str, Sequence[int]] | None) -> Model:
-    if is_torch_module(source):
-        return read_module(source, example_inputs, shapes)
-    if example_inputs is not None:
-        raise Error(
-            f"example_inputs= is only for a torch.nn.Module, not a {type(source).__name__}. "
-            "Pin an ONNX model's sizes with shapes=."
-        )
-    return read_model(source)
 
 
 def _on_host(name: str, array: Argument) -> Array:
@@ -118,9 +110,7 @@ class _Specialising:
     ) -> None:
         """`general` is the executable for any inputs, or the reason why there is none."""
         self._model, self._general = model, general
-        self._options = Options(
-            options.machine, options.opt_level, options.threads, options.precision, options.choices
-        )
+        self._options = options.unobserved()
         described = general if isinstance(general, Executable) else model.graph
         self.inputs, self.outputs = described.inputs, described.outputs
         self._executables: dict[Hashable, Executable] = {}

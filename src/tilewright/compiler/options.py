@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from tilewright.errors import Error
@@ -30,6 +30,8 @@ class Options:
     threads: int = 1
     precision: str | None = None
     choices: Choices | None = None  # of templates, where tuning has found better ones
+    # Optimisations that are switched on or off, whatever the opt_level.
+    switches: Mapping[str, bool] = field(default_factory=dict)
     symbol_prefix: str = ""
     progress: Progress = _unreported
     # The text of each of the `CODE_LEVELS` that is a key here is appended to its list.
@@ -44,6 +46,16 @@ class Options:
             raise Error(
                 "The precision 'fp16' needs tensor cores. Use the target 'cuda', or drop it."
             )
+
+    @property
+    def optimisations(self) -> set[str]:
+        from tilewright.graph.passes import LEVELS  # running a saved model needs no compiler
+
+        return {name for name in LEVELS if self.switches.get(name, LEVELS[name] <= self.opt_level)}
+
+    def unobserved(self) -> Options:
+        """For builds that come later, when nobody watches the progress or reads the dumps."""
+        return replace(self, progress=_unreported, dumps={})
 
     def dump(self, level: str, text: Callable[[], str]) -> None:
         if level in self.dumps:

@@ -55,9 +55,9 @@ class Sequencer:
         self, graph: Graph, inputs: Sequence[Load], outputs: Sequence[Load], title: str = ""
     ) -> Stmt:
         """`inputs` and `outputs` have the first byte of each. A heap slot grows as it must."""
-        graph = optimise(graph, self._options.opt_level)
+        graph = optimise(graph, self._options.optimisations)
         self._options.dump("graph", lambda: self._text(graph, title))
-        groups, owners, results = _arrange(graph, self._options.opt_level)
+        groups, owners, results = _arrange(graph, "fusion" in self._options.optimisations)
         places = dict(zip([*graph.inputs, *results], [*inputs, *outputs], strict=True))
         places |= self._temporaries(graph, groups, owners, places)
         symbols = self._compile(
@@ -240,12 +240,12 @@ def _bytes(node: Node) -> Size:
     return index.plain(node.size * dtypes.byte_width(node.dtype))
 
 
-def _arrange(graph: Graph, opt_level: int) -> tuple[list[Group], dict[Node, Node], list[Node]]:
+def _arrange(graph: Graph, fuses: bool) -> tuple[list[Group], dict[Node, Node], list[Node]]:
     """The groups that do work, the node whose memory each view shares, and for each output the
     node that is computed straight into its destination."""
     groups: list[Group] = []
     owners: dict[Node, Node] = {}
-    for group in fuse(graph, MOST_FUSED_NODES if opt_level else 1):
+    for group in fuse(graph, MOST_FUSED_NODES if fuses else 1):
         if group.is_view:
             (source,) = group.inputs
             owners[group.result] = owners.get(source, source)

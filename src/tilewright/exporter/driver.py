@@ -17,7 +17,7 @@ from tilewright.exporter.sources import Variant
 from tilewright.exporter.toolchain import Toolchain
 from tilewright.exporter.weights import WeightsFile
 from tilewright.files import PathLike, make_folder, replacing
-from tilewright.frontends.onnx.model import Model
+from tilewright.frontends.model import Model
 from tilewright.runtime import pool
 from tilewright.target import Machine
 

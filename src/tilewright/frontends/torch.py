@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.frontends.onnx.model import Model, read_model
-from tilewright.frontends.onnx.signature import read_shape
+from tilewright.frontends.onnx.model import OnnxModel, read_model
+from tilewright.frontends.signature import read_shape
 from tilewright.runtime.arguments import check_names
 from tilewright.runtime.program import TensorInfo
 
@@ -29,7 +29,7 @@ def is_torch_module(model: Any) -> bool:
 
 def read_module(
     module: Any, example_inputs: Any, shapes: Mapping[str, Sequence[int]] | None
-) -> Model:
+) -> OnnxModel:
     """Sizes are the examples', except that those for which `shapes` differs are left open."""
     import torch
 
@@ -176,7 +176,7 @@ def _rename(program: Any, input_names: list[str]) -> None:
         value.name = name
 
 
-def _read_program(program: Any) -> Model:
+def _read_program(program: Any) -> OnnxModel:
     """The weights go around protobuf, which holds at most 2 GB."""
     initialisers = program.model.graph.initializers
     # Copied, so that training the module further leaves the compiled one as it is.
@@ -186,7 +186,7 @@ def _read_program(program: Any) -> Model:
     return replace(model, graph=replace(model.graph, constants=weights))
 
 
-def _with_readable_sizes(model: Model, open_axes: Mapping[str, list[int]]) -> Model:
+def _with_readable_sizes(model: OnnxModel, open_axes: Mapping[str, list[int]]) -> OnnxModel:
     """A size that the exporter calls s77 is named after the first axis that has it."""
     labels: dict[int | str, str] = {}
     for info in model.graph.inputs:

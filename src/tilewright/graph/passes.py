@@ -1,6 +1,6 @@
-"""The graph passes, in order, each with the least opt_level at which it runs."""
+"""The optimisations, and the order of the graph passes that carry them out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from tilewright.graph.fold import fold_constants, merge_common_subexpressions
 from tilewright.graph.ir import Graph
@@ -9,21 +9,33 @@ from tilewright.graph.recognise import recognise_layers
 from tilewright.graph.scales import fold_scales
 from tilewright.graph.simplify import simplify, simplify_views
 
-GRAPH_PASSES: tuple[tuple[int, Callable[[Graph], Graph]], ...] = (
-    (2, fold_constants),
-    (1, simplify),
-    (2, merge_common_subexpressions),
-    (2, recognise_layers),  # after merging, since exporters may write x - mean(x) twice
-    (2, choose_layouts),
-    (2, recognise_layers),  # again, for the norms over channels, which now come last
-    (3, fold_scales),  # after layouts, where channels are always the last axis
-    (1, simplify_views),  # after layouts, which follow transposes but not reshapes
-    (2, merge_common_subexpressions),
+# The least opt_level of each. Fusion and Winograd's method come after the passes.
+LEVELS = {
+    "simplification": 1,
+    "fusion": 1,
+    "constants": 2,
+    "subexpressions": 2,
+    "recognition": 2,
+    "layouts": 2,
+    "scales": 3,
+    "winograd": 3,
+}
+
+GRAPH_PASSES: tuple[tuple[str, Callable[[Graph], Graph]], ...] = (
+    ("constants", fold_constants),
+    ("simplification", simplify),
+    ("subexpressions", merge_common_subexpressions),
+    ("recognition", recognise_layers),  # after merging, since exporters may write x - mean(x) twice
+    ("layouts", choose_layouts),
+    ("recognition", recognise_layers),  # again, for the norms over channels, which now come last
+    ("scales", fold_scales),  # after layouts, where channels are always the last axis
+    ("simplification", simplify_views),  # after layouts, which follow transposes but not reshapes
+    ("subexpressions", merge_common_subexpressions),
 )
 
 
-def optimise(graph: Graph, opt_level: int) -> Graph:
-    for level, graph_pass in GRAPH_PASSES:
-        if level <= opt_level:
+def optimise(graph: Graph, optimisations: Container[str]) -> Graph:
+    for name, graph_pass in GRAPH_PASSES:
+        if name in optimisations:
             graph = graph_pass(graph)
     return graph

@@ -1,6 +1,7 @@
 """Non-maximum suppression."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from tilewright.dtypes import INDEX
 from tilewright.loops import arithmetic, index
@@ -13,9 +14,8 @@ from tilewright.operators.routine import Filled, routine
 from tilewright.operators.tasks import shared_if_large
 from tilewright.tensors.tensor import Tensor
 
-# A box is its two lower bounds, its two upper bounds and its area.
+# A box is its two lower bounds, its two upper bounds, its area, and perhaps its class.
 Box = Sequence[Expr]
-_FIELDS = 5
 _LANES = 16  # boxes that a candidate is compared with at once
 
 
@@ -48,7 +48,7 @@ def surviving_boxes(
                 code.store(left, left + 1)
         candidates.arrange(left)
 
-        kept = code.array((most // _LANES + 1, _FIELDS, _LANES), boxes.dtype, "kept")
+        kept = code.array((most // _LANES + 1, 5, _LANES), boxes.dtype, "kept")
         count = code.variable(0, "count")
         with code.repeat_while((left > 0) & (count < most)):
             best = code.variable(candidates[0][1], "best")
@@ -56,11 +56,54 @@ def surviving_boxes(
             candidates.sink(candidates[left], 0, left)
             given = [boxes[batch, best, field] for field in range(4)]
             box = [code.variable(value, "box") for value in _box(given, centred)]
-            with code.when(_is_clear(code, box, kept, count, most_overlap[()])):
+            is_hit = partial(_overlaps, arithmetic.less, most_overlap[()], box)
+            with code.when(_is_clear(code, is_hit, kept, count)):
                 _keep(code, box, kept, count)
                 code.store(count, count + 1)
                 code.store(result[batch, kind, count], best)
         code.store(result[batch, kind, 0], count)
+    return result
+
+
+@routine
+def unsuppressed(
+    code: Code,
+    boxes: Tensor,
+    classes: Tensor,
+    own_classes: Tensor,
+    competes: Tensor,
+    limit: Tensor,
+    most: Tensor,
+    *,
+    spares_limit: bool,
+) -> Filled:
+    """Which boxes survive, when they come best first. All are [batch, box], and bounds are ordered.
+
+    A survivor suppresses the later boxes whose `own_classes` equal its entry in `classes`, if they
+    overlap it by `limit`, or with `spares_limit` by more. Once `most` survive, no others do.
+    """
+    batches, length = competes.shape
+    result = Filled(competes.shape, "bool")
+    compare = arithmetic.less if spares_limit else arithmetic.less_equal
+    with code.loop(batches, shared_if_large((*competes.shape, length))) as batch:
+        kept = code.array((length // _LANES + 1, 6, _LANES), boxes.dtype, "kept")
+        count = code.variable(0, "count")
+        with code.loop(length) as i:
+            code.store(result[batch, i], False)
+            has_room = arithmetic.not_equal(count, arithmetic.cast(most[()], INDEX))
+            with code.when(competes[batch, i] & has_room):
+                left, top, right, bottom = (boxes[batch, i, field] for field in range(4))
+                area = (right - left) * (bottom - top)
+                box = [code.variable(value, "box") for value in (left, top, right, bottom, area)]
+
+                def is_hit(other: Box) -> Expr:
+                    is_alike = arithmetic.equal(other[5], own_classes[batch, i])
+                    return is_alike & _overlaps(compare, limit[()], box, other)
+
+                with code.when(_is_clear(code, is_hit, kept, count)):
+                    _keep(code, [*box, classes[batch, i]], kept, count)
+                    code.store(count, count + 1)
+                    code.store(result[batch, i], True)
     return result
 
 
@@ -74,20 +117,20 @@ def _box(given: Sequence[Expr], centred: bool) -> Box:
 def _keep(code: Code, box: Box, kept: Array, count: Expr) -> None:
     block, lane = count // _LANES, count % _LANES
     with code.when(index.equal(lane, 0)), code.loop(_LANES, LoopKind.VECTOR) as other:
-        for field in range(_FIELDS):  # empty boxes, which suppress nothing
+        for field in range(len(box)):  # empty boxes, which suppress nothing
             code.store(kept[block, field, other], 0)
     for field, value in enumerate(box):
         code.store(kept[block, field, lane], value)
 
 
-def _is_clear(code: Code, box: Box, kept: Array, count: Expr, most_overlap: Expr) -> Expr:
-    """Whether no kept box suppresses this one."""
+def _is_clear(code: Code, is_hit: Callable[[Box], Expr], kept: Array, count: Expr) -> Expr:
+    """Whether `is_hit` holds for none of the kept boxes."""
     hits, block = code.array((_LANES,), "int32", "hits"), code.variable(0, "block")
     is_clear = code.variable(True, "is_clear")
     with code.repeat_while(is_clear & (block * _LANES < count)):
         with code.loop(_LANES, LoopKind.VECTOR) as lane:
-            other = [kept[block, field, lane] for field in range(_FIELDS)]
-            code.store(hits[lane], _overlap_exceeds(box, other, most_overlap))
+            other = [kept[block, field, lane] for field in range(int(index.of(kept.shape[1]).low))]
+            code.store(hits[lane], is_hit(other))
         width = _LANES
         while width := width // 2:
             with code.loop(width, LoopKind.VECTOR) as lane:
@@ -97,7 +140,7 @@ def _is_clear(code: Code, box: Box, kept: Array, count: Expr, most_overlap: Expr
     return is_clear
 
 
-def _overlap_exceeds(first: Box, second: Box, limit: Expr) -> Expr:
+def _overlaps(compare: Callable[..., Expr], limit: Expr, first: Box, second: Box) -> Expr:
     def shared(axis: int) -> Expr:
         lows, highs = ((first[field], second[field]) for field in (axis, axis + 2))
         # A plain choice is one instruction; a box with a NaN has no area, and so never overlaps.
@@ -105,7 +148,7 @@ def _overlap_exceeds(first: Box, second: Box, limit: Expr) -> Expr:
 
     intersection = shared(0) * shared(1)
     ratio = intersection / (first[4] + second[4] - intersection)
-    return (shared(0) > 0) & (shared(1) > 0) & (ratio > limit)
+    return (shared(0) > 0) & (shared(1) > 0) & compare(limit, ratio)
 
 
 @routine

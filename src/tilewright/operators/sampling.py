@@ -1,5 +1,7 @@
 """Reading images between their pixels, at places that come from data. Channels are last."""
 
+from functools import reduce
+
 from tilewright.dtypes import INDEX
 from tilewright.loops import arithmetic, index
 from tilewright.loops.arithmetic import cast, real_function, select
@@ -120,11 +122,15 @@ def align_boxes(
     *,
     bins: tuple[int, int],
     ratio: int,
-    takes_peak: bool,
+    mode: str,
     is_legacy: bool,
 ) -> Filled:
-    """`boxes` is [box, (left, top, right, bottom)]. Legacy boxes are at least a pixel wide."""
+    """`boxes` is [box, (left, top, right, bottom)]. Legacy boxes are at least a pixel wide.
+
+    A bin gives the "mean" or the "peak" of its samples, or the "peak term" of their interpolations.
+    """
     require_same_type(data, boxes)
+    takes_peak = mode != "mean"
     batch, *sizes, channels = data.shape
     result = Filled((boxes.shape[0], *bins, channels), data.dtype)
     with code.grid(result.shape[:-1], LoopKind.PARALLEL) as (box, *place):
@@ -146,11 +152,11 @@ def align_boxes(
                     code.store(seen, seen + 1)
                     corners = [(y, x, code.variable(a * b)) for y, a in ys for x, b in xs]
                     with code.loop(channels, LoopKind.VECTOR) as c:
-                        total = cell = result[(box, *place, c)]
-                        for y, x, weight in corners:
-                            term = data[image, y, x, c] * weight
-                            total = arithmetic.maximum(total, term) if takes_peak else total + term
-                        code.store(cell, total)
+                        cell = result[(box, *place, c)]
+                        terms = [data[image, y, x, c] * weight for y, x, weight in corners]
+                        terms = [reduce(arithmetic.add, terms)] if mode == "peak" else terms
+                        combine = arithmetic.maximum if takes_peak else arithmetic.add
+                        code.store(cell, reduce(combine, terms, cell))
         count = code.variable(select(seen > 0, rows.count * columns.count, 1))
         with code.loop(channels, LoopKind.VECTOR) as c:
             cell = result[(box, *place, c)]
@@ -162,9 +168,18 @@ def align_boxes(
 
 @routine
 def pool_boxes(
-    code: Code, data: Tensor, boxes: Tensor, *, bins: tuple[int, int], scale: float
+    code: Code,
+    data: Tensor,
+    boxes: Tensor,
+    *,
+    bins: tuple[int, int],
+    scale: float,
+    slack: float = 0,
 ) -> Filled:
-    """The peak in each bin, or 0. `boxes` is [box, (image, left, top, right, bottom)]."""
+    """The peak in each bin, or 0. `boxes` is [box, (image, left, top, right, bottom)].
+
+    A bin leaves out a pixel of which it covers no more than `slack`.
+    """
     batch, *sizes, channels = data.shape
     result = Filled((boxes.shape[0], *bins, channels), data.dtype)
 
@@ -180,7 +195,10 @@ def pool_boxes(
             start, end = pixel(boxes[box, 2 - axis]), pixel(boxes[box, 4 - axis])
             extent = arithmetic.maximum(end - start + 1, 1) / bins[axis]
             number = cast(place[axis], boxes.dtype)
-            ends = _floor(number * extent), real_function("ceil", (number + 1) * extent)
+            ends = (
+                _floor(number * extent + slack),
+                real_function("ceil", (number + 1) * extent - slack),
+            )
             spans.append([code.variable(clamped(start + at, sizes[axis] + 1)) for at in ends])
         (top, bottom), (left, right) = spans
         lowest = arithmetic.constant(-float("inf"), data.dtype)

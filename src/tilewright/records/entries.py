@@ -148,10 +148,10 @@ def from_json(content: Any) -> Entry:
         case {"kind": "task", "task": str(task), "workload": dict(workload), "sizes": list(sizes)}:
             return TaskEntry(task, workload, tuple(map(int, sizes)))
         case {"kind": "trial", "task": str(task), "hardware": hardware, "config": config}:
-            return Trial(task, _hardware(hardware), _config(config), _outcome(content))
+            return Trial(task, hardware_from(hardware), _config(config), _outcome(content))
         case {"kind": "verdict", "hardware": hardware, "choices": dict(choices)}:
             configs = {task: None if c is None else _config(c) for task, c in choices.items()}
-            return Verdict(_hardware(hardware), configs)
+            return Verdict(hardware_from(hardware), configs)
     raise ValueError("it is not a task, a trial or a verdict")
 
 
@@ -166,7 +166,7 @@ def _config(content: Any) -> Config:
     raise ValueError("a config lacks its template or its knobs")
 
 
-def _hardware(content: Any) -> Hardware:
+def hardware_from(content: Any) -> Hardware:
     match content:
         case {"processor": str(name), "instructions": str(instructions), "threads": int(threads)}:
             return Hardware(name, instructions, threads)

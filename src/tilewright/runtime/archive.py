@@ -29,7 +29,8 @@ _ZIP_MAGIC = b"PK\x03\x04"
 _CHUNK = 1 << 18
 
 
-def write_program(program: Program, path: PathLike) -> None:
+def write_program(program: Program, path: PathLike, notes: Mapping[str, Any] | None = None) -> None:
+    """`notes` are for `tilewright.tvm`, whose libraries may also be parts of a model."""
     if program.unloaded_siblings:
         raise Error(
             "Only one CPU's part of this portable model was loaded, so saving would lose the rest. "
@@ -38,6 +39,8 @@ def write_program(program: Program, path: PathLike) -> None:
     plainest, *faster = sorted((program, *program.siblings), key=lambda p: len(p.platform.features))
     members: dict[str, Any] = {}
     manifest = {"format": FORMAT, "version": VERSION, **_described(plainest, "", members)}
+    if notes is not None:
+        manifest["tvm"] = notes
     if faster:
         numbers = {_digest(weight): number for number, weight in enumerate(plainest.weights)}
         manifest["faster"] = [
@@ -74,6 +77,7 @@ def _described(
             "gpu": asdict(code.gpu),
             "modules": list(map(list, code.modules)),
             "kernels": list(map(asdict, code.kernels)),
+            "filled_inputs": code.filled_inputs,
         }
         members |= {
             f"modules/{n}.{form}": m[form] for n, m in enumerate(code.modules) for form in m
@@ -102,9 +106,20 @@ def is_archive(path: PathLike) -> bool:
 
 
 def read_program(path: PathLike) -> Program:
+    program, notes = read_noted_program(path)
+    if notes.get("kind", "model") != "model":
+        raise Error(
+            f"{path} holds one kernel, or a model's code without its weights. Open it with "
+            "tilewright.tvm.runtime.load_module."
+        )
+    return program
+
+
+def read_noted_program(path: PathLike) -> tuple[Program, dict[str, Any]]:
     if not is_archive(path):
         raise Error(
-            f"{path} is not a saved Tilewright model. If it is an ONNX file, compile it first."
+            f"{path} is not a saved Tilewright model. If it is an ONNX file, compile it first. "
+            "If TVM built it, build it again from its source."
         )
     with reading(path) as file:
         try:
@@ -123,7 +138,7 @@ def read_program(path: PathLike) -> Program:
             ) from None
 
 
-def _read(file: BinaryIO, path: PathLike) -> Program:
+def _read(file: BinaryIO, path: PathLike) -> tuple[Program, dict[str, Any]]:
     with zipfile.ZipFile(file) as archive:
         if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
             raise Error(f"{path} is a compressed archive, not a model as Tilewright saves it.")
@@ -135,7 +150,7 @@ def _read(file: BinaryIO, path: PathLike) -> Program:
                 f"{path} has format version {manifest['version']}, but this Tilewright reads up to "
                 f"version {VERSION}. Upgrade Tilewright."
             )
-        return _read_fastest(archive, manifest)
+        return _read_fastest(archive, manifest), dict(manifest.get("tvm", {}))
 
 
 def _read_fastest(archive: zipfile.ZipFile, manifest: Mapping[str, Any]) -> Program:
@@ -166,7 +181,7 @@ def _read_device(archive: zipfile.ZipFile, entry: Mapping[str, Any]) -> DeviceCo
         for number, forms in enumerate(entry["modules"])
     )
     kernels = tuple(DeviceKernel(**_with_tuples(kernel)) for kernel in entry["kernels"])
-    return DeviceCode(Gpu(**entry["gpu"]), modules, kernels)
+    return DeviceCode(Gpu(**entry["gpu"]), modules, kernels, tuple(entry.get("filled_inputs", ())))
 
 
 def _with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Makes up the inputs that the user has not given."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from enum import StrEnum
 
@@ -68,3 +69,20 @@ def with_missing_filled(
             filling = "random values" if mode is FillMode.RANDOM else mode
             console.note(f"Filling the input {replace(info, shape=array.shape)} with {filling}.")
     return inputs
+
+
+def stand_in_weights(expected: Iterable[TensorInfo]) -> dict[str, Array]:
+    """Random values on which a network stays finite: a vector may be a variance, so is positive."""
+    weights, random = {}, np.random.default_rng(0)
+    for info in expected:
+        if not info.is_known:
+            raise Error(f"{info} has an open size, so it cannot be a weight. Give it a shape.")
+        shape = list(map(int, info.shape))
+        array = weights[info.name] = new_array(shape, info.dtype, f"The weight {info.name!r}")
+        if "float" not in info.dtype:
+            array[...] = random.integers(0, 2, shape)
+        elif len(shape) < 2:
+            array[...] = random.uniform(0.5, 1, shape)
+        else:
+            array[...] = random.uniform(-1, 1, shape) / math.sqrt(max(math.prod(shape[1:]), 1))
+    return weights

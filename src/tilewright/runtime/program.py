@@ -1,9 +1,9 @@
 """A compiled model as plain data: what the compiler makes, and what a saved file holds."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tilewright.runtime.memory import Array
+from tilewright.runtime.memory import Array, allocate_all
 
 
 @dataclass(frozen=True)
@@ -90,3 +90,15 @@ class Program:
     # A portable model for its other instruction sets. Loading leaves those in the file.
     siblings: tuple["Program", ...] = ()
     unloaded_siblings: tuple[Platform, ...] = ()
+
+    @property
+    def kind(self) -> str:
+        """Of the devices that it runs on."""
+        return self.device.gpu.kind if self.device else "cpu"
+
+    def resident(self) -> "Program":
+        """With its weights in one block of huge pages, as after compiling or loading."""
+        blocks = allocate_all(list(map(len, self.weights)), "The model's weights")
+        for block, weight in zip(blocks, self.weights, strict=True):
+            block[...] = weight
+        return replace(self, weights=tuple(blocks))

@@ -18,6 +18,7 @@ from tilewright.tensors.tensor import Axis, Operation, Tensor
 MOST_UNROLLED = 4096
 SCOPES = ("global", "local", "shared", "warp")
 _TAILS = ("peel", "mask", "pad")
+_HINTS = ("auto_unroll_max_step", "unroll_explicit")
 _INSTRUCTIONS = {"mma.m16n8k8": LoopKind.TENSOR_CORE}
 
 
@@ -191,9 +192,15 @@ class Stage:
 
     def tensorize(self, var: Axis, instruction: str) -> None:
         """Do the loop, and those inside it, with one of the hardware's instructions."""
-        if instruction not in _INSTRUCTIONS:
+        if not isinstance(instruction, str) or instruction not in _INSTRUCTIONS:
             self.refuse(f"tensorize({var})", f"the instructions are {list(_INSTRUCTIONS)}")
         self._mark(var, _INSTRUCTIONS[instruction], "tensorize")
+
+    def pragma(self, var: Axis, pragma_type: str, pragma_value: object = None) -> None:
+        """TVM's hints on unrolling, which LLVM and the GPUs' compilers decide for themselves."""
+        self.position(var, f"pragma({var})")
+        if pragma_type not in _HINTS:
+            self.refuse(f"pragma({pragma_type!r})", f"only {' and '.join(_HINTS)} are accepted")
 
     def set_scope(self, scope: str) -> None:
         """Choose the memory that holds the part of the tensor that `compute_at` computes."""

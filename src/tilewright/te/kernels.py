@@ -5,7 +5,9 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -31,7 +33,9 @@ from tilewright.tensors.tensor import Operation, Tensor, in_dependency_order, si
 
 def create_schedule(ops: Operation | Tensor | Iterable[Operation | Tensor]) -> Schedule:
     """The plain schedule for these outputs: one loop for each axis, in order."""
-    outputs = _tensors([op.tensor if isinstance(op, Operation) else op for op in _listed(ops)])
+    outputs = checked_tensors(
+        [op.tensor if isinstance(op, Operation) else op for op in _listed(ops)]
+    )
     if not outputs or any(tensor.is_placeholder for tensor in outputs):
         raise Error("A schedule needs the results of te.compute, as in create_schedule(C.op).")
     return Schedule(outputs)
@@ -49,7 +53,7 @@ def lower(
     schedule: Schedule, args: Sequence[Tensor], name: str = "main", simple_mode: bool = False
 ) -> str:
     """The loops of a schedule, as text. `simple_mode` is TVM's, and changes nothing here."""
-    tensors = _tensors(args)
+    tensors = checked_tensors(args)
     sizes = size_variables([*tensors, *_all_tensors(schedule)])
     on_gpu = any(s.is_shared or set(s.kinds.values()) & set(BOUND_KINDS) for s in schedule.stages)
     return format_function(lower_schedule(schedule, tensors, name, sizes, on_gpu=on_gpu))
@@ -65,7 +69,7 @@ def build(
     device: int | str | None = None,
 ) -> "Kernel":
     """Compile a schedule. The result takes one array for each of `args`, and fills the outputs."""
-    tensors = _tensors(args)
+    tensors = checked_tensors(args)
     options = Options(Machine(target or "llvm", device), threads=thread_count(threads))
     program = program_of(schedule, tensors, name, options)
     executable = Executable(program, options.threads, options.machine.device)
@@ -141,25 +145,41 @@ class Kernel:
 
         Each of `repeat` rounds makes `number` calls, or more if they end before `min_repeat_ms`.
         """
-        if min(number, repeat) < 1:
-            raise Error("number and repeat must be at least 1.")
-
-        def seconds_per_call(arrays: Sequence[Array], calls: int) -> float:
-            if self._executable.device:  # by its own clock, and without the copies
-                dense = self._dense(arrays)
-                return sum(self._executable.profile(dense)[0].seconds for _ in range(calls)) / calls
-            start = time.perf_counter()
-            for _ in range(calls):
-                self(*arrays)
-            return (time.perf_counter() - start) / calls
+        check_rounds(number, repeat, min_repeat_ms)
 
         def evaluate(*arrays: Array) -> Timing:
-            self(*arrays)
-            once = max(seconds_per_call(arrays, 1), 1e-7)
-            calls = max(number, math.ceil(min_repeat_ms / 1000 / once))
-            return Timing(tuple(seconds_per_call(arrays, calls) for _ in range(repeat)))
+            def by_device_clock() -> float:  # which leaves out the copies
+                return self._executable.profile(self._dense(arrays))[0].seconds
+
+            call = partial(self, *arrays)
+            call()
+            clock = by_device_clock if self._executable.device else partial(seconds_of, call)
+            return Timing(timed_rounds(clock, number, repeat, min_repeat_ms))
 
         return evaluate
+
+
+def check_rounds(number: int, repeat: int, min_repeat_ms: float) -> None:
+    if not all(isinstance(count, Integral) and count > 0 for count in (number, repeat)):
+        raise Error("number and repeat must be at least 1, and whole.")
+    if not isinstance(min_repeat_ms, Real) or not 0 <= float(min_repeat_ms) < math.inf:
+        raise Error(f"min_repeat_ms must be a number of milliseconds, not {min_repeat_ms!r}.")
+
+
+def seconds_of(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def timed_rounds(
+    clock: Callable[[], float], number: int, repeat: int, min_repeat_ms: float
+) -> tuple[float, ...]:
+    """The mean of `clock` in each round."""
+    calls = max(
+        number, math.ceil(min_repeat_ms / 1000 / max(clock(), 1e-7)) if min_repeat_ms else 0
+    )
+    return tuple(statistics.fmean(clock() for _ in range(calls)) for _ in range(repeat))
 
 
 def _listed(values: Any) -> list[Any]:
@@ -173,7 +193,7 @@ def _all_tensors(schedule: Schedule) -> list[Tensor]:
     return in_dependency_order(schedule.outputs)
 
 
-def _tensors(values: Iterable[Any]) -> list[Tensor]:
+def checked_tensors(values: Iterable[Any]) -> list[Tensor]:
     tensors = _listed(values)
     for value in tensors:
         if not isinstance(value, Tensor):

@@ -26,6 +26,7 @@ from tilewright.runtime.executable import Executable
 from tilewright.runtime.memory import Array, aligned, allocate
 from tilewright.runtime.pool import thread_count
 from tilewright.target import Machine, Target
+from tilewright.te.kernels import check_rounds
 from tilewright.tuner import samples
 from tilewright.tuner.tasks import Candidate, KernelTask, Operand, Task
 from tilewright.tuner.worker import Failed
@@ -44,6 +45,15 @@ class Effort:
     least_turns: int = 3
     most_turns: int = 16
     hopeless: float = math.inf  # a ratio that is not worth knowing exactly
+    # A candidate's turn has at least this many calls, and lasts at least this long.
+    calls: int = 1
+    turn_seconds: float = 0
+
+    @classmethod
+    def counted(cls, number: int, repeat: int, min_repeat_ms: float) -> "Effort":
+        """In TVM's terms."""
+        check_rounds(number, repeat, min_repeat_ms)
+        return cls(0, repeat, repeat, math.inf, number, min_repeat_ms / 1000)
 
 
 @cache
@@ -87,13 +97,28 @@ def measure(
     while len(ratios) < effort.least_turns or (
         len(ratios) < effort.most_turns and time.perf_counter() < end
     ):
-        own, theirs = subject.time(scribbled), rival.time(scribbled)
+        own, theirs = _turn(
+            partial(subject.time, scribbled), partial(rival.time, scribbled), effort
+        )
         ratios.append(own / theirs)
         times.append(theirs)
         if len(ratios) > 1 and min(ratios) > effort.hopeless:
             break
     seconds = statistics.median(times)
     return Timing(seconds * statistics.median(ratios), seconds), ratios
+
+
+def _turn(
+    subject: Callable[[], float], rival: Callable[[], float], effort: Effort
+) -> tuple[float, float]:
+    """The mean time of each. A default that is much slower makes fewer calls."""
+    start, own = time.perf_counter(), [subject()]
+    while len(own) < effort.calls or time.perf_counter() < start + effort.turn_seconds:
+        own.append(subject())
+    end, theirs = 2 * time.perf_counter() - start, [rival()]
+    while len(theirs) < effort.calls and time.perf_counter() < end:
+        theirs.append(rival())
+    return statistics.fmean(own), statistics.fmean(theirs)
 
 
 def check_hardware(options: Options) -> None:

@@ -43,7 +43,7 @@ class Display:
             title, trials, current, best, _ = _cells(latest)
             console.note(
                 f"[{studies.index(latest) + 1}/{len(studies)}] {title}: {trials} trials, current/"
-                f"best {current}/{best} GFLOP/s, {self._seconds_left():.0f} s left"
+                f"best {current}/{best} GFLOP/s{self._time_left(', ')}"
             )
             return
         busiest = set(sorted(studies, key=lambda study: -len(study.trials))[:_MOST_ROWS])
@@ -60,7 +60,11 @@ class Display:
             console.note(f"A trial of {study.task.title} failed, with {trial.config}.\n{details}")
 
     def _status(self) -> str:
-        return f"{self._activity}: {self._seconds_left():.0f} s left"
+        return self._activity + self._time_left(": ")
+
+    def _time_left(self, separator: str) -> str:
+        seconds = self._seconds_left()
+        return f"{separator}{seconds:.0f} s left" if seconds < math.inf else ""
 
 
 @contextmanager

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from tilewright import console
-from tilewright.compiler.driver import bound_model
 from tilewright.compiler.options import Options
 from tilewright.errors import Error
 from tilewright.files import PathLike
+from tilewright.frontends.reading import Params, bound_model
 from tilewright.frontends.torch import is_torch_module
 from tilewright.records.entries import Config, Failure, TaskEntry, Timing, Trial, Verdict
 from tilewright.records.file import Log, logging_to, read_records
@@ -30,7 +30,8 @@ from tilewright.tuner.lab import Lab, Request
 from tilewright.tuner.network import Network
 from tilewright.tuner.places import Place, machine_of
 from tilewright.tuner.search import Search, named_search
-from tilewright.tuner.session import Clock, Session
+from tilewright.tuner.seeds import seed_from_file
+from tilewright.tuner.session import Clock, Limits, Session
 from tilewright.tuner.tasks import KernelTask, Task, TemplateTask
 from tilewright.tuner.verdict import Judge, Outcome, Plan
 
@@ -50,13 +51,19 @@ class Job:
     inputs: Mapping[str, Any] = field(default_factory=dict)
     example_inputs: Any = None
     shapes: Mapping[str, Sequence[int]] | None = None
-    params: Mapping[str, Any] | None = None
+    params: Params | None = None
     target: str | Target = "llvm"
     opt_level: int = 3
     precision: str | None = None
     threads: int | None = None
     device: Choice = None
     place: Place = field(default_factory=Place)
+    # These come only from the command line.
+    limits: Limits = field(default_factory=Limits)
+    is_timed: bool = True  # or else only the limits end the search
+    builders: int | None = None
+    seeds: PathLike | None = None
+    choose_tasks: Callable[[list[Task]], list[Task]] = list
 
     def __post_init__(self) -> None:
         for name, seconds in (("budget", self.budget), ("timeout", self.timeout)):
@@ -113,14 +120,17 @@ def tune(job: Job, start: float, show: Callable[[str], None]) -> Tuning:
         if not job.is_template:
             model = bound_model(job.model, job.example_inputs, job.shapes, job.params)
             network = Network(model, lab.options, job.inputs)
-        tasks = list(network.steps) if network else [job.template_task()]
+        tasks = job.choose_tasks(list(network.steps)) if network else [job.template_task()]
         if job.report is not None:
-            clock = replace(clock, budget=clock.budget - _REPORT_SECONDS_PER_TASK * len(tasks))
+            clock.end -= _REPORT_SECONDS_PER_TASK * len(tasks)
         with logging_to(job.records) as log:
             session = Session(tasks, lab, log, display, job.replay_command)
             earlier = _resume(session, log)
+            if job.seeds is not None:
+                count = seed_from_file(session.studies.values(), job.seeds, lab.options)
+                console.note(f"{job.seeds} suggests {count} configs, which are tried first.")
             if network:
-                outcome = _tune_network(network, session, search, earlier, clock, display)
+                outcome = _tune_network(job, network, session, search, earlier, clock, display)
             else:
                 outcome = _tune_template(tasks[0], session, search, earlier, clock, display)
             log.append(Verdict(lab.hardware, {t.entry.task: outcome.plan.get(t) for t in tasks}))
@@ -132,12 +142,20 @@ def tune(job: Job, start: float, show: Callable[[str], None]) -> Tuning:
     return Tuning(outcome.default_seconds, outcome.tuned_seconds, len(session.trials), failures)
 
 
+def listed_tasks(job: Job) -> list[tuple[int, str, int]]:
+    """Each one's number, title, and count of configs."""
+    with _laboratory(job) as lab:
+        model = bound_model(job.model, job.example_inputs, job.shapes, job.params)
+        tasks = enumerate(Network(model, lab.options, job.inputs).steps)
+        return [(number, task.title, len(task.space(lab.options))) for number, task in tasks]
+
+
 @contextmanager
 def _laboratory(job: Job) -> Iterator[Lab]:
     with job.place.opened() as devices:
         machine, threads = machine_of(devices, job.target, job.device, job.threads)
         options = Options(machine, job.opt_level, threads, job.precision)
-        with closing(Lab(devices, options, job.timeout)) as lab:
+        with closing(Lab(devices, options, job.timeout, job.builders)) as lab:
             yield lab
 
 
@@ -153,6 +171,7 @@ def _resume(session: Session, log: Log) -> Plan:
 
 
 def _tune_network(
+    job: Job,
     network: Network,
     session: Session,
     search: Search,
@@ -162,15 +181,22 @@ def _tune_network(
 ) -> Outcome:
     judge = Judge(network, session.lab, clock)
     retiming = verdict.FINALISTS_SHARE * clock.budget
-    deadline = clock.end - retiming - judge.needed_seconds
-    if deadline < time.monotonic():
+    closing_seconds = retiming + judge.needed_seconds
+    if not job.is_timed:
+        clock.end = math.inf
+    elif clock.left < closing_seconds:
         console.note("The budget leaves no time to search. Give a larger one.")
     display.begin("Searching")
-    session.search(search, _stakes(judge.task_seconds(judge.profile)), deadline)
+    stakes = _stakes(judge.task_seconds(judge.profile))
+    chosen = {task: stakes[task] for task in session.studies}
+    session.search(search, chosen, clock.end - closing_seconds, job.limits)
+    if not job.is_timed:
+        clock.end = time.monotonic() + closing_seconds
     display.begin("Timing the finalists")
     winners = verdict.finalists(session, earlier, retiming)
     display.begin("Comparing whole models")
-    return judge.decide(winners, earlier)
+    configs = {task: [one.request.config for one in found] for task, found in winners.items()}
+    return judge.decide(configs, earlier)
 
 
 def _stakes(seconds: Mapping[Task, float]) -> dict[Task, float]:
@@ -189,7 +215,7 @@ def _tune_template(
     seconds = session.studies[task].default_seconds
     retiming = max(verdict.FINALISTS_SHARE * clock.budget, min(60 * seconds, clock.budget / 2))
     display.begin("Searching")
-    session.search(search, {task: 1}, clock.end - retiming)
+    session.search(search, {task: 1}, clock.end - retiming, Limits())
     display.begin("Timing the finalists")
     found = verdict.finalists(session, earlier, min(retiming, clock.left)).get(task, [])
     clear = [one for one in found if verdict.is_clear_gain(one.ratios, verdict.LEAST_KERNEL_GAIN)]

@@ -52,8 +52,9 @@ class Fleet:
     """The workers that joined under one key. A job whose worker dies is given to another."""
 
     def __init__(self, address: str, key: str, credentials: PathLike | None) -> None:
+        """An empty `key` stands for the only one that there is."""
         _configure()
-        self._address, self._key = _checked_address(address), key
+        self._address = _checked_address(address)
         security = _security(credentials)
         try:
             self._client = distributed.Client(
@@ -62,6 +63,7 @@ class Fleet:
         except OSError:
             raise _unreachable(self._address) from None
         keys = self._keys()
+        key = self._key = keys[0] if not key and len(set(keys)) == 1 else key
         self.count = keys.count(key)
         if not self.count:
             self.close()

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from queue import LifoQueue
 from typing import Any, Protocol, TypeVar
 
@@ -72,6 +72,7 @@ class Measurement:
     request: Request
     trial: Trial
     ratios: Sequence[float] = ()  # to the default, turn by turn
+    is_built: bool = True
 
     @property
     def ratio(self) -> float:
@@ -79,10 +80,18 @@ class Measurement:
 
 
 class Lab:
-    def __init__(self, devices: Devices, options: Options, timeout: float) -> None:
+    def __init__(
+        self,
+        devices: Devices,
+        options: Options,
+        timeout: float,
+        builders: int | None = None,
+        build_timeout: float | None = None,
+    ) -> None:
         self.devices, self.options, self.timeout = devices, options, timeout
+        self._build_timeout = build_timeout or timeout
         self.hardware = Hardware.of(options.machine, options.threads)
-        self.builders = Workers(min(usable_cpus(), _MOST_BUILDERS))
+        self.builders = Workers(builders or min(usable_cpus(), _MOST_BUILDERS))
         self._built: dict[tuple[Task, Config], Candidate] = {}  # the defaults, and what beat them
         self._default_seconds: dict[Task, float] = {}
 
@@ -99,7 +108,7 @@ class Lab:
         built = []
         for request, outcome in _in_parallel(self._build, requests, self.builders.count, deadline):
             if isinstance(outcome, Failure):
-                yield self._measurement(request, outcome)
+                yield replace(self._measurement(request, outcome), is_built=False)
             else:
                 built.append((request, outcome))
         for (request, candidate), result in _in_parallel(self._run, built, self.devices.count):
@@ -121,7 +130,7 @@ class Lab:
         task, is_default = request.task, request.config == request.task.default
         if candidate := self._built.get((task, request.config)):
             return candidate
-        limit = self.timeout * (_PATIENCE_WITH_DEFAULT if is_default else 1)
+        limit = self._build_timeout * (_PATIENCE_WITH_DEFAULT if is_default else 1)
         candidate = self.builders.call(limit, bench.build, task, request.config, self.options)
         if is_default:
             self._built[task, task.default] = candidate
@@ -133,9 +142,12 @@ class Lab:
         if (seconds := self._default_seconds.get(task)) is None:
             limit = self.timeout * _PATIENCE_WITH_DEFAULT
         else:
-            limit = self.timeout + (effort.least_turns + 1) * _MOST_SLOWDOWN * seconds
+            limit = (
+                self.timeout + (effort.least_turns * effort.calls + 1) * _MOST_SLOWDOWN * seconds
+            )
         arguments = (task, self._built[task, task.default], candidate, self.options, effort)
-        return self.devices.call(limit + effort.seconds, bench.measure, *arguments)
+        limit += effort.seconds + effort.most_turns * effort.turn_seconds
+        return self.devices.call(limit, bench.measure, *arguments)
 
 
 def _in_parallel(

@@ -7,13 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.compiler.build import build_program
-from tilewright.compiler.choices import Choices
+from tilewright.compiler.choices import Choices, Naming
 from tilewright.compiler.options import Options
 from tilewright.errors import Error
-from tilewright.frontends.onnx.builder import NeedsSpecialising
-from tilewright.frontends.onnx.importer import import_graph
-from tilewright.frontends.onnx.model import Model
-from tilewright.frontends.onnx.signature import bind_inputs
+from tilewright.frontends.builder import NeedsSpecialising
+from tilewright.frontends.model import Model, import_graph
+from tilewright.frontends.signature import bind_inputs
 from tilewright.records.entries import Config, TaskEntry
 from tilewright.runtime.arguments import bind_sizes, check_names, dense_array
 from tilewright.runtime.filling import FillMode, sample_shapes, with_missing_filled
@@ -23,8 +22,14 @@ from tilewright.tuner.tasks import KernelTask, Task
 
 
 class Network:
-    def __init__(self, model: Model, options: Options, inputs: Mapping[str, Any]) -> None:
-        self._options = options
+    def __init__(
+        self,
+        model: Model,
+        options: Options,
+        inputs: Mapping[str, Any],
+        naming: Naming | None = None,
+    ) -> None:
+        self._options, self._naming = options, naming
         self.arrays = _sample_inputs(model.graph.inputs, inputs)
         try:
             self._graph = import_graph(model)
@@ -34,7 +39,7 @@ class Network:
             pairs = zip(model.graph.inputs, self.arrays, strict=True)
             shapes = {info.name: array.shape for info, array in pairs}
             self._graph = import_graph(bind_inputs(model, shapes, None))
-        start, choices = time.monotonic(), Choices({})
+        start, choices = time.monotonic(), Choices({}, naming)
         self.default = build_program(self._graph, replace(options, choices=choices))
         self.build_seconds = time.monotonic() - start
 
@@ -55,7 +60,9 @@ class Network:
                 self.steps[tasks[kernel.key]].append(number)
 
     def build(self, configs: Mapping[Task, Config]) -> Program:
-        choices = Choices({task.entry.task: config for task, config in configs.items()})
+        choices = Choices(
+            {task.entry.task: config for task, config in configs.items()}, self._naming
+        )
         return build_program(self._graph, replace(self._options, choices=choices))
 
 

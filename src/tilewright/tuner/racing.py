@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from tilewright.compiler.options import Options
 from tilewright.runtime.executable import Executable
-from tilewright.runtime.memory import Array, allocate_all
+from tilewright.runtime.memory import Array
 from tilewright.runtime.program import Program
 from tilewright.tuner import bench, samples
 
@@ -34,7 +34,7 @@ def race(
     bench.check_hardware(options)
     executables = []
     while programs:  # one at a time, so that only one has its weights twice
-        program = resident(programs.pop(0))
+        program = programs.pop(0).resident()
         executables.append(Executable(program, options.threads, options.machine.device))
     expected = executables[0].run(arrays)
     complaints = [_complaint(e.run(arrays), expected, options) for e in executables]
@@ -47,14 +47,6 @@ def race(
         Laps(np.array([lap[0] for lap in laps]), np.array([lap[1] for lap in laps]), complaint)
         for *laps, complaint in zip(*rounds, complaints, strict=True)
     ]
-
-
-def resident(program: Program) -> Program:
-    """With its weights in one block of huge pages, as the compiler and the loader leave them."""
-    blocks = allocate_all(list(map(len, program.weights)), "The model's weights")
-    for block, weight in zip(blocks, program.weights, strict=True):
-        block[...] = weight
-    return replace(program, weights=tuple(blocks))
 
 
 def _complaint(

@@ -1,5 +1,6 @@
 """The searches. Each proposes configs of a task that have not been tried, by their numbers."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
@@ -14,6 +15,8 @@ from tilewright.tuner.study import Study
 _PARENTS = 8
 _MUTATION = 0.25
 _NOISE = 0.01
+# tvmc names the features and the loss of its cost model too. Ours has one of each.
+_TVMC_SPELLING = re.compile("xgb([-_](knob|itervar|curve|rank|binary))+")
 
 
 class Search(ABC):
@@ -24,10 +27,12 @@ class Search(ABC):
         """Called before each round of proposals."""
 
     def propose(self, study: Study, count: int) -> list[int]:
-        untried = np.setdiff1d(np.arange(len(study.space)), list(study.measured))
-        if len(untried) <= count:
-            return untried.tolist()
-        return list(map(int, self._choose(study, untried, count)))
+        measured = study.measured
+        seeds = [number for number in study.seeds if number not in measured][:count]
+        untried = np.setdiff1d(np.arange(len(study.space)), [*measured, *seeds])
+        if len(untried) > count - len(seeds):
+            untried = np.asarray(self._choose(study, untried, count - len(seeds)), int)
+        return seeds + untried.tolist()
 
     @abstractmethod
     def _choose(self, study: Study, untried: Array, count: int) -> Array | list[int]: ...
@@ -90,6 +95,8 @@ SEARCHES: dict[str, Callable[..., Search]] = {
 
 
 def named_search(name: str) -> Search:
+    if isinstance(name, str) and _TVMC_SPELLING.fullmatch(name.lower()):
+        name = "xgb"
     if not isinstance(name, str) or name.lower() not in SEARCHES:
         advice = did_you_mean(str(name), SEARCHES) or f" Choose from {', '.join(SEARCHES)}."
         raise Error(f"There is no tuner {name!r}.{advice}")

@@ -2,10 +2,11 @@
 
 import math
 import re
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tilewright.errors import Error
@@ -25,18 +26,24 @@ _HOPELESS = 1.25  # times the best so far
 _ALIKE, _ALIKE_IF_INVALID = 8, 32
 
 
-@dataclass(frozen=True)
 class Clock:
-    start: float
-    budget: float
+    """The closing stages take shares of the `budget`, even where the search has no time limit."""
 
-    @property
-    def end(self) -> float:
-        return self.start + self.budget
+    def __init__(self, start: float, budget: float) -> None:
+        self.budget, self.end = budget, start + budget
 
     @property
     def left(self) -> float:
         return max(self.end - time.monotonic(), 0)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """How tvmc's flags bound a search."""
+
+    trials: int | None = None  # over all tasks
+    patience: int | None = None  # trials without a gain, after which a task is left
+    effort: Effort = field(default_factory=Effort)
 
 
 class Session:
@@ -60,23 +67,29 @@ class Session:
         earlier = (trial for study in self.studies.values() for trial in study.trials)
         self._has_earlier_success = any(isinstance(trial.outcome, Timing) for trial in earlier)
 
-    def search(self, search: Search, stakes: Mapping[Task, float], deadline: float) -> None:
+    def search(
+        self, search: Search, stakes: Mapping[Task, float], deadline: float, limits: Limits
+    ) -> None:
         """Each task gets a share of the trials in proportion to the seconds that it may win."""
         deals = max(_LEAST_DEALS, self.lab.builders.count, self.lab.devices.count)
-        unfinished = [self.studies[task] for task in stakes]
-        while unfinished and time.monotonic() < deadline:
+        unfinished, most = [self.studies[task] for task in stakes], limits.trials or sys.maxsize
+        while unfinished and len(self.trials) < most and time.monotonic() < deadline:
             counts: Counter[Study] = Counter()
             for _ in range(deals):
-                counts[max(unfinished, key=lambda s: _promise(s, stakes, counts[s]))] += DEAL
+                neediest = max(unfinished, key=lambda s: _promise(s, stakes, counts[s]))
+                counts[neediest] += min(DEAL, most - len(self.trials) - counts.total())
             search.learn(list(self.studies.values()))
             requests = []
             for study, count in counts.items():
-                numbers = search.propose(study, count)
-                effort = Effort(hopeless=_HOPELESS * study.bests[-1])
+                numbers, effort = search.propose(study, count), limits.effort
+                if effort.least_turns < effort.most_turns:
+                    effort = replace(effort, hopeless=_HOPELESS * study.bests[-1])
                 requests += [Request(study.task, study.space.configs[n], effort) for n in numbers]
                 if len(numbers) < count:
                     unfinished.remove(study)
             self.measure(requests, deadline)
+            if limits.patience:
+                unfinished = [s for s in unfinished if s.trials_since_gain < limits.patience]
 
     def measure(self, requests: Sequence[Request], deadline: float = math.inf) -> list[Measurement]:
         """Each trial is recorded and shown as it ends."""

@@ -19,6 +19,7 @@ class Study:
         # Each config's latest time as a multiple of the default's, which is infinite if it failed.
         self.ratios: dict[Config, float] = {task.default: 1.0}
         self.bests = [1.0]  # the least of them after each trial
+        self.seeds: list[int] = []  # the numbers of configs to try first
         self._default_times: list[float] = []
 
     @cached_property
@@ -54,6 +55,10 @@ class Study:
     @property
     def recent_gain(self) -> float:
         return 1 - self.bests[-1] / self.bests[-_RECENT_TRIALS:][0]
+
+    @property
+    def trials_since_gain(self) -> int:
+        return self.bests.count(self.bests[-1]) - 1
 
     @property
     def default_seconds(self) -> float:

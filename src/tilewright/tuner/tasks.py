@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
+from tilewright.compiler import autotvm
 from tilewright.compiler.choices import candidates_for, config_of, default_for
 from tilewright.compiler.kernel import compile_template
 from tilewright.compiler.options import Options
@@ -110,6 +111,9 @@ class KernelTask(Task):
             with suppress(LookupError, TypeError, ValueError):
                 return cls.of(entry, options, _MOST_BALLAST_BYTES)
         raise Error(f"The line of task {entry.task} is damaged, or from another release.")
+
+    def tvm_workload(self, options: Options) -> tuple[Any, ...] | None:
+        return autotvm.tvm_workload(_workload(self.entry, options)[0])
 
     def space(self, options: Options) -> Space:
         workload, *_ = _workload(self.entry, options)

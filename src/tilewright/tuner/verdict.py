@@ -86,11 +86,11 @@ class Judge:
         steps = self._network.steps
         return {task: float(np.median(laps.steps[:, steps[task]].sum(axis=1))) for task in steps}
 
-    def decide(self, winners: Mapping[Task, Sequence[Measurement]], earlier: Plan) -> Outcome:
+    def decide(self, winners: Mapping[Task, Sequence[Config]], earlier: Plan) -> Outcome:
         """`earlier` is the last run's plan, which a new one has to beat too."""
         variants: list[Plan] = []
         for rank in range(self._variants):
-            plan = {task: found[: rank + 1][-1].request.config for task, found in winners.items()}
+            plan = {task: found[: rank + 1][-1] for task, found in winners.items()}
             variants += [plan] * (plan not in [{}, *variants])
         programs = list(map(self._network.build, variants))
         plans = [earlier] * bool(earlier)

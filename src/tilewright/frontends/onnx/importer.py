@@ -1,10 +1,8 @@
 """Converts a model, node by node, to a graph."""
 
-import re
 from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from graphlib import CycleError, TopologicalSorter
 
@@ -12,8 +10,8 @@ import onnx
 
 from tilewright import dtypes
 from tilewright.errors import Error
+from tilewright.frontends.builder import Builder
 from tilewright.frontends.onnx import converters  # noqa: F401 (fills the registry)
-from tilewright.frontends.onnx.builder import Builder
 from tilewright.frontends.onnx.converters.elementwise import cast
 from tilewright.frontends.onnx.functions import (
     called,
@@ -21,12 +19,10 @@ from tilewright.frontends.onnx.functions import (
     refuse_recursion,
     standard_function,
 )
-from tilewright.frontends.onnx.model import Model, OnnxGraph, OnnxNode
+from tilewright.frontends.onnx.model import OnnxGraph, OnnxModel, OnnxNode
 from tilewright.frontends.onnx.registry import Converter, find_converter
-from tilewright.graph.ir import INPUT, Graph, Node, constant
-from tilewright.loops.expr import Var
+from tilewright.graph.ir import Node, constant
 from tilewright.runtime.memory import Array
-from tilewright.runtime.program import TensorInfo
 
 _MOST_LISTED_NODES = 3
 # These count what functions expand to.
@@ -38,30 +34,15 @@ _JUMPING = ("Ceil", "Floor", "Hardmax", "Mod", "Round", "Sign", "TopK", "Unique"
 Names = ChainMap[str, Node | Array | None]
 
 
-def import_graph(model: Model, values: Mapping[str, Array] | None = None) -> Graph:
-    """`values`, even if empty, asks for a graph that is specialised: it has these for inputs."""
+def convert_model(model: OnnxModel, build: Builder, inputs: Sequence[Node]) -> dict[str, Node]:
     refuse_recursion(model.functions)
     _refuse_unsupported(_unsupported(needed_nodes(model.graph), model), model.opset)
-    variables = _size_variables(model.graph.inputs)
-    inputs = [
-        Node(
-            INPUT,
-            tuple(variables[s] if isinstance(s, str) else s for s in info.shape),
-            info.dtype,
-            info.name,
-        )
-        for info in model.graph.inputs
-    ]
-    labels = {variable: label for label, variable in variables.items()}
-    builder = Builder(labels, inputs, is_specialised=values is not None)
-    given = [constant(values[n.name], n.name) if values and n.name in values else n for n in inputs]
-    results = _Importer(model, builder).graph(model.graph, ChainMap(), *given)
-    outputs = {info.name: node for info, node in zip(model.graph.outputs, results, strict=True)}
-    return replace(builder.scopes[0].graph(inputs, outputs), sizes=labels)
+    results = _Importer(model, build).graph(model.graph, ChainMap(), *inputs)
+    return {info.name: node for info, node in zip(model.graph.outputs, results, strict=True)}
 
 
 class _Importer:
-    def __init__(self, model: Model, builder: Builder) -> None:
+    def __init__(self, model: OnnxModel, builder: Builder) -> None:
         self.functions, self.opset, self.build = model.functions, model.opset, builder
         self.node_count = self.depth = 0
         # Arithmetic on 16-bit floats goes on in float32, which is faster and closer to the truth.
@@ -213,7 +194,7 @@ def needed_nodes(graph: OnnxGraph) -> list[OnnxNode]:
         raise Error(f"Node {error.args[1][0].name!r} depends on its own result.") from None
 
 
-def _unsupported(nodes: Iterable[OnnxNode], model: Model) -> Iterator[OnnxNode]:
+def _unsupported(nodes: Iterable[OnnxNode], model: OnnxModel) -> Iterator[OnnxNode]:
     """Those in subgraphs and in the model's functions too."""
     pending, expanded = list(nodes), set()
     for node in pending:
@@ -243,12 +224,3 @@ def _refuse_unsupported(nodes: Iterable[OnnxNode], opset: int) -> None:
         raise Error(
             "\n".join([f"These operators are not supported (the model has opset {opset}):", *lines])
         )
-
-
-def _size_variables(inputs: Iterable[TensorInfo]) -> Mapping[str, Var]:
-    """A variable for each open size. Its name is plain and unique, since code is keyed by it."""
-    labels = dict.fromkeys(size for info in inputs for size in info.shape if isinstance(size, str))
-    return {
-        label: Var(f"{re.sub('[^A-Za-z]+', '_', label)[:24]}{number}")
-        for number, label in enumerate(labels)
-    }

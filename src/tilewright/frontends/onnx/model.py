@@ -17,10 +17,13 @@ from google.protobuf.message import DecodeError
 from onnx import AttributeProto
 
 from tilewright.errors import Error
-from tilewright.files import reading
+from tilewright.files import PathLike, reading
+from tilewright.frontends.builder import Builder
+from tilewright.frontends.model import Model, Signature
 from tilewright.frontends.onnx.tensors import dtype_name, read_sparse_tensor, read_tensor
 from tilewright.frontends.onnx.wire import parse_without_weights
-from tilewright.runtime.memory import Array, allocate
+from tilewright.graph.ir import Node
+from tilewright.runtime.memory import allocate
 from tilewright.runtime.program import TensorInfo
 
 Payloads = Sequence[memoryview | None]
@@ -58,12 +61,8 @@ class OnnxNode:
 
 
 @dataclass(frozen=True, eq=False)
-class OnnxGraph:
+class OnnxGraph(Signature):
     nodes: tuple[OnnxNode, ...]
-    inputs: tuple[TensorInfo, ...]  # without those that have an initialiser
-    outputs: tuple[TensorInfo, ...]
-    constants: Mapping[str, Array]
-    unranked: frozenset[str]  # the inputs for which the model gives no shape at all
 
     @property
     def free_names(self) -> list[str]:
@@ -77,38 +76,46 @@ class OnnxGraph:
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class OnnxModel(Model):
     graph: OnnxGraph
     opset: int
     functions: Mapping[str, onnx.FunctionProto]  # by the `operator` of the nodes that call them
 
+    def convert(self, build: Builder, inputs: Sequence[Node]) -> dict[str, Node]:
+        from tilewright.frontends.onnx.importer import convert_model  # which imports this module
 
-def read_model(source: Any) -> Model:
+        return convert_model(self, build, inputs)
+
+
+def read_model(source: Any) -> OnnxModel:
     if isinstance(source, onnx.ModelProto):
         return Reader(source.opset_import, "The model", None).model(source, [])
     if not isinstance(source, str | os.PathLike):
         given = type(source).__name__
         raise Error(f"A model is a path, an onnx.ModelProto or a torch.nn.Module, not {given}.")
-    proto, weights = _parse(source)
-    return Reader(proto.opset_import, str(source), Path(source).parent).model(proto, weights)
+    return parse_model(_content(source), str(source), Path(source).parent)
 
 
-def _parse(path: str | os.PathLike[str]) -> tuple[onnx.ModelProto, Payloads]:
+def _content(path: PathLike) -> memoryview:
     with reading(path) as file:
         if (size := os.fstat(file.fileno()).st_size) > _MOST_FILE_BYTES:
             raise Error(f"{path} is over 2 GB, which no ONNX file is. Save it with external data.")
         # Read and not mapped, since the file may be rewritten while the model is still in use.
         content = allocate(size, str(path)).data
-        content = content[: file.readinto(content)]  # type: ignore[attr-defined]
+        return content[: file.readinto(content)]  # type: ignore[attr-defined]
+
+
+def parse_model(content: memoryview, title: str, folder: Path | None = None) -> OnnxModel:
     if not content:
-        raise Error(f"{path} is empty.")
+        raise Error(f"{title} is empty.")
     try:
-        return parse_without_weights(content)
+        proto, weights = parse_without_weights(content)
     except DecodeError:
         start = bytes(content[:64]).lstrip()
         kinds = (kind for magic, kind in _OTHER_FILES.items() if start.startswith(magic))
         default = "not an ONNX model, or it is cut off. Download or export it again"
-        raise Error(f"{path} is {next(kinds, default)}.") from None
+        raise Error(f"{title} is {next(kinds, default)}.") from None
+    return Reader(proto.opset_import, title, folder).model(proto, weights)
 
 
 class Reader:
@@ -121,14 +128,14 @@ class Reader:
         self.context.ir_version = onnx.IR_VERSION
         self.context.opset_imports = self.opsets
 
-    def model(self, proto: onnx.ModelProto, weights: Payloads) -> Model:
+    def model(self, proto: onnx.ModelProto, weights: Payloads) -> OnnxModel:
         if not proto.graph.output or not self.opsets:
             raise Error(
                 f"{self.title} has no outputs or no opset, so it is cut off or not an ONNX model. "
                 "Download or export it again."
             )
         functions = {_operator(f.domain, f.name, f.overload): f for f in proto.functions}
-        return Model(self.graph(proto.graph, weights), self.opsets.get("", 0), functions)
+        return OnnxModel(self.graph(proto.graph, weights), self.opsets.get("", 0), functions)
 
     def graph(self, graph: onnx.GraphProto, weights: Payloads = ()) -> OnnxGraph:
         if any(isinstance(name, bytes) for name in _names(graph)):
@@ -144,11 +151,11 @@ class Reader:
             if count > 1:
                 raise Error(f"{self.title} declares the input {name!r} twice.")
         return OnnxGraph(
-            tuple(map(self.node, graph.node)),
             tuple(map(_described, inputs)),
             tuple(map(_described, graph.output)),
             constants,
             frozenset(v.name for v in inputs if not v.type.tensor_type.HasField("shape")),
+            tuple(map(self.node, graph.node)),
         )
 
     def node(self, node: onnx.NodeProto) -> OnnxNode:

@@ -4,7 +4,7 @@ import math
 from functools import partial, reduce
 
 from tilewright.errors import Error
-from tilewright.frontends.onnx.builder import Builder
+from tilewright.frontends.builder import Builder
 from tilewright.frontends.onnx.converters.elementwise import cast
 from tilewright.frontends.onnx.converters.indexing import concatenate, take
 from tilewright.frontends.onnx.converters.products import matmul

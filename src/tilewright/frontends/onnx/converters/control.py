@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from tilewright.errors import Error
-from tilewright.frontends.onnx.builder import Builder, normal_axis
+from tilewright.frontends.builder import Builder, normal_axis
 from tilewright.frontends.onnx.converters.elementwise import cast
 from tilewright.frontends.onnx.converters.indexing import take
-from tilewright.frontends.onnx.regions import Iteration, branch, loop
 from tilewright.frontends.onnx.registry import Subgraph, converts
+from tilewright.frontends.regions import Iteration, branch, loop
 from tilewright.graph.ir import Node
 from tilewright.graph.sizes import size_values, tensor_of_sizes
 from tilewright.loops import index

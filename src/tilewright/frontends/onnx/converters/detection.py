@@ -1,7 +1,7 @@
 """NonMaxSuppression."""
 
 from tilewright.errors import Error
-from tilewright.frontends.onnx.builder import Builder
+from tilewright.frontends.builder import Builder
 from tilewright.frontends.onnx.converters.indexing import take
 from tilewright.frontends.onnx.registry import converts
 from tilewright.graph.ir import Node

@@ -8,7 +8,7 @@ from math import prod
 from typing import NamedTuple
 
 from tilewright.errors import Error
-from tilewright.frontends.onnx.builder import Builder
+from tilewright.frontends.builder import Builder
 from tilewright.frontends.onnx.registry import converts
 from tilewright.graph.ir import Node
 from tilewright.loops import index

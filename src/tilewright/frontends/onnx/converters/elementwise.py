@@ -5,7 +5,7 @@ from functools import partial, reduce
 
 from tilewright import dtypes
 from tilewright.errors import Error
-from tilewright.frontends.onnx.builder import Builder
+from tilewright.frontends.builder import Builder
 from tilewright.frontends.onnx.registry import converts
 from tilewright.frontends.onnx.tensors import dtype_name
 from tilewright.graph.ir import Node

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from tilewright.errors import Error
-from tilewright.frontends.onnx.builder import Builder, normal_axes, normal_axis
+from tilewright.frontends.builder import Builder, normal_axes, normal_axis
 from tilewright.frontends.onnx.converters.shapes import squeeze
 from tilewright.frontends.onnx.registry import converts
 from tilewright.graph.ir import SIZE_LIMIT, Node

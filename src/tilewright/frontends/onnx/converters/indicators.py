@@ -4,7 +4,7 @@ from functools import partial
 
 from tilewright import dtypes
 from tilewright.errors import Error
-from tilewright.frontends.onnx.builder import Builder, normal_axis
+from tilewright.frontends.builder import Builder, normal_axis
 from tilewright.frontends.onnx.converters.elementwise import cast
 from tilewright.frontends.onnx.converters.indexing import take
 from tilewright.frontends.onnx.converters.shapes import unsqueeze

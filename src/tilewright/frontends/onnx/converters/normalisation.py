@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from tilewright.errors import Error
-from tilewright.frontends.onnx.builder import Builder, normal_axes, normal_axis
+from tilewright.frontends.builder import Builder, normal_axes, normal_axis
 from tilewright.frontends.onnx.converters.elementwise import cast
 from tilewright.frontends.onnx.converters.reductions import (
     lp_norm,

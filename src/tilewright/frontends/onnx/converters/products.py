@@ -2,7 +2,7 @@
 
 from tilewright import dtypes
 from tilewright.errors import Error
-from tilewright.frontends.onnx.builder import Builder
+from tilewright.frontends.builder import Builder
 from tilewright.frontends.onnx.converters.shapes import squeeze, unsqueeze
 from tilewright.frontends.onnx.registry import converts
 from tilewright.graph.ir import Node

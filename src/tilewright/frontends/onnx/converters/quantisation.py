@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tilewright import dtypes
 from tilewright.errors import Error
-from tilewright.frontends.onnx.builder import Builder, normal_axis
+from tilewright.frontends.builder import Builder, normal_axis
 from tilewright.frontends.onnx.converters.elementwise import cast
 from tilewright.frontends.onnx.converters.products import matmul
 from tilewright.frontends.onnx.converters.reductions import reduce

@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 from tilewright.errors import Error
-from tilewright.frontends.onnx.builder import Builder
+from tilewright.frontends.builder import Builder
 from tilewright.frontends.onnx.converters.control import reversed_along, row_at, sequence_lengths
 from tilewright.frontends.onnx.converters.indexing import concatenate, take
 from tilewright.frontends.onnx.converters.products import matmul
 from tilewright.frontends.onnx.converters.shapes import unsqueeze
-from tilewright.frontends.onnx.regions import Iteration, loop
 from tilewright.frontends.onnx.registry import converts
+from tilewright.frontends.regions import Iteration, loop
 from tilewright.graph.ir import Node
 from tilewright.graph.sizes import tensor_of_sizes
 from tilewright.loops.expr import Shape, Size

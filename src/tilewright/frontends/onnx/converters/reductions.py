@@ -6,7 +6,7 @@ from functools import partial
 
 from tilewright import dtypes
 from tilewright.errors import Error
-from tilewright.frontends.onnx.builder import Builder, normal_axes, normal_axis
+from tilewright.frontends.builder import Builder, normal_axes, normal_axis
 from tilewright.frontends.onnx.converters.elementwise import cast
 from tilewright.frontends.onnx.converters.shapes import squeeze
 from tilewright.frontends.onnx.registry import converts

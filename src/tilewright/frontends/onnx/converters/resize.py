@@ -8,7 +8,7 @@ from typing import TypeGuard
 
 from tilewright import dtypes
 from tilewright.errors import Error
-from tilewright.frontends.onnx.builder import Builder, normal_axes
+from tilewright.frontends.builder import Builder, normal_axes
 from tilewright.frontends.onnx.converters.elementwise import cast
 from tilewright.frontends.onnx.registry import converts
 from tilewright.graph.ir import Node

@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.errors import Error
-from tilewright.frontends.onnx.builder import Builder
+from tilewright.frontends.builder import Builder
 from tilewright.frontends.onnx.converters.elementwise import cast
 from tilewright.frontends.onnx.converters.resize import as_floats, real_size, require_one_of
 from tilewright.frontends.onnx.converters.windows import Integers, checked_window, require_fit
@@ -137,7 +137,7 @@ def _deformable_convolution(
     return build.move_axis(result, -1, 1)
 
 
-def _checked_boxes(build: Builder, x: Node, boxes: Node, bins: Sequence[int], fields: int) -> Node:
+def checked_boxes(build: Builder, x: Node, boxes: Node, bins: Sequence[int], fields: int) -> Node:
     if x.rank != 4 or boxes.rank != 2 or len(bins) != 2 or min(bins) < 1:
         raise Error("it needs images of 4 axes, a matrix of boxes and two positive output sizes")
     build.require(
@@ -165,7 +165,7 @@ def _roi_align(
     require_one_of("coordinate_transformation_mode", transform, ("half_pixel", "output_half_pixel"))
     if sampling_ratio < 0 or not dtypes.is_integer(batch_indices.dtype):
         raise Error("it needs a sampling_ratio of at least 0, and integers for batch indices")
-    boxes = build(multiply, _checked_boxes(build, x, rois, bins, 4), spatial_scale)
+    boxes = build(multiply, checked_boxes(build, x, rois, bins, 4), spatial_scale)
     is_legacy = transform == "output_half_pixel"
     result = build(
         sampling.align_boxes,
@@ -174,7 +174,7 @@ def _roi_align(
         build.assume_shape(batch_indices, boxes.shape[:1]),
         bins=bins,
         ratio=sampling_ratio,
-        takes_peak=mode == "max",
+        mode="peak term" if mode == "max" else "mean",
         is_legacy=is_legacy,
     )
     return build.move_axis(result, -1, 1)
@@ -211,6 +211,6 @@ def _legacy_roi_align(
 def _max_roi_pool(
     build: Builder, x: Node, rois: Node, *, pooled_shape: Sequence[int], spatial_scale: float = 1
 ) -> Node:
-    boxes, data = _checked_boxes(build, x, rois, pooled_shape, 5), build.move_axis(x, 1, -1)
+    boxes, data = checked_boxes(build, x, rois, pooled_shape, 5), build.move_axis(x, 1, -1)
     result = build(sampling.pool_boxes, data, boxes, bins=tuple(pooled_shape), scale=spatial_scale)
     return build.move_axis(result, -1, 1)

@@ -3,7 +3,7 @@
 from functools import partial
 
 from tilewright.errors import Error
-from tilewright.frontends.onnx.builder import Builder, normal_axis
+from tilewright.frontends.builder import Builder, normal_axis
 from tilewright.frontends.onnx.registry import converts
 from tilewright.graph.ir import Node
 from tilewright.loops import index

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.frontends.onnx.builder import Builder, normal_axes, normal_axis
+from tilewright.frontends.builder import Builder, normal_axes, normal_axis
 from tilewright.frontends.onnx.converters.elementwise import cast
 from tilewright.frontends.onnx.registry import converts
 from tilewright.graph.ir import Node, constant

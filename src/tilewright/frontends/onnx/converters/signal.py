@@ -6,7 +6,7 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.errors import Error
-from tilewright.frontends.onnx.builder import Builder, normal_axis
+from tilewright.frontends.builder import Builder, normal_axis
 from tilewright.frontends.onnx.converters.elementwise import cast
 from tilewright.frontends.onnx.converters.indexing import concatenate, take
 from tilewright.frontends.onnx.converters.products import matmul

@@ -1,7 +1,7 @@
 """Operators that rank or filter elements. Most have a size that depends on the data."""
 
 from tilewright.errors import Error
-from tilewright.frontends.onnx.builder import Builder, normal_axis
+from tilewright.frontends.builder import Builder, normal_axis
 from tilewright.frontends.onnx.converters.elementwise import cast
 from tilewright.frontends.onnx.converters.indexing import take
 from tilewright.frontends.onnx.registry import converts
@@ -13,7 +13,7 @@ from tilewright.operators import movement, scans, sorting
 
 @converts("TopK")
 def _top_by_attribute(build: Builder, x: Node, *, k: int, axis: int = -1) -> list[Node]:
-    return _top(build, x, k, axis, largest=True)
+    return top(build, x, k, axis, largest=True)
 
 
 @converts("TopK", since=10)
@@ -21,10 +21,10 @@ def _top_by_input(
     build: Builder, x: Node, k: Node, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> list[Node]:
     # With sorted=0 any order is right, so the sorted one is too.
-    return _top(build, x, build.values(build.reshape(k, ()), "k")[0], axis, bool(largest))
+    return top(build, x, build.values(build.reshape(k, ()), "k")[0], axis, bool(largest))
 
 
-def _top(build: Builder, x: Node, k: Size, axis: int, largest: bool) -> list[Node]:
+def top(build: Builder, x: Node, k: Size, axis: int, largest: bool) -> list[Node]:
     axis, count = normal_axis(axis, x.rank), build.natural(k, "k")
     rows = build.move_axis(x, axis, -1)
     *others, length = rows.shape

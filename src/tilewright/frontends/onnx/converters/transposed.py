@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tilewright.errors import Error
-from tilewright.frontends.onnx.builder import Builder
+from tilewright.frontends.builder import Builder
 from tilewright.frontends.onnx.converters.windows import Integers, checked_window, require_fit
 from tilewright.frontends.onnx.registry import converts
 from tilewright.graph.ir import Node

@@ -8,7 +8,7 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.dtypes import BOOL
 from tilewright.errors import Error
-from tilewright.frontends.onnx.builder import Builder, NeedsSpecialising, Scope
+from tilewright.frontends.builder import Builder, NeedsSpecialising, Scope
 from tilewright.graph.control import BRANCH, LOOP, control, result
 from tilewright.graph.ir import INPUT, Node, Requirement, constant
 from tilewright.graph.sizes import size_values, tensor_of_sizes

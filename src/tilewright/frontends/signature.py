@@ -3,18 +3,20 @@
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from tilewright import dtypes
 from tilewright.errors import Error
-from tilewright.frontends.onnx.model import Model
+from tilewright.frontends.model import Model
 from tilewright.runtime.arguments import check_names, dense_array
 from tilewright.runtime.program import TensorInfo
 
+AnyModel = TypeVar("AnyModel", bound=Model)
+
 
 def bind_inputs(
-    model: Model, shapes: Mapping[str, Sequence[int]] | None, params: Mapping[str, Any] | None
-) -> Model:
+    model: AnyModel, shapes: Mapping[str, Sequence[int]] | None, params: Mapping[str, Any] | None
+) -> AnyModel:
     graph = model.graph
     shapes, params = {} if shapes is None else shapes, {} if params is None else params
     declared = {info.name: info for info in graph.inputs}

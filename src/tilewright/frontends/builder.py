@@ -66,7 +66,7 @@ class Builder:
         self._small_inputs = {n for n in inputs if index.of(n.size).low <= _MOST_FOLDED}
         self.scopes = [Scope()]
         self._size_numbers = itertools.count()
-        # These describe the ONNX node that is being converted.
+        # These describe the node that is being converted.
         self.name = ""
         self.output_count = 1
 

@@ -1,0 +1,42 @@
+"""From whatever a user gives as a model to one whose inputs are settled."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tilewright.errors import Error
+from tilewright.files import PathLike
+from tilewright.frontends.model import Model
+from tilewright.frontends.onnx.model import read_model
+from tilewright.frontends.relay import syntax
+from tilewright.frontends.relay.model import is_relay_file, read_relay, relay_model
+from tilewright.frontends.relay.params import read_params
+from tilewright.frontends.signature import bind_inputs
+from tilewright.frontends.torch import is_torch_module, read_module
+
+Shapes = Mapping[str, Sequence[int]]
+Params = Mapping[str, Any] | PathLike
+
+
+def bound_model(
+    source: Any, example_inputs: Any, shapes: Shapes | None, params: Params | None
+) -> Model:
+    if isinstance(params, str | os.PathLike):
+        params = read_params(params)
+    return bind_inputs(_read(source, example_inputs, shapes), shapes, params)
+
+
+def _read(source: Any, example_inputs: Any, shapes: Shapes | None) -> Model:
+    if is_torch_module(source):
+        return read_module(source, example_inputs, shapes)
+    if example_inputs is not None:
+        raise Error(
+            f"example_inputs= is only for a torch.nn.Module, not a {type(source).__name__}. "
+            "Pin an ONNX model's sizes with shapes=."
+        )
+    if isinstance(source, Model):
+        return source
+    if isinstance(source, syntax.IRModule):
+        return relay_model(source)
+    is_relay = isinstance(source, str | os.PathLike) and is_relay_file(source)
+    return read_relay(source) if is_relay else read_model(source)

@@ -1,0 +1,1 @@
+"""Relay, as text or as built in Python, to a graph."""

@@ -1,0 +1,18 @@
+"""A whole ONNX model as one operator, which is how `from_onnx` needs no second importer."""
+
+from tilewright.errors import Error
+from tilewright.frontends.builder import Builder
+from tilewright.frontends.onnx.model import parse_model
+from tilewright.frontends.relay.registry import converts
+from tilewright.graph.ir import Node
+
+ONNX_MODEL = "onnx.model"
+
+
+@converts(ONNX_MODEL, keeps_types=True)
+def _onnx_model(build: Builder, file: Node, *inputs: Node) -> Node | list[Node]:
+    """`file` is a constant that holds the model's bytes."""
+    if file.data is None or (file.dtype, file.rank) != ("uint8", 1):
+        raise Error("its first input must be the bytes of an ONNX file")
+    outputs = list(parse_model(file.data.data, "Its model").convert(build, inputs).values())
+    return outputs[0] if len(outputs) == 1 else outputs

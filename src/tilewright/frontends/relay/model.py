@@ -1,0 +1,104 @@
+"""A Relay module as a model for the driver, and the inference of its types."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilewright.errors import Error
+from tilewright.files import PathLike, reading
+from tilewright.frontends.builder import Builder, NeedsSpecialising
+from tilewright.frontends.model import Model, Signature, start_graph
+from tilewright.frontends.relay import syntax
+from tilewright.frontends.relay.importer import Importer, Untyped, flattened
+from tilewright.frontends.relay.syntax import SourceError
+from tilewright.graph.ir import Node, constant
+from tilewright.runtime.program import TensorInfo
+
+MOST_FILE_BYTES = 4 << 30
+_BEGINNING = re.compile(r"\s*(#\s*\[\s*version|v0\.0\.[0-9]|def\s+@|free_var\s|//|/\*)")
+
+
+@dataclass(frozen=True, eq=False)
+class RelayModel(Model):
+    module: syntax.IRModule
+
+    def convert(self, build: Builder, inputs: Sequence[Node]) -> dict[str, Node]:
+        given = {name: constant(array, name) for name, array in self.graph.constants.items()}
+        given.update(zip((info.name for info in self.graph.inputs), inputs, strict=True))
+        main = self.module["main"]
+        result = Importer(self.module, build).main([given[var.name_hint] for var in main.params])
+        try:
+            outputs = list(flattened(result))
+        except Error:
+            outputs = []
+        if not outputs:
+            raise SourceError(main.place, "@main must give a tensor, or a tuple of tensors.")
+        return {f"output_{number}": node for number, node in enumerate(outputs)}
+
+
+def is_relay_file(path: PathLike) -> bool:
+    with reading(path) as file:
+        beginning = file.read(256).decode("utf-8-sig", errors="replace")
+    return Path(path).suffix.lower() == ".relay" or bool(_BEGINNING.match(beginning))
+
+
+def read_relay(path: PathLike) -> RelayModel:
+    with reading(path) as file:
+        if os.fstat(file.fileno()).st_size > MOST_FILE_BYTES:
+            raise Error(f"{path} is over 4 GiB. Keep its weights in a .params file.")
+        try:
+            text = file.read().decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise Error(f"{path} is not text in UTF-8. Save it in that encoding.") from None
+    return relay_model(parse_module(text, str(path)))
+
+
+def parse_module(text: str, title: str) -> syntax.IRModule:
+    from tilewright.frontends.relay.parser import parse  # lark is slow to load
+
+    module, expr = parse(text, title)
+    if expr is not None:
+        if "main" in module:
+            raise SourceError(expr.place, "This stands outside any function. Move it into @main.")
+        module["main"] = expr
+    if not module.functions:
+        raise Error(f"{title} holds no Relay function.")
+    return module
+
+
+def relay_model(module: syntax.IRModule) -> RelayModel:
+    params = module["main"].params
+    for name, count in Counter(var.name_hint for var in params).items():
+        if count > 1:
+            raise Error(f"{count} of the inputs are called {name!r}. Give each a name of its own.")
+    if not all(var.type_annotation for var in params):
+        infer_types(module)
+    inputs = tuple(_described(var, var.name_hint, var.known_type) for var in params)
+    return RelayModel(Signature(inputs, (), {}, frozenset()), module)
+
+
+def infer_types(module: syntax.IRModule) -> None:
+    """Gives each expression that @main needs its type, unless that depends on a run's inputs."""
+    main = module["main"]
+    typed = [var for var in main.params if var.type_annotation]
+    infos = (_described(var, str(n), var.type_annotation) for n, var in enumerate(typed))
+    build, nodes = start_graph(list(infos))
+    known = dict(zip(typed, nodes, strict=True))
+    with suppress(NeedsSpecialising):
+        Importer(module, build, notes_types=True).main(
+            [known.get(var) or Untyped(var) for var in main.params]
+        )
+        assert isinstance(main.inferred_type, syntax.FuncType)
+        main.ret_type = main.ret_type or main.inferred_type.ret_type
+
+
+def _described(var: syntax.Var, name: str, type_: syntax.Type | None) -> TensorInfo:
+    if not isinstance(type_, syntax.TensorType):
+        problem = f"is {type_}. Make an input of each tensor" if type_ else "needs a tensor's type"
+        raise SourceError(var.place, f"The input %{var.name_hint} {problem}.")
+    shape = (s if isinstance(s, int) else f"{name}[{axis}]" for axis, s in enumerate(type_.shape))
+    return TensorInfo(name, tuple(shape), type_.dtype)

@@ -1,0 +1,40 @@
+"""TVM's Relay and AutoTVM interfaces, on Tilewright's compiler. See docs/tvm.md."""
+
+from tilewright.errors import Error as TVMError
+from tilewright.frontends.relay.syntax import IRModule, TensorType, TupleType
+from tilewright.tvm import (
+    autotvm,
+    contrib,
+    imports,
+    nd,
+    relay,
+    rpc,
+    runtime,
+    target,
+    te,
+    testing,
+    transform,
+)
+from tilewright.tvm.imports import install, namespace
+from tilewright.tvm.kernels import build, lower
+from tilewright.tvm.nd import cl, context, cpu, cuda, device, gpu, opencl
+from tilewright.tvm.te import tir
+
+__version__ = "0.19.0"  # the last release that had these interfaces
+
+error = namespace("error", TVMError=TVMError)
+ir = namespace(
+    "ir", IRModule=IRModule, TensorType=TensorType, TupleType=TupleType, transform=transform
+)
+module = namespace("module", load=runtime.load_module)
+parser = namespace(
+    "parser", fromtext=relay.fromtext, parse=relay.parse, parse_expr=relay.parse_expr
+)
+
+__all__ = [
+    "IRModule", "TVMError", "autotvm", "build", "cl", "context", "contrib", "cpu", "cuda", "device",
+    "error", "gpu", "install", "ir", "lower", "module", "nd", "opencl", "parser", "relay", "rpc",
+    "runtime", "target", "te", "testing", "tir", "transform",
+]  # fmt: skip
+
+imports.explain_absences()

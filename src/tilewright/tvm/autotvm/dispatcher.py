@@ -1,0 +1,51 @@
+"""The records that are in force for a build."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, ClassVar
+
+from tilewright.errors import Error
+from tilewright.files import PathLike
+from tilewright.records.autotvm import Record, is_own_format
+from tilewright.tvm.absences import Partial
+from tilewright.tvm.autotvm.record import labels, records_of, target_of
+from tilewright.tvm.autotvm.space import ConfigEntity
+from tilewright.tvm.target import Target
+
+
+class History(Partial):
+    """Within `with`, it adds to the records of the enclosing one."""
+
+    entered: ClassVar[list[History]] = []
+
+    def __init__(self, records: Any) -> None:
+        is_own = isinstance(records, str | os.PathLike) and is_own_format(records)
+        self.own_file: PathLike | None = records if is_own else None
+        self.records: list[Record] = [] if is_own or records is None else records_of(records)
+
+    def query(self, target: Any, workload: tuple[Any, ...]) -> ConfigEntity | None:
+        fitting = (r for r in self.records if r.workload == workload and not r.error_no)
+        ranked = [(labels(target_of(r)), r) for r in sorted(fitting, key=lambda r: r.rank)]
+        found = (r for label in labels(Target(target)) for own, r in ranked if label in own)
+        return next((ConfigEntity(record.index, record.knobs) for record in found), None)
+
+    def __enter__(self) -> History:
+        self.entered.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.entered.pop()
+
+
+apply_history_best = apply_graph_best = History
+
+
+def current_history() -> History:
+    merged = History(None)
+    for history in History.entered:
+        merged.records += history.records
+        merged.own_file = history.own_file or merged.own_file
+    if merged.records and merged.own_file:
+        raise Error("An AutoTVM log and Tilewright's own records cannot both apply. Keep one.")
+    return merged

@@ -1,0 +1,221 @@
+"""`tvm.contrib.graph_executor`, which was `graph_runtime`: runs a model, one input at a time."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import Error, did_you_mean
+from tilewright.runtime.memory import Array, aligned
+from tilewright.runtime.module import CompiledModel
+from tilewright.runtime.program import TensorInfo
+from tilewright.te.kernels import check_rounds, seconds_of, timed_rounds
+from tilewright.tvm import nd, runtime
+from tilewright.tvm.absences import Partial
+from tilewright.tvm.libraries import CodeModule, FactoryModule, fingerprint
+from tilewright.tvm.placement import BenchmarkResult, Placed, loaded
+
+__all__ = ["GraphModule", "create"]
+
+_FUNCTIONS = (
+    "get_input", "get_num_inputs", "get_num_outputs", "get_output", "load_params", "run",
+    "set_input",
+)  # fmt: skip
+
+
+def create(graph_json_str: str, libmod: Any, device: Any = None, *, ctx: Any = None) -> GraphModule:
+    if not isinstance(libmod, CodeModule | FactoryModule):
+        raise Error("Expected the library that relay.build gave, or that load_module opened.")
+    (libmod.lib if isinstance(libmod, FactoryModule) else libmod).check_graph(graph_json_str)
+    return GraphModule(libmod, nd.chosen_device(device, ctx))
+
+
+class GraphModule(Partial):
+    """It is also its own `module`, which is what `lib["default"](device)` gives."""
+
+    def __new__(cls, module: Any, device: nd.Device | None = None) -> GraphModule:
+        if device is None and not isinstance(module, GraphModule):
+            raise Error('Make one with GraphModule(lib["default"](device)), or with create.')
+        return module if device is None else super().__new__(cls)
+
+    def __init__(self, module: Any, device: nd.Device | None = None) -> None:
+        if device is None:
+            return
+        self._library: CodeModule | FactoryModule = module
+        is_whole = isinstance(module, FactoryModule)
+        kind = module.kind if is_whole else module.program.kind
+        if kind != device.kind:
+            raise Error(f"The model was built for {kind}, so it cannot run on {device}.")
+        described = module.compiled if is_whole else module.program
+        self._device, self._described = device, described
+        self._infos: dict[str, TensorInfo] = {info.name: info for info in described.inputs}
+        self._inputs: dict[str, Array] = {}
+        self._outputs: list[Array] | None = None
+        self._parameters: dict[str, Array] = {}  # those that were set since the last run
+        self._compiled: CompiledModel | None = module.compiled if is_whole else None
+        self._placed: Placed | None = None
+
+    @property
+    def module(self) -> GraphModule:
+        return self
+
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        if name not in _FUNCTIONS:
+            raise Error(f"The module has no function {name!r}. It has {', '.join(_FUNCTIONS)}.")
+        return getattr(self, name)
+
+    def set_input(self, key: str | int | None = None, value: Any = None, **params: Any) -> None:
+        self._set(params if key is None else {self._name(key): value, **params})
+
+    def load_params(self, params_bytes: bytes | bytearray) -> None:
+        self._set(runtime.decoded(params_bytes))
+
+    def _set(self, values: Mapping[str, Any]) -> None:
+        parameters = {}
+        for name, value in values.items():
+            if name in self._infos:
+                nd.copy_into(self._storage(name, np.shape(value)), value, f"The input {name!r}")
+            elif name in self._library.bound:
+                if fingerprint(value) != self._library.bound[name]:
+                    raise Error(
+                        f"{name!r} became a constant in relay.build, with another value. Build "
+                        "again, with the new value or without it among the params."
+                    )
+            elif name in self._code.parameter_bytes:
+                parameters[name] = np.array(value)
+                self._code.check(name, parameters[name])
+            else:
+                advice = (
+                    did_you_mean(name, self._infos) or f" Its inputs are {list(self._infos)[:8]}."
+                )
+                raise Error(f"The model has no input named {name!r}.{advice}")
+        self._parameters |= parameters
+
+    def _storage(self, name: str, shape: Sequence[int]) -> Array:
+        info = self._infos[name]
+        sizes = tuple(map(int, info.shape if info.is_known else shape))
+        if name not in self._inputs or self._inputs[name].shape != sizes:
+            self._inputs[name] = aligned(sizes, info.dtype)
+        return self._inputs[name]
+
+    @property
+    def _code(self) -> CodeModule:
+        return self._library.lib if isinstance(self._library, FactoryModule) else self._library
+
+    def _name(self, key: str | int) -> str:
+        if not isinstance(key, Integral):
+            return str(key)
+        if not 0 <= key < len(self._infos):
+            raise Error(f"The model has {len(self._infos)} inputs, and so no input {key}.")
+        return list(self._infos)[key]
+
+    def get_num_inputs(self) -> int:
+        return len(self._infos)
+
+    def get_input_index(self, name: str) -> int:
+        return list(self._infos).index(name) if name in self._infos else -1
+
+    def get_input_info(self) -> tuple[dict[str, Any], dict[str, str]]:
+        infos = self._infos.items()
+        return {name: info.shape for name, info in infos}, {
+            name: info.dtype for name, info in infos
+        }
+
+    def get_input(self, index: str | int, out: nd.NDArray | None = None) -> nd.NDArray:
+        """Writing to the result sets the input."""
+        name = self._name(index)
+        if name not in self._inputs and not (name in self._infos and self._infos[name].is_known):
+            raise Error(f"{name!r} is not an input, or its shape is open and it has not been set.")
+        array = self._inputs[name] if name in self._inputs else self._storage(name, ())
+        return out.copyfrom(array) if out else nd.NDArray(array, self._device)
+
+    def run(self, **inputs: Any) -> None:
+        self._set(inputs)
+        unset = [name for name in self._infos if name not in self._inputs]
+        self._outputs = self._on_device().call(_run, self._arrays())
+        if unset:
+            warnings.warn(f"These inputs were never set, and are zeros: {unset[:8]}.", stacklevel=2)
+
+    def _arrays(self) -> list[Array]:
+        if missing := [
+            n for n, i in self._infos.items() if n not in self._inputs and not i.is_known
+        ]:
+            raise Error(f"The input {missing[0]!r} has an open size. Set it before running.")
+        return [
+            self._inputs[name]
+            if name in self._inputs
+            else aligned(list(map(int, i.shape)), i.dtype)
+            for name, i in self._infos.items()
+        ]
+
+    def _on_device(self) -> Placed:
+        if self._parameters or self._compiled is None:
+            earlier = (
+                self._code.parameters(self._compiled.program.weights) if self._compiled else {}
+            )
+            self._compiled = loaded(self._code.with_weights(earlier | self._parameters))
+            self._parameters, self._placed = {}, None
+        self._placed = self._placed or Placed(self._compiled, self._device)
+        return self._placed
+
+    def get_num_outputs(self) -> int:
+        return len(self._outputs or self._described.outputs)
+
+    def get_output(self, index: int, out: nd.NDArray | None = None) -> nd.NDArray:
+        if self._outputs is None:
+            raise Error("The model has not run yet. Call run() first.")
+        if not 0 <= index < len(self._outputs):
+            raise Error(f"The model has {len(self._outputs)} outputs, and so no output {index}.")
+        array = self._outputs[index]
+        return out.copyfrom(array) if out else nd.NDArray(array, self._device)
+
+    def time_evaluator(
+        self,
+        func_name: str,
+        dev: Any = None,
+        number: int = 10,
+        repeat: int = 1,
+        min_repeat_ms: float = 0,
+        *,
+        ctx: Any = None,
+    ) -> Callable[[], BenchmarkResult]:
+        if func_name != "run":
+            raise Error(f"Only 'run' can be timed, not {func_name!r}.")
+        check_rounds(number, repeat, min_repeat_ms)
+
+        def evaluate() -> BenchmarkResult:
+            rounds = (number, repeat, min_repeat_ms)
+            self._outputs, seconds = self._on_device().call(_time, self._arrays(), rounds)
+            return BenchmarkResult(seconds)
+
+        return evaluate
+
+    def benchmark(
+        self,
+        device: Any,
+        func_name: str = "run",
+        repeat: int = 5,
+        number: int = 5,
+        min_repeat_ms: float | None = None,
+        end_to_end: bool = False,
+        **inputs: Any,
+    ) -> BenchmarkResult:
+        """A GPU's time always includes the copies, as TVM's does with `end_to_end`."""
+        self._set(inputs)
+        return self.time_evaluator(func_name, device, number, repeat, min_repeat_ms or 0)()
+
+
+def _run(compiled: CompiledModel, arrays: Sequence[Array]) -> list[Array]:
+    return list(compiled.run(arrays, None).values())
+
+
+def _time(
+    compiled: CompiledModel, arrays: Sequence[Array], rounds: tuple[int, int, float]
+) -> tuple[list[Array], tuple[float, ...]]:
+    outputs = _run(compiled, arrays)
+    return outputs, timed_rounds(partial(seconds_of, partial(compiled.run, arrays, None)), *rounds)

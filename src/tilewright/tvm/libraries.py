@@ -1,0 +1,153 @@
+"""What `relay.build` gives: a compiled model, which comes apart into graph, code and weights."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tilewright.errors import Error
+from tilewright.files import PathLike
+from tilewright.runtime.archive import write_program
+from tilewright.runtime.memory import Array
+from tilewright.runtime.module import CompiledModel
+from tilewright.runtime.program import Program
+from tilewright.tvm import nd
+from tilewright.tvm.absences import Partial
+
+if TYPE_CHECKING:
+    from tilewright.tvm.contrib.graph_executor import GraphModule
+
+GRAPH_FORMAT, GRAPH_VERSION = "tilewright graph", 1
+
+
+def fingerprint(value: Any) -> str:
+    return hashlib.sha256(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data).hexdigest()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CodeModule(Partial):
+    """A model's code without its weights.
+
+    Those are packed for this very code, so a last parameter holds the code's digest.
+    """
+
+    program: Program
+    weight_bytes: Sequence[int]
+    bound: Mapping[str, str]  # the fingerprint of each parameter that the build was given
+
+    @cached_property
+    def digest(self) -> bytes:
+        modules = self.program.device.modules if self.program.device else ()
+        parts = [*self.program.objects, *(code for module in modules for code in module.values())]
+        return hashlib.sha256(b"".join(parts)).digest()
+
+    @cached_property
+    def parameter_bytes(self) -> dict[str, int]:
+        taken = {*self.bound, *(info.name for info in self.program.inputs)}
+        names = (name for number in itertools.count() if (name := f"p{number}") not in taken)
+        sizes = [*self.weight_bytes, len(self.digest)] if self.weight_bytes else []
+        return dict(zip(names, sizes, strict=False))
+
+    def parameters(self, weights: Sequence[Array]) -> dict[str, Array]:
+        arrays = [*weights, np.frombuffer(self.digest, np.uint8)]
+        return dict(zip(self.parameter_bytes, arrays, strict=False))
+
+    def check(self, name: str, array: Array) -> None:
+        is_foreign = (
+            name == next(reversed(self.parameter_bytes)) and bytes(array.data) != self.digest
+        )
+        if is_foreign or (array.dtype.name, array.shape) != (
+            "uint8",
+            (self.parameter_bytes[name],),
+        ):
+            raise Error(
+                f"The parameter {name!r} is not from the build that made this library. Use the "
+                "graph, the library and the parameters of one relay.build."
+            )
+
+    def with_weights(self, parameters: Mapping[str, Array]) -> Program:
+        if not parameters.keys() >= self.parameter_bytes.keys():
+            raise Error(
+                "The weights have not all been set. Give the parameters that relay.build returned "
+                "to set_input(**params), or their saved bytes to load_params."
+            )
+        weights = tuple(parameters[name] for name in self.parameter_bytes)[:-1]
+        return replace(self.program, weights=weights).resident()
+
+    def graph_json(self) -> str:
+        nodes = [
+            {"name": step.nodes[-1], "operators": step.operators} for step in self.program.steps
+        ]
+        content = {
+            "format": GRAPH_FORMAT,
+            "version": GRAPH_VERSION,
+            "code": self.digest.hex(),
+            "inputs": list(map(asdict, self.program.inputs)),
+            "outputs": list(map(asdict, self.program.outputs)),
+            "nodes": nodes,
+        }
+        return json.dumps(content, indent=2)
+
+    def check_graph(self, graph_json: Any) -> None:
+        try:
+            content = json.loads(graph_json)
+        except (RecursionError, TypeError, ValueError):
+            raise Error("The graph is cut off, or is not the JSON that relay.build gave.") from None
+        if not isinstance(content, dict) or content.get("format") != GRAPH_FORMAT:
+            raise Error("Tilewright did not make this graph. Build the model again.")
+        if content.get("code") != self.digest.hex():
+            raise Error("The graph and the library are from different builds. Use those of one.")
+
+    def export_library(self, file_name: PathLike, fcompile: Any = None, **linking: Any) -> None:
+        notes = {"kind": "code", "weight_bytes": self.weight_bytes, "bound": self.bound}
+        write_program(self.program, file_name, notes)
+
+
+class FactoryModule(Partial):
+    def __init__(
+        self, compiled: CompiledModel, name: str, bound: Mapping[str, str], kind: str
+    ) -> None:
+        """`kind` is that of the devices that it runs on."""
+        self.compiled, self.libmod_name, self.bound, self.kind = compiled, name, bound, kind
+
+    def __getitem__(self, key: str | int) -> Callable[..., GraphModule] | Any:
+        from tilewright.tvm.contrib.graph_executor import GraphModule  # which imports this module
+
+        if isinstance(key, int):
+            return list(self)[key]
+        if key != self.libmod_name:
+            raise Error(f"The library has no model {key!r}. It has {self.libmod_name!r}.")
+        return lambda *devices: GraphModule(self, nd.chosen_device(list(devices)))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.get_graph_json(), self.lib, self.get_params()))
+
+    @cached_property
+    def lib(self) -> CodeModule:
+        program = self.compiled.program
+        return CodeModule(replace(program, weights=()), list(map(len, program.weights)), self.bound)
+
+    def get_lib(self) -> CodeModule:
+        return self.lib
+
+    def get_graph_json(self) -> str:
+        return self.lib.graph_json()
+
+    def get_params(self) -> dict[str, nd.NDArray]:
+        parameters = self.lib.parameters(self.compiled.program.weights)
+        return {name: nd.array(array) for name, array in parameters.items()}
+
+    get_json = get_executor_config = get_graph_json
+    graph_json, params = property(get_graph_json), property(get_params)
+
+    def export_library(self, file_name: PathLike, fcompile: Any = None, **linking: Any) -> None:
+        """A saved model, whatever the suffix. Nothing is linked, so `linking` has no use."""
+        notes = {"kind": "model", "name": self.libmod_name, "bound": self.bound}
+        write_program(self.compiled.program, file_name, notes)

@@ -1,0 +1,66 @@
+"""Runs compiled code on the device that a script names, here or on another machine."""
+
+import math
+import statistics
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tilewright.errors import Error
+from tilewright.runtime.executable import Executable
+from tilewright.runtime.module import CompiledModel
+from tilewright.runtime.pool import thread_count
+from tilewright.runtime.program import Program
+from tilewright.te.kernels import Timing
+from tilewright.tuner.worker import Failed
+from tilewright.tvm.nd import Device
+from tilewright.tvm.transform import wanted_threads
+
+T = TypeVar("T")
+
+
+class Placed:
+    def __init__(self, compiled: CompiledModel, device: Device) -> None:
+        """Device 0 is the one that suits the code best, and any other is counted as found."""
+        self._workers = device.workers
+        self._choice = device.device_id if device.device_id and device.kind != "cpu" else None
+        self._compiled = compiled
+        if self._choice and not self._workers:
+            self._compiled = _executable(compiled.program, self._choice)
+
+    def call(self, job: Callable[..., T], *arguments: Any) -> T:
+        """`job` is a function of this package, which takes the compiled code first."""
+        if self._workers is None:
+            return job(self._compiled, *arguments)
+        parts = (job, self._compiled.program, self._choice, arguments)
+        try:
+            return self._workers.call(math.inf, _on_worker, *parts)
+        except Failed as failed:
+            raise Error(f"The run failed on the worker.\n{failed.failure}") from None
+
+
+def _on_worker(job: Callable[..., T], program: Program, choice: int | None, arguments: Any) -> T:
+    return job(_executable(program.resident(), choice), *arguments)
+
+
+def _executable(program: Program, choice: int | None) -> Executable:
+    return Executable(program, thread_count(wanted_threads()), choice)
+
+
+def loaded(program: Program) -> Executable:
+    return _executable(program, None)
+
+
+class BenchmarkResult(Timing):
+    @property
+    def max(self) -> float:
+        return max(self.results)
+
+    @property
+    def std(self) -> float:
+        return statistics.pstdev(self.results)
+
+    def __str__(self) -> str:
+        names = ("mean", "median", "max", "min", "std")
+        header = " ".join(f"{f'{name} (ms)':^12}" for name in names)
+        values = " ".join(f"{getattr(self, name) * 1000:^12.4f}" for name in names)
+        return f"Execution time summary:\n{header}\n{values}"
