@@ -22,16 +22,18 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 _PIPELINE_VERSION = 1
 
 
-def object_code(source: str, machine: Machine) -> Callable[[], bytes]:
+def object_code(
+    source: str, machine: Machine, effort: objects.Effort = objects.Effort.TIDY
+) -> Callable[[], bytes]:
     """A function that gives the code. LLVM works on it meanwhile, unless it is in the cache."""
 
     def start() -> Future[bytes]:
         background = ThreadPoolExecutor(1)
-        emitted = background.submit(objects.emitter(source, machine))
+        emitted = background.submit(objects.emitter(source, machine, effort))
         background.shutdown(wait=False)
         return emitted
 
-    return _cached(f"{llvmlite.__version__} {machine}\n{source}", start)
+    return _cached(f"{llvmlite.__version__} {machine} {effort.name}\n{source}", start)
 
 
 def cuda_code(source: str, name: str, architecture: int) -> Callable[[], dict[str, bytes]]:

@@ -76,4 +76,5 @@ class Choices:
         changed = sum(kernel.is_changed for kernel in kernels)
         summary = f"matched {matched} of {len(kernels)} tunable kernels, and changed {changed}"
         advice = ". They hold only for the shapes, opt_level and precision that were tuned"
-        return summary + advice * (bool(self._configs) and matched < len(kernels))
+        is_short = matched < len(kernels) and not self._configs.keys() <= {k.key for k in kernels}
+        return summary + advice * is_short

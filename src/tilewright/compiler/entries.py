@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 from tilewright.backends.llvm.entries import translate_entries
-from tilewright.backends.llvm.objects import object_code
+from tilewright.backends.llvm.objects import Effort, object_code
 from tilewright.compiler.kernel import GpuKernel, Kernel
 from tilewright.compiler.offload import OWN_SLOTS, Offload
 from tilewright.compiler.options import Options
@@ -139,7 +139,7 @@ class Entries:
         options.dump("loops", lambda: format_function(run))
         source = translate_entries([measure, run], options.machine)
         # Calls gain nothing from optimisation, whose time grows faster than their number.
-        entries = object_code(source, options.machine, optimise=False)
+        entries = object_code(source, options.machine, Effort.NONE)
         return *(kernel.code() for kernel in kernels), entries
 
     def _store(self, position: int, value: Size) -> Store:

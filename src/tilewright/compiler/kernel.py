@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from tilewright.backends.c.dialects import DIALECTS
 from tilewright.backends.c.kernels import translate_kernels
 from tilewright.backends.llvm.functions import translate_kernel
-from tilewright.backends.llvm.objects import assembly
+from tilewright.backends.llvm.objects import Effort, assembly
 from tilewright.compiler import cache
 from tilewright.compiler.choices import default_for
 from tilewright.compiler.options import Options
@@ -140,8 +140,9 @@ def _compile_for_cpu(function: Function, operations: Size, options: Options) -> 
     source = translate_kernel(prepared, options.machine)
     options.dump("loops", lambda: format_function(function))
     options.dump("ll", lambda: source)
-    options.dump("asm", lambda: assembly(source, options.machine))
-    return Kernel(prepared, cache.object_code(source, options.machine), operations)
+    effort = Effort.FULL if options.leaves_vectors_to_llvm else Effort.TIDY
+    options.dump("asm", lambda: assembly(source, options.machine, effort))
+    return Kernel(prepared, cache.object_code(source, options.machine, effort), operations)
 
 
 def symbol_for(group: Group) -> str:

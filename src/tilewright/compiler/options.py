@@ -32,6 +32,8 @@ class Options:
     choices: Choices | None = None  # of templates, where tuning has found better ones
     # Optimisations that are switched on or off, whatever the opt_level.
     switches: Mapping[str, bool] = field(default_factory=dict)
+    # Schedules that were written for TVM count on LLVM to vectorise and unroll what they do not.
+    leaves_vectors_to_llvm: bool = False
     symbol_prefix: str = ""
     progress: Progress = _unreported
     # The text of each of the `CODE_LEVELS` that is a key here is appended to its list.

@@ -76,8 +76,8 @@ def build(task: Task, config: Config, options: Options) -> Candidate:
 
 def measure(
     task: Task, default: Candidate, candidate: Candidate, options: Options, effort: Effort
-) -> tuple[Timing, list[float]]:
-    """Checks the candidate, and times it in turn with the default. Also gives each turn's ratio."""
+) -> list[Timing]:
+    """Checks the candidate, and times it in turn with the default."""
     check_hardware(options)
     setting = (options.machine.target, options.machine.device, options.threads)
     key = (task.entry.task, task.entry.sizes, default.config, setting)
@@ -91,26 +91,21 @@ def measure(
 
     # Both write to the same memory, as neighbours in a model do, so neither finds it colder.
     scribbled = [_kept(("results", o), partial(aligned, o.shape, o.dtype)) for o in rival.filled]
-    ratios: list[float] = []
-    end, times = time.perf_counter() + effort.seconds, []
+    turns: list[Timing] = []
+    end = time.perf_counter() + effort.seconds
     rival.time(scribbled)
-    while len(ratios) < effort.least_turns or (
-        len(ratios) < effort.most_turns and time.perf_counter() < end
+    while len(turns) < effort.least_turns or (
+        len(turns) < effort.most_turns and time.perf_counter() < end
     ):
-        own, theirs = _turn(
-            partial(subject.time, scribbled), partial(rival.time, scribbled), effort
+        turns.append(
+            _turn(partial(subject.time, scribbled), partial(rival.time, scribbled), effort)
         )
-        ratios.append(own / theirs)
-        times.append(theirs)
-        if len(ratios) > 1 and min(ratios) > effort.hopeless:
+        if len(turns) > 1 and all(turn.ratio > effort.hopeless for turn in turns):
             break
-    seconds = statistics.median(times)
-    return Timing(seconds * statistics.median(ratios), seconds), ratios
+    return turns
 
 
-def _turn(
-    subject: Callable[[], float], rival: Callable[[], float], effort: Effort
-) -> tuple[float, float]:
+def _turn(subject: Callable[[], float], rival: Callable[[], float], effort: Effort) -> Timing:
     """The mean time of each. A default that is much slower makes fewer calls."""
     start, own = time.perf_counter(), [subject()]
     while len(own) < effort.calls or time.perf_counter() < start + effort.turn_seconds:
@@ -118,7 +113,7 @@ def _turn(
     end, theirs = 2 * time.perf_counter() - start, [rival()]
     while len(theirs) < effort.calls and time.perf_counter() < end:
         theirs.append(rival())
-    return statistics.fmean(own), statistics.fmean(theirs)
+    return Timing(statistics.fmean(own), statistics.fmean(theirs))
 
 
 def check_hardware(options: Options) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -71,8 +72,12 @@ class Request:
 class Measurement:
     request: Request
     trial: Trial
-    ratios: Sequence[float] = ()  # to the default, turn by turn
+    turns: Sequence[Timing] = ()
     is_built: bool = True
+
+    @property
+    def ratios(self) -> list[float]:
+        return [turn.ratio for turn in self.turns]
 
     @property
     def ratio(self) -> float:
@@ -115,16 +120,19 @@ class Lab:
             if isinstance(result, Failure):
                 yield self._measurement(request, result)
             else:
-                self._default_seconds[request.task] = result[0].default_seconds
-                if result[0].ratio < 1:
+                # The median ratio cancels the machine's drift.
+                seconds = statistics.median(turn.default_seconds for turn in result)
+                ratio = statistics.median(turn.ratio for turn in result)
+                self._default_seconds[request.task] = seconds
+                if ratio < 1:
                     self._built[request.task, request.config] = candidate
-                yield self._measurement(request, *result)
+                yield self._measurement(request, Timing(seconds * ratio, seconds), result)
 
     def _measurement(
-        self, request: Request, outcome: Timing | Failure, ratios: Sequence[float] = ()
+        self, request: Request, outcome: Timing | Failure, turns: Sequence[Timing] = ()
     ) -> Measurement:
         trial = Trial(request.task.entry.task, self.hardware, request.config, outcome)
-        return Measurement(request, trial, ratios)
+        return Measurement(request, trial, turns)
 
     def _build(self, request: Request) -> Candidate:
         task, is_default = request.task, request.config == request.task.default
@@ -136,7 +144,7 @@ class Lab:
             self._built[task, task.default] = candidate
         return candidate
 
-    def _run(self, built: tuple[Request, Candidate]) -> tuple[Timing, list[float]]:
+    def _run(self, built: tuple[Request, Candidate]) -> list[Timing]:
         request, candidate = built
         task, effort = request.task, request.effort
         if (seconds := self._default_seconds.get(task)) is None:

@@ -59,7 +59,7 @@ def numbered(configs: Iterable[Config], space: Space) -> list[int]:
 
 
 def _nearest(knobs: Iterable[Knob], space: Space) -> list[Config]:
-    """For each of our templates, the config whose register tile is most like the record's."""
+    """For each of our templates, what but the default has the register tile most like theirs."""
     wanted = _translated({name: value for name, kind, value in knobs if kind == "sp"})
     changes = (space.genes != space.genes[0]).sum(axis=1)  # ties go to what is like the default
 
@@ -68,7 +68,7 @@ def _nearest(knobs: Iterable[Knob], space: Space) -> list[Config]:
         return sum(abs(math.log(a / b)) for a, b in sizes if a and b), changes[number]
 
     nearest: dict[str, Config] = {}
-    for number in sorted(range(len(space)), key=distance) if wanted else ():
+    for number in sorted(range(1, len(space)), key=distance) if wanted else ():
         nearest.setdefault(space.configs[number].template, space.configs[number])
     return list(nearest.values())
 

@@ -22,7 +22,7 @@ from tilewright.tvm.absences import Partial
 from tilewright.tvm.nd import Device, NDArray, cpu
 from tilewright.tvm.placement import BenchmarkResult, Placed, loaded
 from tilewright.tvm.target import resolved
-from tilewright.tvm.transform import PassContext, options_for
+from tilewright.tvm.transform import options_for_schedules
 
 _SOURCE_LEVELS = {"": "ll", "ll": "ll", "asm": "asm", "s": "asm"}
 
@@ -51,7 +51,7 @@ def build(
 ) -> KernelModule:
     schedule, args, name = inputs.source if isinstance(inputs, Lowered) else (inputs, args, name)
     tensors = kernels.checked_tensors(args or ())
-    options = options_for(resolved(target, target_host), PassContext.current())
+    options = options_for_schedules(resolved(target, target_host))
 
     def compiled(options: Options) -> Program:
         return kernels.program_of(schedule, tensors, name, options)

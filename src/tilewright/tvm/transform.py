@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from tilewright.compiler.options import Options
@@ -91,6 +91,10 @@ def switches(context: PassContext) -> dict[str, bool]:
 def options_for(target: Target, context: PassContext) -> Options:
     machine, level = Machine(own_target(target)), min(context.opt_level, 3)
     return Options(machine, level, thread_count(wanted_threads()), switches=switches(context))
+
+
+def options_for_schedules(target: Target) -> Options:
+    return replace(options_for(target, PassContext()), leaves_vectors_to_llvm=True)
 
 
 def wanted_threads() -> int | None:

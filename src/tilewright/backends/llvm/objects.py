@@ -1,6 +1,7 @@
 """LLVM IR to object code."""
 
 from collections.abc import Callable
+from enum import Enum, auto
 from functools import cache, partial
 
 import llvmlite.binding as llvm
@@ -8,8 +9,15 @@ import llvmlite.binding as llvm
 from tilewright.target import Machine
 
 
+class Effort(Enum):
+    NONE = auto()
+    # For IR that arrives vectorised and unrolled. The full pipeline is far slower and no better.
+    TIDY = auto()
+    FULL = auto()
+
+
 @cache
-def _target_machine(triple: str, features: frozenset[str], effort: int) -> llvm.TargetMachine:
+def _target_machine(triple: str, features: frozenset[str], level: int) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(triple)
@@ -17,43 +25,48 @@ def _target_machine(triple: str, features: frozenset[str], effort: int) -> llvm.
     return target.create_target_machine(
         cpu="x86-64" if target.name == "x86-64" else "generic",
         features=",".join(f"+{feature}" for feature in sorted(features)),
-        opt=effort,
+        opt=level,
         reloc="pic",
         codemodel="small",
     )
 
 
 def _optimised(
-    source: str, machine: Machine, effort: int
+    source: str, machine: Machine, effort: Effort
 ) -> tuple[llvm.TargetMachine, llvm.ModuleRef]:
-    generator = _target_machine(machine.triple, machine.vector_unit.features, effort)
+    level = 0 if effort is Effort.NONE else 2
+    generator = _target_machine(machine.triple, machine.vector_unit.features, level)
     module = llvm.parse_assembly(source, llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(generator.target_data)
     module.verify()
-    if effort:
-        # The IR arrives vectorised and unrolled. The full pipeline is far slower and no better.
+    if effort is Effort.TIDY:
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
         passes.add_simplify_cfg_pass()
         passes.run(
             module, llvm.create_pass_builder(generator, llvm.create_pipeline_tuning_options())
         )
+    elif effort is Effort.FULL:
+        tuning = llvm.create_pipeline_tuning_options(speed_level=3)
+        tuning.loop_vectorization = tuning.slp_vectorization = True
+        builder = llvm.create_pass_builder(generator, tuning)
+        builder.getModulePassManager().run(module, builder)
     return generator, module
 
 
-def object_code(source: str, machine: Machine, *, optimise: bool = True) -> bytes:
-    return emitter(source, machine, optimise=optimise)()
+def object_code(source: str, machine: Machine, effort: Effort = Effort.TIDY) -> bytes:
+    return emitter(source, machine, effort)()
 
 
-def emitter(source: str, machine: Machine, *, optimise: bool = True) -> Callable[[], bytes]:
+def emitter(source: str, machine: Machine, effort: Effort) -> Callable[[], bytes]:
     """Makes the many short calls into LLVM now, and leaves the one long call to its result.
 
     Each call gives up the GIL, so only the long one gains from running in another thread.
     """
-    generator, module = _optimised(source, machine, 2 if optimise else 0)
+    generator, module = _optimised(source, machine, effort)
     return partial(generator.emit_object, module)
 
 
-def assembly(source: str, machine: Machine) -> str:
-    generator, module = _optimised(source, machine, 2)
+def assembly(source: str, machine: Machine, effort: Effort) -> str:
+    generator, module = _optimised(source, machine, effort)
     return str(generator.emit_assembly(module))

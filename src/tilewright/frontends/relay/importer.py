@@ -26,7 +26,7 @@ from tilewright.graph.ir import INPUT, Node, constant
 from tilewright.loops.expr import Shape
 
 _MOST_CALLS, _MOST_CALL_DEPTH, _MOST_BRANCH_DEPTH = 1_000_000, 100, 24
-_MOST_FIELDS, _MOST_TUPLE_DEPTH = 65_536, 24
+_MOST_FIELDS, _MOST_TUPLE_DEPTH = 4096, 24
 
 
 @dataclass(eq=False)

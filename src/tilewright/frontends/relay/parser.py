@@ -39,6 +39,7 @@ _TOKEN_TITLES = {
     "$END": "the end",
 }
 
+# By their spelling, so that the variable %"1" is not the node %1.
 Names = ChainMap[str, Expr]
 
 
@@ -185,7 +186,7 @@ class _Reader:
             match statement.data, statement.children:
                 case "binding", [token, value]:
                     bound = self._expression(value, names)
-                    names[self._name(token)] = bound
+                    names[token[1:]] = bound
                 case "free", [variable]:
                     self._declare(variable, names)
                 case "let", [variable, Tree("function") as value]:  # which may call itself
@@ -202,12 +203,12 @@ class _Reader:
         token, annotation = tree.children
         type_ = self._type(annotation)
         var = syntax.Var(self._name(token), type_)
-        var.place, names[var.name_hint] = self._place, var
+        var.place, names[token[1:]] = self._place, var
         return var
 
     def _local(self, token: Token, names: Names) -> Expr:
         """`%a.1` is a variable if there is one of that name, and otherwise a field of `%a`."""
-        name, fields = self._name(token), []
+        name, fields = self._at(token)[1:], []
         while name not in names and (field := re.search(r"\.[0-9]+$", name)):
             name = name[: field.start()]
             fields.append(_index(field[0]))
@@ -249,7 +250,7 @@ class _Reader:
         self._data_types = data_types | set(generics.children) if generics else data_types
         params = []
         for parameter in (p for p in parameters.children if p.data == "variable"):
-            if self._name(parameter.children[0]) in names.maps[0]:
+            if self._at(parameter.children[0])[1:] in names.maps[0]:
                 raise Error(f"Two parameters are called {parameter.children[0]}. Rename one.")
             params.append(self._declare(parameter, names))
         ret_type = self._type(result)

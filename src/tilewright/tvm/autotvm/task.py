@@ -27,11 +27,11 @@ from tilewright.tvm.autotvm.space import ConfigEntity
 from tilewright.tvm.autotvm.templates import TEMPLATES, Adapter, instantiate, serialised
 from tilewright.tvm.models import with_params
 from tilewright.tvm.target import Target, resolved
-from tilewright.tvm.transform import PassContext, options_for
+from tilewright.tvm.transform import PassContext, options_for, options_for_schedules
 
 __all__ = ["Task", "create", "extract_from_program", "space"]
 
-_MOST_DEFAULTS_TRIED = 200
+_MOST_DEFAULTS_TRIED = 100
 
 
 class ConfigSpace(Partial):
@@ -112,14 +112,15 @@ class TemplateTask(Task):
         self.config_space = ConfigSpace(length, self._entity_at, titles)
         default = self._valid_config(args, target)
         adapter = Adapter(name, self.func, args, str(target), self._definitions, default)
-        options = options_for(target, PassContext())
+        options = options_for_schedules(target)
         super().__init__((name, *args), target, options, tasks.TemplateTask.of(adapter, {}))
         self.flop = first.flop or self.flop
 
     def _valid_config(self, args: tuple[Any, ...], target: Target) -> ConfigEntity:
         """The one that all others are checked against."""
-        draw = random.Random(0).randrange
-        for index in (0, *(draw(self.config_space.length) for _ in range(_MOST_DEFAULTS_TRIED))):
+        draw, length = random.Random(0).randrange, self.config_space.length
+        firsts = range(min(length, _MOST_DEFAULTS_TRIED))
+        for index in (*firsts, *(draw(length) for _ in firsts)):
             try:
                 if instantiate(self.func, args, target, self._entity_at(index))[1].valid():
                     return self._entity_at(index)

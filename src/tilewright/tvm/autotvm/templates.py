@@ -97,12 +97,16 @@ def instantiate(
 class Adapter:
     """A template in the form of `tilewright.te`."""
 
-    __name__: str
+    name: str
     function: Callable[..., Any]
     args: tuple[Any, ...]
     target: str
     definitions: Mapping[str, Definition]
     default: ConfigEntity
+
+    @property
+    def __name__(self) -> str:
+        return self.name
 
     def __call__(self, knob: Knob) -> Any:
         knobs = [

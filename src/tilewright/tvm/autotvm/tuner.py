@@ -117,7 +117,7 @@ class Tuner(Partial):
         for measurement in sorted(measurements, key=lambda one: requests.index(one.request)):
             outcome, costs, error_no = measurement.trial.outcome, FAILED_COSTS, 0
             if not isinstance(outcome, Failure):
-                costs = tuple(outcome.default_seconds * ratio for ratio in measurement.ratios)
+                costs = tuple(turn.seconds for turn in measurement.turns)
             elif outcome.kind is Fault.TIMEOUT and not measurement.is_built:
                 error_no = MeasureErrorNo.BUILD_TIMEOUT
             else:

@@ -17,7 +17,7 @@ from tilewright.loops.expr import Size
 from tilewright.operators import elementwise, movement
 
 _END = 2**62
-_MOST_SECTIONS = 1 << 16
+_MOST_SECTIONS = 4096
 
 
 @converts("split", keeps_types=True)
