@@ -2,6 +2,8 @@ import re
 import runpy
 from pathlib import Path
 
+from tilewright.frontends.relay.converters import CONVERTERS
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -27,3 +29,10 @@ def test_the_template_is_tuned_as_printed(tmp_path, monkeypatch, capsys):
     page = (ROOT / "docs/tuning.md").read_text(encoding="utf-8")
     exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1], {"__name__": "__main__"})
     assert "for the template matmul" in capsys.readouterr().err
+
+
+def test_every_relay_operator_is_listed():
+    page = (ROOT / "docs/relay.md").read_text(encoding="utf-8")
+    for name in CONVERTERS:
+        word = name.rpartition(".")[2]
+        assert f"`{re.sub('[123]d', 'Nd', word) if name.startswith('nn.') else word}`" in page

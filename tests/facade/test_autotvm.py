@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import tilewright as tw
 from tilewright import tvm
 from tilewright.compiler import choices
 from tilewright.kernels.convolution import DirectConvolution
+from tilewright.records.entries import Hardware
 from tilewright.tvm import autotvm, relay, te
 from tilewright.tvm.autotvm import record, tuner
 
@@ -109,6 +111,21 @@ def test_both_versions_of_the_log_are_read(ending):
 def test_a_damaged_line_is_named(damage):
     Path("log").write_text(f"{NEW}\n{damage}\n{NEW}\n")
     with pytest.raises(tw.Error, match="Line 2 of log: This is not an AutoTVM record"):
+        autotvm.apply_history_best("log")
+
+
+def test_the_first_format_of_our_own_records_still_applies():
+    default = built_template()
+    task = convolution_task()
+    config = task.config_space.get(len(task.config_space) - 1)
+    hardware = asdict(Hardware.of(task.options.machine, task.options.threads))
+    line = json.loads(NEW) | {"tilewright": {"version": 1, "hardware": hardware, "ratio": 0.9}}
+    line["config"]["entity"] = config.knobs
+    Path("log").write_text(json.dumps(line))
+    with autotvm.apply_history_best("log"):
+        assert default != built_template() and f"tile_ow={config['tile_ow']}," in built_template()
+    Path("log").write_text(json.dumps(line).replace('"version": 1', '"version": 2'))
+    with pytest.raises(tw.Error, match="Upgrade Tilewright"):
         autotvm.apply_history_best("log")
 
 

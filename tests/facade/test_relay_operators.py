@@ -44,6 +44,8 @@ def test_functions_of_one_tensor():
         "erf": lambda x: np.vectorize(math.erf)(x).astype("float32"),
     }
     together({n: getattr(np, n) for n in [*same, "zeros_like", "ones_like"]} | others, 2 * X)
+    inverses = {f"a{n}": getattr(np, f"arc{n}") for n in ("sin", "cos", "tan", "sinh", "tanh")}
+    together(inverses | {n: getattr(np, n) for n in ("tan", "sinh", "cosh", "isnan")}, X / 5)
     together({"log": np.log, "sqrt": np.sqrt, "rsqrt": lambda x: x**-0.5}, abs(X))
 
 
@@ -58,6 +60,8 @@ def test_functions_of_two_tensors_broadcast():
     shared |= {"mod": np.fmod, "floor_mod": np.mod}
     together(shared | {"divide": np.divide}, X, Y)
     together(shared | {"divide": lambda a, b: np.trunc(a / b).astype("int32")}, WHOLE, DIVISORS)
+    bits = ("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift")
+    together({name: getattr(np, name) for name in bits}, WHOLE, abs(DIVISORS))
     together({"power": np.power}, abs(X), Y)
     together(
         {n: getattr(np, n) for n in ("logical_and", "logical_or", "logical_xor")}, X > 0, Y > 0
@@ -200,6 +204,36 @@ CASES = {
         lambda x: nn.global_avg_pool2d(x) + nn.global_max_pool2d(x),
         IMAGE,
         IMAGE.mean((2, 3), keepdims=True) + IMAGE.max((2, 3), keepdims=True),
+    ),
+    "sort": (lambda x: relay.sort(x, 1), X, np.sort(X, 1)),
+    "all": (lambda x: relay.all(x, 2), X > -1, (X > -1).all(2)),
+    "std": (lambda x: relay.std(x, (0, 2)), X, X.std((0, 2))),
+    "slice_like": (lambda x: relay.slice_like(x, relay.zeros((2, 3), "int8")), X, X[:2, :3]),
+    "likes": (
+        lambda x: (
+            relay.broadcast_to_like(relay.cast_like(relay.const(3), x), x)
+            + relay.full_like(x, relay.const(2))
+        ),
+        X,
+        np.full_like(X, 5),
+    ),
+    "l2_normalize": (
+        lambda x: nn.l2_normalize(x, 1e-9, [1]),
+        X,
+        X / np.linalg.norm(X, axis=1, keepdims=True),
+    ),
+    "matmul": (lambda x: nn.matmul(x, x, transpose_a=True), X[0], X[0].T @ X[0]),
+    "space_to_depth": (
+        lambda x: nn.depth_to_space(nn.space_to_depth(x, 2), 2),
+        IMAGE[..., 1:, 1:],
+        IMAGE[..., 1:, 1:],
+    ),
+    "pools of other ranks": (
+        lambda x: relay.Tuple(
+            [nn.max_pool1d(x, 7), nn.avg_pool3d(relay.expand_dims(x, 0, 2), X.shape)]
+        ),
+        X,
+        [X.max(2, keepdims=True), X.mean().reshape(1, 1, 1, 1, 1)],
     ),
     "float16": (
         lambda x: nn.softmax(x + x),

@@ -39,6 +39,7 @@ def test_the_quick_start_for_cuda():
     assert expected in script(EXAMPLES / "quick_start.py", "cuda")
 
 
+@pytest.mark.full
 def test_the_quick_start_for_intel_graphics():
     if os.name != "nt":
         opencl_options("Intel")

@@ -13,10 +13,11 @@ import numpy as np
 import onnx
 import psutil
 import pytest
-from models import assert_same, reference
+from models import assert_close, assert_same, reference
 from tuning_cases import has_trials, have_ended, lines, scaled, small_network, wait_until
 
 import tilewright as tw
+from tilewright import tvm
 from tilewright.tuner import fleet
 from tilewright.tuner.worker import Failed
 
@@ -158,3 +159,27 @@ def test_mistaken_addresses(cluster, tilewright):
     assert "Write HOST:PORT" in refused.err
     port = cluster.address.rpartition(":")[2]
     assert "Cannot listen" in tilewright("scheduler", "--port", port, *credentials, code=1).err
+
+
+def test_tvms_rpc_names_reach_a_worker(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr(fleet, "_credentials_path", lambda _: cluster.credentials)
+    host, port = cluster.address.removeprefix("tls://").split(":")
+    net, model = small_network()
+    module, _ = tvm.relay.frontend.from_onnx(model)
+    task, *_ = tvm.autotvm.task.extract_from_program(module, {}, "llvm")
+    runner, results = tvm.autotvm.RPCRunner("board", host, int(port), number=1, repeat=2), []
+    option = tvm.autotvm.measure_option("local", runner)
+    tvm.autotvm.tuner.RandomTuner(task).tune(3, option, callbacks=[lambda *a: results.extend(a[2])])
+    assert [(result.error_no, len(result.costs)) for result in results] == [(0, 2)] * 3
+
+    remote = tvm.rpc.connect(host, int(port), "board")
+    tvm.relay.build(module).export_library(tmp_path / "net.tar")
+    tvm.build(*scaled(9)).export_library(tmp_path / "kernel.tar")
+    for name in ("net.tar", "kernel.tar"):
+        remote.upload(tmp_path / name)
+    executor = remote.load_module("net.tar")["default"](remote.cpu())
+    assert executor.benchmark(remote.cpu(), **net.feed).mean > 0
+    assert_close(executor.get_output(0).numpy(), *reference(model, net.feed).values())
+    x, y = (tvm.nd.array(np.arange(9, dtype="float32"), remote.cpu()) for _ in range(2))
+    remote.load_module("kernel.tar")(x, y)
+    assert_close(y.numpy(), 2 * x.numpy())

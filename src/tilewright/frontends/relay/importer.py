@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from inspect import Parameter
+from textwrap import shorten
 from typing import Any, TypeAlias
 
 from tilewright import dtypes
@@ -27,6 +28,7 @@ from tilewright.loops.expr import Shape
 
 _MOST_CALLS, _MOST_CALL_DEPTH, _MOST_BRANCH_DEPTH = 1_000_000, 100, 24
 _MOST_FIELDS, _MOST_TUPLE_DEPTH = 4096, 24
+_MOST_TYPE_LETTERS = 200
 
 
 @dataclass(eq=False)
@@ -182,8 +184,8 @@ class Importer:
                 build, *map(partial(_operand, widen), formals, operands), **attributes
             )
         except Error as error:
-            title = f"{name}({', '.join(map(_described, operands))})"
-            raise _located(error, call, title) from None
+            types = shorten(", ".join(map(_described, operands)), _MOST_TYPE_LETTERS)
+            raise _located(error, call, f"{name}({types})") from None
         results = [found] if isinstance(found, Node) else list(found)
         halves = [x.dtype for x in flattened(tuple(operands)) if x.dtype in dtypes.HALVES]
         has_own_type = attributes.get("out_dtype") or attributes.get("dtype")
@@ -198,7 +200,7 @@ class Importer:
 
 def _converter(name: str, place: syntax.Place | None) -> Converter:
     if name not in CONVERTERS:
-        advice = did_you_mean(name, CONVERTERS) or " docs/tvm.md lists those that are."
+        advice = did_you_mean(name, CONVERTERS) or " docs/relay.md lists those that are."
         raise SourceError(place, f"The operator {name} is not supported.{advice}")
     return CONVERTERS[name]
 

@@ -8,7 +8,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -121,7 +121,9 @@ class OpenclDevice:
     def load(self, code: DeviceCode) -> list[tuple[Any, str]]:
         self._check_can_run(code)
         names = {kernel.module: kernel.name for kernel in reversed(code.kernels)}
-        programs = [self._build(m["cl"].decode(), names[n]) for n, m in enumerate(code.modules)]
+        programs = [
+            _built(self._handle, m["cl"].decode(), names[n]) for n, m in enumerate(code.modules)
+        ]
         with _reported():
             for kernel in code.kernels:
                 self._check_block(kernel, cl.Kernel(programs[kernel.module], kernel.name))
@@ -155,15 +157,18 @@ class OpenclDevice:
                 f"Add -max_num_threads={most} to the target."
             )
 
-    def _build(self, source: str, name: str) -> Any:
-        options = ["-w"]
-        if self._handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
-            options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-        try:
-            with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-                return cl.Program(self._context, source).build(options)
-        except cl.Error as error:
-            raise compile_failure(name, source, str(error), ".cl") from None
+
+# Some drivers take seconds for each kernel and keep nothing, and a model may be loaded many times.
+@lru_cache(maxsize=512)
+def _built(handle: Any, source: str, name: str) -> Any:
+    options = ["-w"]
+    if handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+        options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+    try:
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            return cl.Program(_context_of(handle), source).build(options)
+    except cl.Error as error:
+        raise compile_failure(name, source, str(error), ".cl") from None
 
 
 @cache
