@@ -96,7 +96,14 @@ def built_template():
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_both_versions_of_the_log_are_read(ending):
-    lines = ["\ufeff# tuned on a machine of Zoë's", "", OLD, "  ", NEW + " ", NEW[:90]]
+    lines = [
+        "\ufeff# tuned on a machine of Zoë's",
+        "",
+        OLD.replace("llvm ", "llvm\u00a0"),
+        "  ",
+        NEW + " ",
+        NEW[:90],
+    ]
     Path("é.log").write_bytes(ending.join(lines).encode())
     (old, old_result), (new, new_result) = record.load_from_file("é.log")
     assert old.task.workload == new.task.workload == convolution_task().workload
@@ -106,7 +113,14 @@ def test_both_versions_of_the_log_are_read(ending):
 
 
 @pytest.mark.parametrize(
-    "damage", [NEW[:90], NEW.replace("1e-09", '"fast"'), NEW.replace("1e-09", "NaN"), "[]"]
+    "damage",
+    [
+        NEW[:90],
+        NEW.replace("1e-09", '"fast"'),
+        NEW.replace("1e-09", "NaN"),
+        NEW.replace("sp", "SP"),
+        "[]",
+    ],
 )
 def test_a_damaged_line_is_named(damage):
     Path("log").write_text(f"{NEW}\n{damage}\n{NEW}\n")

@@ -71,7 +71,7 @@ def measured_here(records: Sequence[Record], options: Options) -> list[Record]:
 
 
 def logged_choices(records: Sequence[Record], options: Options) -> Choices:
-    """Only a config that has clearly beaten our default replaces it, so no log slows a build."""
+    """Only a config that has clearly beaten our default replaces it, so none of TVM's does."""
     configs: dict[str, Config | None] = {}
     for record in measured_here(records, options):
         is_gain = record.comparison and record.comparison.ratio

@@ -121,10 +121,10 @@ def decode(line: str) -> Record:
                 raise ValueError
         costs, error_no, all_cost, timestamp = result
         return Record(
-            re.sub(r"(?<=\s)-target(?=[\s=])", "-mtriple", target),
+            re.sub(" -target(?=[ =])", " -mtriple", " ".join(target.split())),
             workload,
             int(index),
-            tuple((str(name), str(kind), frozen(value)) for name, kind, value in knobs),
+            tuple(map(_knob, knobs)),
             FAILED_COSTS if error_no else _costs(costs),
             int(error_no),
             float(all_cost),
@@ -132,7 +132,20 @@ def decode(line: str) -> Record:
             _comparison(content.get("tilewright")),
         )
     except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError):
-        raise Error("This is not an AutoTVM record of version 0.1 or 0.2. Delete it.") from None
+        raise Error(
+            "This is not an AutoTVM record of version 0.1 or 0.2. Mend or delete it."
+        ) from None
+
+
+def _knob(content: Any) -> Knob:
+    match content:
+        case [str(name), "sp" | "re" | "an" as kind, list(value)] | [
+            str(name),
+            "ot" as kind,
+            value,
+        ]:
+            return name, kind, frozen(value)
+    raise ValueError
 
 
 def _costs(values: list[Any]) -> tuple[float, ...]:

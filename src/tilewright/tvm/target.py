@@ -134,7 +134,7 @@ def _described(target: Any) -> tuple[str, dict[str, Any]]:
 
 
 def _parsed(text: str) -> dict[str, Any]:
-    kind, *words = shlex.split(text) or [""]
+    kind, *words = shlex.split(re.sub(r"\s", " ", text)) or [""]
     options: dict[str, Any] = {"kind": kind}
     while words:
         if not (match := re.fullmatch(r"--?([\w-]+)(?:=(.*))?", word := words.pop(0))):

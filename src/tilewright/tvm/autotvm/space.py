@@ -78,12 +78,8 @@ Entity = SplitEntity | ReorderEntity | AnnotateEntity | OtherOptionEntity
 _LISTS: dict[str, Any] = {"sp": SplitEntity, "re": ReorderEntity, "an": AnnotateEntity}
 
 
-def entity_of(name: str, kind: str, value: Any) -> Entity:
-    if kind == "ot":
-        return OtherOptionEntity(value)
-    if kind not in _LISTS or not isinstance(value, tuple):
-        raise Error(f"The knob {name!r} of a record has an unknown kind, or a damaged value.")
-    return _LISTS[kind](list(value))
+def entity_of(kind: str, value: Any) -> Entity:
+    return OtherOptionEntity(value) if kind == "ot" else _LISTS[kind](list(value))
 
 
 class ConfigEntity(Partial):
@@ -93,7 +89,7 @@ class ConfigEntity(Partial):
 
     def __init__(self, index: int, knobs: Iterable[Knob]) -> None:
         self.index, self.knobs = index, tuple(knobs)
-        self._entities = {name: entity_of(name, kind, value) for name, kind, value in self.knobs}
+        self._entities = {name: entity_of(kind, value) for name, kind, value in self.knobs}
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._entities:
@@ -142,7 +138,7 @@ class TemplateConfig(ConfigEntity):
                 f"The knob {name!r} must be defined once, with 1 to {_MOST_VALUES:,} values."
             )
         self.definitions[name] = Definition(kind, title, distinct)
-        self._entities.setdefault(name, entity_of(name, kind, distinct[0]))
+        self._entities.setdefault(name, entity_of(kind, distinct[0]))
 
     def define_knob(self, name: str, candidate: Iterable[Any]) -> None:
         originals = list(candidate)

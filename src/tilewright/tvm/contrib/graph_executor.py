@@ -121,10 +121,8 @@ class GraphModule(Partial):
         return list(self._infos).index(name) if name in self._infos else -1
 
     def get_input_info(self) -> tuple[dict[str, Any], dict[str, str]]:
-        infos = self._infos.items()
-        return {name: info.shape for name, info in infos}, {
-            name: info.dtype for name, info in infos
-        }
+        shapes = {name: info.shape for name, info in self._infos.items()}
+        return shapes, {name: info.dtype for name, info in self._infos.items()}
 
     def get_input(self, index: str | int, out: nd.NDArray | None = None) -> nd.NDArray:
         """Writing to the result sets the input."""
@@ -134,7 +132,7 @@ class GraphModule(Partial):
         array = self._inputs[name] if name in self._inputs else self._storage(name, ())
         return out.copyfrom(array) if out else nd.NDArray(array, self._device)
 
-    def run(self, **inputs: Any) -> None:
+    def run(self, /, **inputs: Any) -> None:
         self._set(inputs)
         unset = [name for name in self._infos if name not in self._inputs]
         self._outputs = self._on_device().call(_run, self._arrays())
