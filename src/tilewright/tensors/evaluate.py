@@ -5,7 +5,10 @@ not per element. Loads at affine indices are strided views.
 """
 
 import math
+import os
+import threading
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from copy import copy
 from functools import reduce
 from typing import Any
@@ -25,6 +28,8 @@ Array = NDArray[Any]
 
 # A formula is evaluated in slabs of about this many elements, to bound its temporaries.
 _SLAB = 1 << 20
+# The BLAS in NumPy's wheel for Windows corrupts memory when two threads call it at once.
+_BLAS_TURN = threading.Lock() if os.name == "nt" else nullcontext()
 
 
 def _truncated_quotient(left: Array, right: Array) -> Any:
@@ -157,7 +162,8 @@ class _Grid:
             # Contracting the factors directly never builds their broadcast product.
             left, right = (self.value(factor) for factor in body.operands)
             left, right = (x.reshape(x.shape or (1,) * len(every)) for x in (left, right))
-            return np.einsum(left, every, right, every, kept, optimize=True)
+            with _BLAS_TURN:
+                return np.einsum(left, every, right, every, kept, optimize=True)
         values = np.broadcast_to(self.value(body), self.shape)
         return _REDUCERS[op.reducer].reduce(values, tuple(every[len(kept) :]), values.dtype)
 
