@@ -43,7 +43,7 @@ def test_a_faulty_pass_is_traced_to_its_node(verify, monkeypatch, against):
             replace(node, operator=elementwise.sin) if node.operator is elementwise.tanh else None
         )
 
-    faulty = (*passes.GRAPH_PASSES, (1, lambda graph: rewrite(graph, wrong)))
+    faulty = (*passes.GRAPH_PASSES, ("simplification", lambda graph: rewrite(graph, wrong)))
     monkeypatch.setattr(passes, "GRAPH_PASSES", faulty)
     code, out = verify("--against", against)
     assert code == 1
