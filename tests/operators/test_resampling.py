@@ -1,5 +1,7 @@
 """Resize, and the operators that read images at places which come from data."""
 
+import os
+
 import numpy as np
 import pytest
 from models import Net, assert_same, reference, steps
@@ -160,6 +162,8 @@ def test_a_grid_that_is_not_finite_reads_nothing():
     ("opset", "mode", "ratio"), [(16, "avg", 0), (16, "max", 2), (10, "avg", 2), (10, "max", 0)]
 )
 def test_roi_align(opset, mode, ratio):
+    if mode == "max" and os.name == "nt":
+        pytest.skip("under wine, ONNX Runtime crashes while it opens this model")
     net = Net(opset=opset)
     corners = net.random.uniform(-12, 25, (9, 2))
     boxes = np.float32(np.hstack([corners, corners + net.random.uniform(0, 30, (9, 2))]))
