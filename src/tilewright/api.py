@@ -46,7 +46,7 @@ def compile(
         shapes: Input shapes, to pin sizes that the model leaves open. -1 leaves a size open.
         params: Arrays to bind to inputs as constants, or a .params file of them.
         opt_level: From 0, one kernel for each operator, to 3, every optimisation.
-        precision: "fp16" lets matrix products and convolutions use CUDA's tensor cores.
+        precision: "bf16" on a CPU, or "fp16" on CUDA, rounds the factors of float32 products.
         records: A file that `tune` wrote.
         threads: How many threads a run uses. The default is one for each CPU the process may use.
         device: Which GPU, by its number or a part of its name.

@@ -52,29 +52,42 @@ class Processor:
     vector_unit: VectorUnit
     level1_bytes: int = 32 * KIB
     level2_bytes: int = 512 * KIB
+    # Features beyond the unit's. Code needs one only if it uses a dot product that takes it.
+    extensions: frozenset[str] = frozenset()
 
 
-def _family(names: str, unit: VectorUnit, level1: int, level2: int) -> dict[str, Processor]:
-    return dict.fromkeys(names.split(), Processor(unit, level1 * KIB, level2 * KIB))
+def _family(
+    names: str, unit: VectorUnit, level1: int, level2: int, *extensions: str
+) -> dict[str, Processor]:
+    processor = Processor(unit, level1 * KIB, level2 * KIB, frozenset(extensions))
+    return dict.fromkeys(names.split(), processor)
 
 
+_VNNI_AND_BF16 = ("avx512vnni", "avx512bf16")
 # Keyed by LLVM's names. LLVM ends the process on a name that it lacks, so only these reach it.
 PROCESSORS = {
     **_family("x86-64 core2 penryn", SSE2, 32, 256),
     **_family("x86-64-v2 nehalem corei7 westmere sandybridge corei7-avx", SSE4, 32, 256),
     **_family("ivybridge core-avx-i silvermont goldmont goldmont-plus tremont", SSE4, 32, 256),
     **_family("x86-64-v3 haswell core-avx2 broadwell skylake", AVX2, 32, 256),
-    **_family("alderlake raptorlake meteorlake arrowlake lunarlake pantherlake", AVX2, 32, 1024),
-    **_family("gracemont sierraforest", AVX2, 32, 512),
+    **_family("alderlake raptorlake meteorlake", AVX2, 32, 1024, "avxvnni"),
+    **_family("arrowlake lunarlake pantherlake", AVX2, 32, 1024, "avxvnni"),
+    **_family("gracemont sierraforest", AVX2, 32, 512, "avxvnni"),
     **_family("znver1 znver2 znver3", AVX2, 32, 512),
-    **_family("x86-64-v4 skylake-avx512 skx cascadelake cooperlake znver4", AVX512, 32, 1024),
-    **_family("cannonlake icelake-client rocketlake", AVX512, 32, 512),
-    **_family("icelake-server tigerlake znver5", AVX512, 48, 1024),
-    **_family("sapphirerapids emeraldrapids graniterapids", AVX512, 48, 2048),
-    **_family("generic cortex-a53 cortex-a55 cortex-a57 cortex-a72 cortex-a73", NEON, 32, 256),
-    **_family("cortex-a75 cortex-a76 cortex-a77 cortex-a78 cortex-x1", NEON, 64, 512),
-    **_family("neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 ampere1", NEON, 64, 1024),
-    **_family("apple-m1 apple-m2 apple-m3 apple-m4", NEON, 128, 2048),
+    **_family("x86-64-v4 skylake-avx512 skx", AVX512, 32, 1024),
+    **_family("cannonlake", AVX512, 32, 512),
+    **_family("cascadelake", AVX512, 32, 1024, "avx512vnni"),
+    **_family("icelake-client rocketlake", AVX512, 32, 512, "avx512vnni"),
+    **_family("icelake-server tigerlake", AVX512, 48, 1024, "avx512vnni"),
+    **_family("cooperlake znver4", AVX512, 32, 1024, *_VNNI_AND_BF16),
+    **_family("znver5", AVX512, 48, 1024, *_VNNI_AND_BF16),
+    **_family("sapphirerapids emeraldrapids graniterapids", AVX512, 48, 2048, *_VNNI_AND_BF16),
+    **_family("generic cortex-a53 cortex-a57 cortex-a72 cortex-a73", NEON, 32, 256),
+    **_family("cortex-a55", NEON, 32, 256, "dotprod"),
+    **_family("cortex-a75 cortex-a76 cortex-a77 cortex-a78 cortex-x1", NEON, 64, 512, "dotprod"),
+    **_family("neoverse-n1", NEON, 64, 1024, "dotprod"),
+    **_family("neoverse-n2 neoverse-v1 neoverse-v2 ampere1", NEON, 64, 1024, "dotprod", "bf16"),
+    **_family("apple-m1 apple-m2 apple-m3 apple-m4", NEON, 128, 2048, "dotprod"),
 }
 
 # NVIDIA's architectures, each with the number of multiprocessors in a typical GPU.

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tilewright import dtypes
 from tilewright.errors import Error, did_you_mean
+from tilewright.instructions import DP4A, DotProduct, dot_products_of, extensions_for
 from tilewright.processors import CUDA_UNITS, PROCESSORS, VECTOR_UNITS, Processor, VectorUnit
 from tilewright.runtime import host
 from tilewright.runtime.devices.interface import Choice
@@ -41,8 +42,7 @@ class Target:
         self._triple = _checked_triple(self._options.get("mtriple", host.triple()))
         architecture = host.architecture(self._triple)
         self._cpu, processor = _processor(self._options, architecture, self._kind)
-        unit = _with_attributes(processor.vector_unit, self._options.get("mattr", ""))
-        self._processor = replace(processor, vector_unit=unit)
+        self._processor = _with_attributes(processor, self._options.get("mattr", ""))
         if "arch" in self._options:
             _checked_architecture(self._options["arch"], "-arch=")
 
@@ -72,6 +72,8 @@ class Machine:
         self.triple = self.target._triple
         self.cpu = self.target._cpu
         self.vector_unit = self.target._processor.vector_unit
+        self.extensions = self.target._processor.extensions & extensions_for(self.vector_unit)
+        self.is_portable = False  # whether the extensions may turn out to be missing
         self.level1_bytes = self.target._processor.level1_bytes
         self.level2_bytes = self.target._processor.level2_bytes
 
@@ -80,6 +82,27 @@ class Machine:
 
     def lanes(self, dtype: str) -> int:
         return self.vector_unit.vector_bytes // dtypes.byte_width(dtype)
+
+    @property
+    def dot_products(self) -> tuple[DotProduct, ...]:
+        """Best first."""
+        if self.gpu:
+            return (DP4A,) if self.gpu.kind == "cuda" else ()
+        return dot_products_of(self.vector_unit, self.extensions)
+
+    def dot_product(self, left: str, right: str, bound: int | None = None) -> DotProduct | None:
+        """The best for factors of these types, if `bound` limits the right one's magnitude."""
+        fitting = (p for p in self.dot_products if (p.left, p.right) == (left, right))
+        return next((product for product in fitting if product.is_exact_for(bound)), None)
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.dot_product("bfloat16", "bfloat16") is not None
+
+    def with_extensions(self, extensions: frozenset[str]) -> "Machine":
+        machine = copy(self)
+        machine.extensions = extensions
+        return machine
 
     @property
     def host(self) -> "Machine":
@@ -120,11 +143,16 @@ def portable_machines(machine: Machine) -> list[Machine]:
     target = machine.target
     if _names_instructions(target):
         raise Error("A portable model chooses its own instructions. Drop -mcpu and -mattr.")
-    if machine.gpu or machine.vector_unit.architecture != "x86_64":
-        return [machine]  # whose code needs only the baseline
-    levels = [Machine(f"{target} -mcpu={level}") for level in ("x86-64-v4", "x86-64-v3")]
-    # This CPU stands for its own level, so that its cache sizes and its tuning records count.
-    return [machine if level.vector_unit == machine.vector_unit else level for level in levels]
+    if machine.gpu:
+        return [machine]  # whose host's code needs only the baseline
+    names = ("x86-64-v4", "x86-64-v3") if machine.vector_unit.architecture == "x86_64" else ()
+    levels = []
+    for level in [Machine(f"{target} -mcpu={name}") for name in names] or [machine]:
+        # This CPU stands for its own level, so that its cache sizes and its tuning records count.
+        level = machine if level.vector_unit == machine.vector_unit else level
+        levels.append(level.with_extensions(extensions_for(level.vector_unit)))
+        levels[-1].is_portable = True
+    return levels
 
 
 def exported_machines(target: str | Target | None) -> list[Machine]:
@@ -195,7 +223,7 @@ def _processor(options: dict[str, str], architecture: str, kind: str) -> tuple[s
         # A virtual machine may hide instructions, so the features count and the name does not.
         unit = _best_unit(architecture, host.features())
         name = host.cpu_name() if host.cpu_name() in PROCESSORS else baseline
-        return name, replace(PROCESSORS[name], vector_unit=unit)
+        return name, replace(PROCESSORS[name], vector_unit=unit, extensions=host.features())
     choices = [k for k, v in PROCESSORS.items() if v.vector_unit.architecture == architecture]
     if name in choices:
         return name, PROCESSORS[name]
@@ -211,18 +239,22 @@ def _best_unit(architecture: str, features: frozenset[str]) -> VectorUnit:
     return next(unit for unit in units if unit.features <= features)
 
 
-def _with_attributes(unit: VectorUnit, attributes: str) -> VectorUnit:
+def _with_attributes(processor: Processor, attributes: str) -> Processor:
     """Apply -mattr. Adding a feature brings in the least vector unit that has it."""
-    units = [other for other in VECTOR_UNITS if other.architecture == unit.architecture]
-    baseline = {"neon"} if unit.architecture == "aarch64" else {"sse", "sse2"}
-    features = unit.features
+    architecture = processor.vector_unit.architecture
+    units = [unit for unit in VECTOR_UNITS if unit.architecture == architecture]
+    baseline = {"neon"} if architecture == "aarch64" else {"sse", "sse2"}
+    features = processor.vector_unit.features | processor.extensions
     for attribute in filter(None, attributes.split(",")):
         sign, name = attribute[0], attribute[1:]
-        having = [other for other in units if name in other.features]
+        having = [unit for unit in units if name in unit.features | extensions_for(unit)]
         if sign == "+" and name in baseline:
             continue
         if sign not in "+-" or not having:
-            known = ", ".join(sorted(units[0].features | baseline))
+            known = ", ".join(
+                sorted(baseline.union(units[0].features, *map(extensions_for, units)))
+            )
             raise Error(f"Cannot apply -mattr={attribute}. Write + or - and one of {known}.")
-        features = features | having[-1].features if sign == "+" else features - {name}
-    return _best_unit(unit.architecture, features)
+        features = features | having[-1].features | {name} if sign == "+" else features - {name}
+    unit = _best_unit(architecture, features)
+    return replace(processor, vector_unit=unit, extensions=features & extensions_for(unit))

@@ -46,6 +46,12 @@ static unsigned short to_half(float wide) {
   return bits;
 }
 
+static int dp4a(unsigned total, unsigned left, unsigned right) {
+  for (int shift = 0; shift < 32; shift += 8)
+    total += (signed char)(left >> shift) * (signed char)(right >> shift);
+  return total;
+}
+
 // mma.m16n8k8, with the fragments that the PTX manual gives for it.
 static void matrix_step(float& first, float& second, float& third, float& fourth,
                         const unsigned short& upper, const unsigned short& lower,

@@ -6,7 +6,7 @@ from models import Net, assert_same, reference
 from onnx.reference import ReferenceEvaluator
 
 import tilewright as tw
-from tilewright.operators.quantisation import BLOCK_FORMATS
+from tilewright.operators.gguf import BLOCK_FORMATS
 
 both_sources = pytest.mark.parametrize("source", ["input", "constant"])
 

@@ -44,7 +44,8 @@ OptLevel = Annotated[
     int | None, typer.Option("-O", "--opt-level", help="From 0 to 3, which is the default.")
 ]
 Precision = Annotated[
-    str | None, typer.Option("--precision", help="'fp16' uses CUDA's tensor cores.")
+    str | None,
+    typer.Option("--precision", help="'bf16' on a CPU, or 'fp16' for CUDA's tensor cores."),
 ]
 Device = Annotated[
     str | None, typer.Option("--device", help="Which GPU, by its number or a part of its name.")

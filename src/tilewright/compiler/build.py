@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
-from tilewright.compiler.entries import platform_of
 from tilewright.compiler.options import Options
 from tilewright.compiler.places import byte_buffer, element, place
 from tilewright.compiler.sequence import Sequencer
@@ -74,7 +73,7 @@ def build_program(graph: Graph, options: Options) -> Program:
     buffers = [sequencer.arena, *inputs, *outputs, *sequencer.weights.buffers]
     shapes, arena_bytes = [node.shape for node in graph.outputs.values()], sequencer.arena_bytes
     return Program(
-        platform=platform_of(options.machine),
+        platform=entries.platform(options.machine),
         inputs=_described({node.name: node for node in graph.inputs}, graph),
         outputs=_described(graph.outputs, graph),
         sizes=tuple(graph.sizes.values()),

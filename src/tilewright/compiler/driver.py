@@ -27,7 +27,7 @@ from tilewright.runtime.executable import Executable, UnmetRequirement
 from tilewright.runtime.memory import Array
 from tilewright.runtime.module import CompiledModel
 from tilewright.runtime.program import Program
-from tilewright.target import portable_machines
+from tilewright.target import Machine, portable_machines
 
 # Each shape's program holds code and working memory, so only the latest are kept.
 _MOST_SHAPES = 64
@@ -50,47 +50,76 @@ def compile_model(
 
 def _compile_portable(model: Model, options: Options, records: PathLike | None) -> CompiledModel:
     """The result runs the code that suits this CPU, and carries the rest along."""
-    machines = portable_machines(options.machine)
-    fitting = (machine for machine in machines if machine.vector_unit.features <= host.features())
-    own = next(fitting, machines[-1])
-    others = (replace(options, machine=machine) for machine in machines if machine is not own)
-    siblings = tuple(compile_read(model, other, records).program for other in others)
-    return compile_read(model, replace(options, machine=own), records, siblings)
+    variants = compile_variants(model, options, portable_machines(options.machine), records)
+    fitting = (pair for pair in variants if host.features() >= set(pair[1].platform.features))
+    options, program = next(fitting, variants[-1])
+    siblings = tuple(other for _, other in variants if other is not program)
+    return _runnable(model, options, replace(program, siblings=siblings))
 
 
-def compile_read(
+def compile_variants(
     model: Model,
     options: Options,
-    records: PathLike | None = None,
-    siblings: tuple[Program, ...] = (),
-) -> CompiledModel:
+    machines: Sequence[Machine],
+    records: PathLike | None,
+    prefix: str = "",
+) -> list[tuple[Options, Program]]:
+    """Best first. Where code uses an extension that may be missing, code without it follows.
+
+    With a `prefix`, the symbols of each differ from all others'.
+    """
+    variants: list[tuple[Options, Program]] = []
+    pending = list(machines)
+    while pending:
+        machine = pending.pop(0)
+        is_fallback = options.precision == "bf16" and bool(variants) and not machine.has_bfloat16
+        own = replace(
+            options,
+            machine=machine,
+            precision=None if is_fallback else options.precision,
+            symbol_prefix=prefix and f"{prefix}{len(variants)}_",
+        )
+        program = compile_read(model, own, records).program
+        variants.append((own, program))
+        # Every CPU with the extension for bfloat16, whose name comes first, has the other too.
+        used = sorted(machine.extensions.intersection(program.platform.features))
+        if used and machine.is_portable:
+            pending.insert(0, machine.with_extensions(frozenset(used[1:])))
+    return variants
+
+
+def compile_read(model: Model, options: Options, records: PathLike | None = None) -> CompiledModel:
+    if options.precision == "bf16" and not options.machine.has_bfloat16:
+        cpu = options.machine.cpu
+        warnings.warn(f"The CPU, {cpu}, has no bf16 instructions. Using float32.", stacklevel=1)
     if records is None:
-        return _compiled(model, options, siblings)
+        return _compiled(model, options)
     if is_autotvm_log(records):
-        return compile_logged(model, options, read_log(records), siblings)
+        return compile_logged(model, options, read_log(records))
     found, hardware = read_records(records), Hardware.of(options.machine, options.threads)
     choices = Choices(found.choices(hardware))
-    compiled = _compiled(model, replace(options, choices=choices), siblings)
+    compiled = _compiled(model, replace(options, choices=choices))
     is_put_off = isinstance(compiled, _Specialising) and not choices.kernels
     found.announce(hardware, "will apply to each new shape" if is_put_off else choices.summary())
     return compiled
 
 
-def compile_logged(
-    model: Model, options: Options, log: Sequence[Record], siblings: tuple[Program, ...] = ()
-) -> CompiledModel:
+def compile_logged(model: Model, options: Options, log: Sequence[Record]) -> CompiledModel:
     choices = autotvm.logged_choices(log, options)
-    compiled = _compiled(model, replace(options, choices=choices), siblings)
+    compiled = _compiled(model, replace(options, choices=choices))
     autotvm.announce(log, choices, options)
     return compiled
 
 
-def _compiled(model: Model, options: Options, siblings: tuple[Program, ...]) -> CompiledModel:
+def _compiled(model: Model, options: Options) -> CompiledModel:
     try:
         graph = import_graph(model)
     except NeedsSpecialising as obstacle:
         return _Specialising(model, options, general=obstacle)
-    program = replace(build_program(graph, options), siblings=siblings)
+    return _runnable(model, options, build_program(graph, options))
+
+
+def _runnable(model: Model, options: Options, program: Program) -> CompiledModel:
     executable = Executable(program, options.threads, options.machine.device)
     return _Specialising(model, options, executable) if program.requirements else executable
 

@@ -31,12 +31,6 @@ from tilewright.runtime.program import DeviceCode, Platform
 from tilewright.target import Machine
 
 
-def platform_of(machine: Machine) -> Platform:
-    return Platform(
-        str(machine.target), machine.triple, tuple(sorted(machine.vector_unit.features))
-    )
-
-
 class Entries:
     """Collects what the entry points have to know."""
 
@@ -73,6 +67,11 @@ class Entries:
         if self.offload:
             return self.offload.fetch(start, position, dtype)
         return NOTHING, element(start, position, dtype)
+
+    def platform(self, machine: Machine) -> Platform:
+        extensions = (kernel.extensions for kernel in self.calls if isinstance(kernel, Kernel))
+        features = machine.vector_unit.features.union(*extensions)
+        return Platform(str(machine.target), machine.triple, tuple(sorted(features)))
 
     def device_code(self, filled_inputs: Sequence[int] = ()) -> DeviceCode | None:
         return self.offload.code(filled_inputs) if self.offload else None

@@ -11,8 +11,9 @@ from tilewright.backends.llvm.objects import Effort, assembly
 from tilewright.compiler import cache
 from tilewright.compiler.choices import default_for
 from tilewright.compiler.options import Options
-from tilewright.errors import Error
+from tilewright.errors import Error, ScheduleError
 from tilewright.graph.fusion import Group
+from tilewright.instructions import DotProduct, extensions_for
 from tilewright.kernels.workload import Template, Workload
 from tilewright.loops.expr import Size
 from tilewright.loops.gpu.kernels import Launches, launches_of
@@ -42,6 +43,7 @@ class Kernel:
     function: Function
     code: Callable[[], bytes]  # waits for LLVM
     operations: Size
+    extensions: frozenset[str]  # what it needs beyond the vector unit
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +71,16 @@ def compile_schedule(
     tensors = [*arguments, *(stage.op.tensor for stage in schedule.stages)]
     on_gpu = options.machine.gpu is not None
     function = lower(schedule, arguments, name, size_variables(tensors), on_gpu=on_gpu)
-    return (_compile_for_gpu if on_gpu else _compile_for_cpu)(function, operations, options)
+    products = [product for stage in schedule.stages for product in stage.dot_products.values()]
+    for product in products:
+        if product not in options.machine.dot_products:
+            names = [p.name for p in options.machine.dot_products if not p.bound]
+            raise ScheduleError(
+                f"The target {options.machine.target} lacks {product.name}. It has {names}."
+            )
+    if on_gpu:
+        return _compile_for_gpu(function, operations, options)
+    return _compile_for_cpu(function, operations, options, products)
 
 
 def compile_group(group: Group, symbol: str, options: Options) -> GroupKernel:
@@ -135,14 +146,19 @@ def _compile_for_gpu(function: Function, operations: Size, options: Options) -> 
     return GpuKernel(function, code, operations, launches)
 
 
-def _compile_for_cpu(function: Function, operations: Size, options: Options) -> Kernel:
-    prepared = prepare(function, options.machine)
-    source = translate_kernel(prepared, options.machine)
+def _compile_for_cpu(
+    function: Function, operations: Size, options: Options, products: Sequence[DotProduct] = ()
+) -> Kernel:
+    prepared = prepare(function, options.machine, has_words=bool(products))
+    extensions = extensions_for(options.machine.vector_unit, products)
+    source = translate_kernel(prepared, options.machine, extensions)
     options.dump("loops", lambda: format_function(function))
     options.dump("ll", lambda: source)
     effort = Effort.FULL if options.leaves_vectors_to_llvm else Effort.TIDY
     options.dump("asm", lambda: assembly(source, options.machine, effort))
-    return Kernel(prepared, cache.object_code(source, options.machine, effort), operations)
+    return Kernel(
+        prepared, cache.object_code(source, options.machine, effort), operations, extensions
+    )
 
 
 def symbol_for(group: Group) -> str:

@@ -42,12 +42,17 @@ class Options:
     def __post_init__(self) -> None:
         if self.opt_level not in range(4):
             raise Error(f"opt_level must be 0, 1, 2 or 3, not {self.opt_level!r}.")
-        if self.precision not in (None, "fp16"):
-            raise Error(f"The precision must be 'fp16', or left out, not {self.precision!r}.")
-        if self.precision and not (self.machine.gpu and self.machine.gpu.kind == "cuda"):
+        if self.precision not in (None, "bf16", "fp16"):
+            raise Error(
+                f"The precision must be 'bf16', 'fp16' or left out, not {self.precision!r}."
+            )
+        gpu = self.machine.gpu
+        if self.precision == "fp16" and not (gpu and gpu.kind == "cuda"):
             raise Error(
                 "The precision 'fp16' needs tensor cores. Use the target 'cuda', or drop it."
             )
+        if self.precision == "bf16" and gpu:
+            raise Error("The precision 'bf16' is for CPUs. Drop it, or with CUDA use 'fp16'.")
 
     @property
     def optimisations(self) -> set[str]:

@@ -13,6 +13,7 @@ from tilewright.compiler.entries import Entries
 from tilewright.compiler.kernel import GpuKernel, GroupKernel, compile_group, symbol_for
 from tilewright.compiler.options import Options
 from tilewright.compiler.places import byte_buffer, place, request
+from tilewright.compiler.precision import narrow_products
 from tilewright.compiler.weights import Weights
 from tilewright.dtypes import BOOL, INDEX
 from tilewright.graph.control import BRANCH, LOOP, RESULT
@@ -55,7 +56,7 @@ class Sequencer:
         self, graph: Graph, inputs: Sequence[Load], outputs: Sequence[Load], title: str = ""
     ) -> Stmt:
         """`inputs` and `outputs` have the first byte of each. A heap slot grows as it must."""
-        graph = optimise(graph, self._options.optimisations)
+        graph = narrow_products(optimise(graph, self._options.optimisations), self._options)
         self._options.dump("graph", lambda: self._text(graph, title))
         groups, owners, results = _arrange(graph, "fusion" in self._options.optimisations)
         places = dict(zip([*graph.inputs, *results], [*inputs, *outputs], strict=True))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from tilewright.compiler.entries import Entries, platform_of
+from tilewright.compiler.entries import Entries
 from tilewright.compiler.kernel import GpuKernel, Kernel, compile_schedule
 from tilewright.compiler.options import Options
 from tilewright.compiler.places import byte_buffer, place
@@ -70,7 +70,7 @@ def kernel_program(
         entries.check_before_run(requirement)
     body = entries.invoke(kernel, [place(buffers[position]) for position in arguments])
     return Program(
-        platform=platform_of(options.machine),
+        platform=entries.platform(options.machine),
         inputs=tuple(inputs),
         outputs=(),
         sizes=tuple(sizes.values()),

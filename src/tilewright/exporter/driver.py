@@ -4,12 +4,11 @@ import os
 import re
 import tempfile
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tilewright.backends.llvm.objects import object_code
-from tilewright.compiler.driver import compile_read
+from tilewright.compiler.driver import compile_variants
 from tilewright.compiler.options import Options
 from tilewright.errors import Error
 from tilewright.exporter import sources
@@ -52,12 +51,11 @@ def export_model(
     """`machines` are those to carry code for, best first. Gives the files that it wrote."""
     toolchain = Toolchain(machines[0].triple, name, is_static)
     options.progress("Reading the model", 0, None)
-    model, variants = read(), []
-    for number, machine in enumerate(machines):
-        # Two models, and the variants of one, may have kernels of the same structure.
-        own = replace(options, machine=machine, symbol_prefix=f"tw_{name}_{number}_")
-        program = compile_read(model, own, records).program
-        variants.append(Variant(machine.vector_unit, own.symbol_prefix, program))
+    # Two models, and the variants of one, may have kernels of the same structure.
+    variants = [
+        Variant(own.machine.vector_unit, own.symbol_prefix, program)
+        for own, program in compile_variants(read(), options, machines, records, f"tw_{name}_")
+    ]
     options.progress("Linking, which is slow the first time for each system", 0, None)
     program, weights = variants[0].program, WeightsFile([v.program.weights for v in variants])
     header = sources.header(name, program)

@@ -156,6 +156,7 @@ static const Variant *best_variant(void) {
     for (const Variant *variant = variants; variant < variants + VARIANT_COUNT; variant++) {
         Features needed = variant->features;
         if (!(needed.leaf1 & ~here.leaf1) && !(needed.leaf7 & ~here.leaf7) &&
+            !(needed.extensions & ~here.extensions) &&
             !(needed.saved_registers & ~here.saved_registers))
             return variant;
     }

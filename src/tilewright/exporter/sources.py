@@ -21,6 +21,8 @@ _LEAF_1 = {
 _LEAF_7 = {
     "bmi": 3, "avx2": 5, "bmi2": 8, "avx512f": 16, "avx512dq": 17, "avx512bw": 30, "avx512vl": 31,
 }  # fmt: skip
+# As system.h numbers them.
+_EXTENSIONS = {"avx512vnni": 0, "avxvnni": 1, "avx512bf16": 2, "dotprod": 3, "bf16": 4}
 # The bits of XCR0 with which the system promises to save vector registers of each width.
 _SAVED_REGISTERS = {16: 0, 32: 0x06, 64: 0xE6}
 
@@ -106,11 +108,12 @@ def _info(info: TensorInfo) -> str:
 
 def _variant(variant: Variant, weights: Sequence[StoredWeight]) -> str:
     program, unit = variant.program, variant.unit
-    assert unit.features <= _LEAF_1.keys() | _LEAF_7.keys()
-    masks = (sum(1 << bits[f] for f in unit.features & bits.keys()) for bits in (_LEAF_1, _LEAF_7))
+    features, tables = set(program.platform.features), (_LEAF_1, _LEAF_7, _EXTENSIONS)
+    assert features <= set().union(*tables)
+    masks = (sum(1 << bits[feature] for feature in features & bits.keys()) for bits in tables)
     nodes = (_array("char *const", map(literal, step.nodes)) for step in program.steps)
     fields = {
-        "instructions": literal(unit.name),
+        "instructions": literal(" and ".join([unit.name, *sorted(features - unit.features)])),
         "features": _braced([*masks, _SAVED_REGISTERS[unit.vector_bytes]]),
         "measure": variant.prefix + abi.MEASURE,
         "run": variant.prefix + abi.RUN,

@@ -165,10 +165,12 @@ static void join(Thread *thread) {
 }
 #endif
 
-/* Bits of CPUID's leaf 1 (ECX) and leaf 7 (EBX), and of the register in which the system says which
- * vector registers it saves. Code for Arm needs none. */
+enum { HAS_AVX512_VNNI = 1, HAS_AVX_VNNI = 2, HAS_AVX512_BF16 = 4, HAS_DOTPROD = 8, HAS_BF16 = 16 };
+
+/* Bits of CPUID's leaf 1 (ECX) and leaf 7 (EBX), the extensions above, and bits of the register in
+ * which the system says which vector registers it saves. */
 typedef struct Features {
-    uint32_t leaf1, leaf7, saved_registers;
+    uint32_t leaf1, leaf7, extensions, saved_registers;
 } Features;
 
 #ifdef __x86_64__
@@ -179,12 +181,24 @@ static Features features_here(void) {
     unsigned a, b, c, d;
     if (__get_cpuid(1, &a, &b, &c, &d))
         here.leaf1 = c;
-    if (__get_cpuid_count(7, 0, &a, &b, &c, &d))
+    if (__get_cpuid_count(7, 0, &a, &b, &c, &d)) {
         here.leaf7 = b;
+        here.extensions = c >> 11 & 1 ? HAS_AVX512_VNNI : 0;
+        if (a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d))
+            here.extensions |= (a >> 4 & 1 ? HAS_AVX_VNNI : 0) | (a >> 5 & 1 ? HAS_AVX512_BF16 : 0);
+    }
     if (here.leaf1 & bit_OSXSAVE)
         __asm__ volatile("xgetbv" : "=a"(here.saved_registers), "=d"(d) : "c"(0));
     return here;
 }
+#elif defined __linux__
+#include <sys/auxv.h>
+
+static Features features_here(void) {
+    return (Features){.extensions = (getauxval(AT_HWCAP) >> 20 & 1 ? HAS_DOTPROD : 0) |
+                                    (getauxval(AT_HWCAP2) >> 14 & 1 ? HAS_BF16 : 0)};
+}
 #else
-static Features features_here(void) { return (Features){0}; }
+/* Every Arm CPU of Apple's has it. */
+static Features features_here(void) { return (Features){.extensions = HAS_DOTPROD}; }
 #endif

@@ -5,13 +5,13 @@ from itertools import pairwise
 
 from tilewright import dtypes
 from tilewright.graph.ir import Node
+from tilewright.graph.moves import Moves
 from tilewright.graph.rewrite import Rewriter
 from tilewright.operators import elementwise, movement, reductions
 from tilewright.operators.attention import Adjustment, attention, last_two_swapped
 from tilewright.operators.operator import Kind
 
 _MOST_STEPS = 8
-_REARRANGING = (movement.reshape, movement.transpose, movement.broadcast, movement.assume_shape)
 # A few scales within these bounds can be multiplied together with no fear of overflow.
 _LEAST_SCALE, _MOST_SCALE = 2.0**-16, 1.0
 
@@ -93,17 +93,10 @@ def _path_to_product(node: Node, rewriter: Rewriter, most_steps: int) -> list[No
 
 def _unscaled(node: Node, rewriter: Rewriter) -> tuple[Node, float]:
     """x and c, if the node is x * c, perhaps rearranged."""
-    moves: list[Node] = []
-    inner = node
-    while inner.operator in _REARRANGING and len(moves) < _MOST_STEPS:
-        moves.append(inner)
-        (inner,) = inner.inputs
-    if (scale := _scale_of(inner)) is None:
+    moves = Moves.behind(node)
+    if (scale := _scale_of(moves.source)) is None:
         return node, 1.0
-    result = inner.inputs[0]
-    for move in reversed(moves):
-        result = rewriter.apply(move.operator, result, **move.attributes)
-    return result, scale
+    return moves.repeat_on(moves.source.inputs[0], rewriter), scale
 
 
 def _scale_of(node: Node) -> float | None:

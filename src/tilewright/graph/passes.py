@@ -5,6 +5,7 @@ from collections.abc import Callable, Container
 from tilewright.graph.fold import fold_constants, merge_common_subexpressions
 from tilewright.graph.ir import Graph
 from tilewright.graph.layout import choose_layouts
+from tilewright.graph.quantisation import compute_on_codes, shorten_requantising
 from tilewright.graph.recognise import recognise_layers
 from tilewright.graph.scales import fold_scales
 from tilewright.graph.simplify import simplify, simplify_views
@@ -14,6 +15,7 @@ LEVELS = {
     "simplification": 1,
     "fusion": 1,
     "constants": 2,
+    "quantisation": 2,
     "subexpressions": 2,
     "recognition": 2,
     "layouts": 2,
@@ -22,6 +24,7 @@ LEVELS = {
 }
 
 GRAPH_PASSES: tuple[tuple[str, Callable[[Graph], Graph]], ...] = (
+    ("quantisation", compute_on_codes),  # first, or folding would turn the weights into floats
     ("constants", fold_constants),
     ("simplification", simplify),
     ("subexpressions", merge_common_subexpressions),
@@ -29,6 +32,7 @@ GRAPH_PASSES: tuple[tuple[str, Callable[[Graph], Graph]], ...] = (
     ("layouts", choose_layouts),
     ("recognition", recognise_layers),  # again, for the norms over channels, which now come last
     ("scales", fold_scales),  # after layouts, where channels are always the last axis
+    ("scales", shorten_requantising),
     ("simplification", simplify_views),  # after layouts, which follow transposes but not reshapes
     ("subexpressions", merge_common_subexpressions),
 )

@@ -75,18 +75,24 @@ class Attention(Template):
         order, width = workload.attributes["order"], self.block_queries
         *batch, count, _ = (workload.anchor.shape[axis] for axis in inverse_order(order))
         blocks = (*batch, index.ceil_divide(count, width))
-        (*_, length, depth), features = keys.shape, values.shape[-1]
+        length, features, multiplier = keys.shape[-2], values.shape[-1], workload.multiplier
+        # Words of bfloat16 cannot be scaled, so then their products are.
+        scale, is_narrow = workload.attributes["scale"], multiplier.instruction is not None
+        queries, keys = workload.words(queries, -1), workload.words(keys, -1)
+        values = workload.prepared(multiplier.words(values, -2)) if is_narrow else values
+        depth = keys.shape[-1]
 
         def scaled(*i: Expr) -> Expr:
             *outer, block, lane, feature = i
             query = index.minimum(block * width + lane, count - 1)
-            return broadcast_load(queries, (*outer, query, feature)) * workload.attributes["scale"]
+            value = broadcast_load(queries, (*outer, query, feature))
+            return value if is_narrow else value * scale
 
         def score(*i: Expr) -> Reduction:
             *outer, block, key, lane = i
             k = reduce_axis(depth)
-            term = broadcast_load(keys, (*outer, key, k)) * panel[(*outer, block, k, lane)]
-            return reduce("sum", term, k)
+            left = broadcast_load(keys, (*outer, key, k))
+            return multiplier.sum(left, panel[(*outer, block, k, lane)], [k])
 
         def over_keys(kind: str, source: Tensor, name: str) -> Tensor:
             key = reduce_axis(length, "key")
@@ -99,9 +105,9 @@ class Attention(Template):
 
         def mixture(*i: Expr) -> Reduction:
             *outer, query, feature = i
-            key = reduce_axis(length, "key")
-            weight = powers[(*outer, query // width, key, query % width)]
-            return reduce("sum", weight * broadcast_load(values, (*outer, key, feature)), key)
+            key = reduce_axis(values.shape[-2], "key")
+            weight = weights[(*outer, query // width, key, query % width)]
+            return multiplier.sum(weight, broadcast_load(values, (*outer, key, feature)), [key])
 
         def result(*i: Expr) -> Expr:
             *outer, query, feature = (i[axis] for axis in inverse_order(order))
@@ -113,9 +119,10 @@ class Attention(Template):
         rows = compute((*blocks, width, depth), scaled, "rows")
         panel = transpose.formula(rows, order=last_two_swapped(rows.ndim))
         scores = compute((*blocks, length, width), score, "scores")
-        logits = _logits(workload, scores, count)
+        logits = _logits(workload, scores, count, scale if is_narrow else None)
         peaks = over_keys("max", logits, "peaks")
         powers = compute(logits.shape, power, "powers")
+        weights = multiplier.words(powers, -2) if is_narrow else powers
         totals = over_keys("sum", powers, "totals")
         # The greatest power is 1, so only an empty sum is less.
         factors = compute(totals.shape, lambda *i: 1 / arithmetic.maximum(totals[i], 1), "factors")
@@ -131,12 +138,14 @@ class Attention(Template):
         stage.reorder(*outer, block, part, tile, query, feature)
         task = stage.fuse(*outer, block)
         stage.parallel(task)
-        schedule_tiles(schedule, output, sums, query, feature, self.tile_queries)
+        schedule_tiles(
+            schedule, output, sums, query, feature, self.tile_queries, multiplier=multiplier
+        )
         *_, key, lane = logits.op.axis
-        schedule_tiles(schedule, logits, scores, key, lane, self.tile_keys)
-        for tensor in (rows, panel, logits, peaks, powers, totals, factors):
+        schedule_tiles(schedule, logits, scores, key, lane, self.tile_keys, multiplier=multiplier)
+        for tensor in (rows, panel, logits, peaks, powers, weights, totals, factors):
             schedule[tensor].compute_at(stage, task)
-        for tensor in (rows, peaks, powers, totals, factors):
+        for tensor in (rows, peaks, powers, weights, totals, factors):
             schedule[tensor].reorder(*tensor.op.reduce_axis, tensor.op.axis[-1])
             schedule[tensor].vectorize(tensor.op.axis[-1])
         # Once the rows are in cache, copying single elements is faster than gathering them.
@@ -145,7 +154,7 @@ class Attention(Template):
         return schedule
 
 
-def _logits(workload: Workload, scores: Tensor, count: Size) -> Tensor:
+def _logits(workload: Workload, scores: Tensor, count: Size, scale: float | None) -> Tensor:
     """The scores after their scales and masks."""
     *batch, _, length, width = scores.shape
     plain = placeholder((*batch, length, count), scores.dtype)
@@ -157,7 +166,7 @@ def _logits(workload: Workload, scores: Tensor, count: Size) -> Tensor:
 
         def locate(load: Load) -> Expr:
             if load.buffer is plain:
-                return scores[i]
+                return scores[i] if scale is None else scores[i] * scale
             return (
                 select(query < count, load, arithmetic.constant(0, load.dtype))
                 if lane in load.variables

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,6 +10,8 @@ from tilewright import dtypes
 from tilewright.kernels.tiles import even_step, typical
 from tilewright.kernels.workload import Template, Workload
 from tilewright.loops import index
+from tilewright.loops.arithmetic import cast
+from tilewright.loops.elementary import nearest_integer
 from tilewright.loops.expr import Expr
 from tilewright.operators import windows
 from tilewright.schedule.schedule import Schedule
@@ -16,6 +19,8 @@ from tilewright.tensors.tensor import Reduction, Tensor, compute, reduce
 
 _MOST_UNROLLED_TAPS = 9
 _STREAMED_PIXELS = 4
+# float32 sums this many products of bytes exactly, and in half the instructions that int32 takes.
+_MOST_EXACT_TAPS = 2**22 // 255**2
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ class Channelwise(Template):
 
     def schedule(self, workload: Workload) -> Schedule:
         sums = window_totals(workload)
-        output = workload.output(sums.shape, sums)
+        output = window_output(workload, sums)
         schedule = workload.schedule(output)
         schedule[sums.op.input_tensors[0]].compute_inline()
 
@@ -80,16 +85,26 @@ def window_totals(workload: Workload) -> Tensor:
     if workload.operator is not windows.convolution:
         return workload.operator.formula(data, **workload.attributes)
     weight, window = workload.operands[1], workload.attributes["window"]
-    outputs = weight.shape[0]
-    filters = workload.prepared(
-        compute((*window.shape, outputs), lambda *i: weight[(i[-1], 0, *i[:-1])], "filters")
-    )
-    padded, taps = window.padded(data), window.taps()
+    outputs, dtype = weight.shape[0], workload.anchor.dtype
+    if workload.attributes.get("total") == "int32" and math.prod(window.shape) <= _MOST_EXACT_TAPS:
+        dtype = "float32"
+
+    def factor(*i: Expr) -> Expr:
+        return cast(weight[(i[-1], 0, *i[:-1])], dtype)
+
+    filters = workload.prepared(compute((*window.shape, outputs), factor, "filters"))
+    padded, taps = window.padded(data, workload.attributes.get("fill", 0)), window.taps()
     copies = outputs // workload.attributes["groups"]
 
     def element(image: Expr, *i: Expr) -> Reduction:
         *position, channel = i
         tap = padded[(image, *window.source(position, taps), channel // copies)]
-        return reduce("sum", tap * filters[(*taps, channel)], taps)
+        return reduce("sum", cast(tap, dtype) * filters[(*taps, channel)], taps)
 
     return compute(workload.anchor.shape, element, "sums")
+
+
+def window_output(workload: Workload, sums: Tensor) -> Tensor:
+    if sums.dtype == workload.anchor.dtype:
+        return workload.output(sums.shape, sums)
+    return workload.output(sums.shape, lambda *i: nearest_integer(sums[i]))

@@ -29,7 +29,7 @@ from tilewright.loops.expr import Expr
 from tilewright.operators.movement import transpose
 from tilewright.operators.windows import Window
 from tilewright.schedule.schedule import Schedule
-from tilewright.tensors.tensor import Reduction, compute, reduce, reduce_axis
+from tilewright.tensors.tensor import Reduction, compute, reduce_axis
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class DirectConvolution(Template):
         batch, *sizes, channels = workload.anchor.shape
         *layers, height, width = 1, *sizes
         groups, window = workload.attributes["groups"], workload.attributes["window"]
-        outputs, inputs = typical(channels) // groups, typical(workload.operands[1].shape[1])
+        outputs, inputs = typical(channels) // groups, _input_words(workload)
         is_open = isinstance(batch, Expr)
         planes = TYPICAL_BATCH if is_open else typical(index.product([batch, *layers]))
         is_panel_major = outputs > typical(index.product([planes, height, width]))
@@ -71,6 +71,7 @@ class DirectConvolution(Template):
             stride=stride,
             run=run,
             depth=depth,
+            spare=workload.multiplier.spare_registers,
         )
         unroll_kw = inputs * window.shape[-1] <= 32
         panel_bytes = depth * tile.columns * dtypes.byte_width(workload.anchor.dtype)
@@ -81,7 +82,7 @@ class DirectConvolution(Template):
     def candidates(cls, workload: Workload) -> Iterator[DirectConvolution]:
         *_, height, width, channels = 1, *workload.anchor.shape[1:]
         groups, window = workload.attributes["groups"], workload.attributes["window"]
-        outputs, inputs = typical(channels) // groups, typical(workload.operands[1].shape[1])
+        outputs, inputs = typical(channels) // groups, _input_words(workload)
         steps = (None, 128) if inputs > 128 else (None,)
         unrolling = (False, True) if inputs * window.shape[-1] <= 96 else (False,)
         for rows in even_steps(typical(height), most=16) if isinstance(width, int) else (1,):
@@ -91,8 +92,8 @@ class DirectConvolution(Template):
 
     def traits(self, workload: Workload) -> Traits:
         batch, *sizes, channels = map(typical, workload.anchor.shape)
-        outputs, inputs = channels // workload.attributes["groups"], workload.operands[1].shape[1]
-        depth = typical(inputs) * math.prod(workload.attributes["window"].shape)
+        outputs, inputs = channels // workload.attributes["groups"], _input_words(workload)
+        depth = inputs * math.prod(workload.attributes["window"].shape)
         rows, band = batch * math.prod(sizes), self.tile_oh * sizes[-1]
         tasks = -(-rows // band) * (-(-channels // self.tile_oc) if self.is_panel_major else 1)
         tile = RegisterTile(self.tile_ow, self.tile_oc)
@@ -102,9 +103,10 @@ class DirectConvolution(Template):
         }
 
     def schedule(self, workload: Workload) -> Schedule:
-        data, weight = workload.operands
+        source, multiplier = workload.operands[0], workload.multiplier
         window: Window = workload.attributes["window"]
         groups, rank = workload.attributes["groups"], len(window.shape)
+        data, weight = workload.words(source, -1, groups), workload.words(workload.operands[1], 1)
         batch, *sizes, channels = workload.anchor.shape
         # A 1-D convolution has a single row, and a 3-D one has layers of rows.
         *layers, height, width = [1] * (rank == 1) + sizes
@@ -120,9 +122,9 @@ class DirectConvolution(Template):
                 lambda group, *i: weight[(group * outputs + i[-1], i[-2], *i[:-2])],
             )
         )
-        padded = window.padded(data)
+        padded = window.padded(data, multiplier.repeated(workload.attributes.get("fill", 0)))
         # A few channels, as in an image, are copied plane by plane, so that the copy is vectorised.
-        is_planar = is_at_most(data.shape[-1], workload.lanes // 2)
+        is_planar = is_at_most(source.shape[-1], workload.lanes // 2)
         order = (0, rank + 1, *range(1, rank + 1)) if is_planar else tuple(range(rank + 2))
         staged = transpose.formula(padded, order=order)
         taps, channel = window.taps(), reduce_axis(inputs, "ic")
@@ -131,11 +133,9 @@ class DirectConvolution(Template):
             *layer, band, group, pixel, column = i
             row, x = index.unravel(pixel, (band_rows, width))
             position = [*layer, band * band_rows + row, x][-rank:]
-            source = (image, *window.source(position, taps), group * inputs + channel)
+            place = (image, *window.source(position, taps), group * inputs + channel)
             factor = panels[(group, column // panel_width, *taps, channel, column % panel_width)]
-            return reduce(
-                "sum", staged[[source[axis] for axis in order]] * factor, [*taps, channel]
-            )
+            return multiplier.sum(staged[[place[axis] for axis in order]], factor, [*taps, channel])
 
         bands = index.ceil_divide(height, band_rows)
         sums = compute((batch, *layers, bands, groups, band_rows * width, outputs), element, "sums")
@@ -168,6 +168,7 @@ class DirectConvolution(Template):
             stage.fuse(y, x),
             column,
             self.tile_ow,
+            multiplier=multiplier,
             depth_step=self.tile_ic,
             panels=panels if self.is_panel_major else None,
             panel_loop=task,
@@ -176,7 +177,8 @@ class DirectConvolution(Template):
 
         schedule[padded].compute_inline()
         copy = schedule[staged]
-        if not window.is_padded and data.is_placeholder:
+        is_in_place = source.is_placeholder and workload.has_whole_words(source, groups)
+        if is_in_place and not window.is_padded:
             copy.compute_inline()
         elif stages_each_band:
             copy.compute_at(stage, task)
@@ -185,3 +187,8 @@ class DirectConvolution(Template):
             copy.parallel(copy.fuse(*staged.op.axis[:2]))
             copy.vectorize(staged.op.axis[-1])
         return schedule
+
+
+def _input_words(workload: Workload) -> int:
+    """In one group, at one tap."""
+    return -(-typical(workload.operands[1].shape[1]) // workload.multiplier.depth)

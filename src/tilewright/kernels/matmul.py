@@ -26,7 +26,7 @@ from tilewright.loops import index
 from tilewright.loops.expr import Expr
 from tilewright.operators.operator import broadcast_indices
 from tilewright.schedule.schedule import Schedule
-from tilewright.tensors.tensor import Reduction, compute, reduce, reduce_axis
+from tilewright.tensors.tensor import Reduction, compute, reduce_axis
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,12 @@ class Matmul(Template):
         product, machine = Product.of(workload), workload.machine
         rows, depth, columns = map(typical, (product.rows, product.depth, product.columns))
         tile = best_register_tile(
-            product.rows, product.columns, workload.lanes, machine, stride=depth
+            product.rows,
+            product.columns,
+            workload.lanes,
+            machine,
+            stride=depth,
+            spare=workload.multiplier.spare_registers,
         )
         element = dtypes.byte_width(workload.anchor.dtype)
         weight_bytes, panel_bytes = depth * columns * element, depth * tile.columns * element
@@ -82,7 +87,7 @@ class Matmul(Template):
         return traits | {"cycles": cycles, "depth_step": self.tile_depth or depth}
 
     def schedule(self, workload: Workload) -> Schedule:
-        product, width = Product.of(workload), self.tile_columns
+        product, width = Product.of(workload, copies_words=True), self.tile_columns
         panels = workload.prepared(
             pack_panels(
                 product.right_batch, (product.depth,), product.columns, width, product.right
@@ -95,7 +100,7 @@ class Matmul(Template):
             weight = panels[
                 (*broadcast_indices(product.right_batch, batch), column // width, k, column % width)
             ]
-            return reduce("sum", product.left(*batch, row, k) * weight, k)
+            return workload.multiplier.sum(product.left(*batch, row, k), weight, [k])
 
         sums = compute((*product.batch, product.rows, product.columns), element, "sums")
         output = workload.output(sums.shape, sums)
@@ -122,6 +127,7 @@ class Matmul(Template):
             rows[-1],
             column,
             self.tile_rows,
+            multiplier=workload.multiplier,
             depth_step=self.tile_depth,
             panels=panels if self.is_panel_major or self.block_rows > self.tile_rows else None,
             panel_loop=task,

@@ -11,11 +11,16 @@ from tilewright.loops import index
 from tilewright.loops.expr import Expr, Shape, Size
 from tilewright.operators import windows
 from tilewright.operators.operator import broadcast_indices
+from tilewright.operators.quantisation import coded_matmul, decoded_weights
+from tilewright.tensors.tensor import Tensor
 
 
 @dataclass(frozen=True)
 class Product:
-    """out[*batch, row, column] = sum of left(*batch, row, k) * right(*right_batch, k, column)."""
+    """out[*batch, row, column] = sum of left(*batch, row, k) * right(*right_batch, k, column).
+
+    The factors and the depth are in the words of the workload's multiplier.
+    """
 
     batch: Shape
     right_batch: Shape
@@ -27,10 +32,20 @@ class Product:
     has_rows_first: bool = False  # the result is out[row, *batch, column]
 
     @classmethod
-    def of(cls, workload: Workload) -> Product:
+    def of(cls, workload: Workload, *, copies_words: bool = False) -> Product:
+        """With `copies_words`, words that the left factor lacks are put together just once."""
+        left, right, *tables = workload.operands
+        groups = workload.attributes.get("groups", 1)
+        is_copied = copies_words and not workload.has_whole_words(left, groups)
+        left = workload.words(left, -1, groups)
+        left = workload.copied(left) if is_copied else left
         if workload.operator is windows.convolution:
-            return cls._of_convolution(workload)
-        left, right = workload.operands
+            return cls._of_convolution(workload, left, workload.words(right, 1))
+        if workload.operator is coded_matmul:
+            right = workload.inlined(
+                decoded_weights(right, *tables, block=workload.attributes["block"])
+            )
+        right = workload.words(right, -2)
         *outer, columns = workload.anchor.shape
         depth = left.shape[-1]
         if index.product(right.shape[:-2]) == 1:
@@ -55,13 +70,13 @@ class Product:
         )
 
     @classmethod
-    def _of_convolution(cls, workload: Workload) -> Product:
+    def _of_convolution(cls, workload: Workload, data: Tensor, weight: Tensor) -> Product:
         """Rows are pixels, the depth runs over taps and then channels, and the batch is groups."""
-        data, weight = workload.operands
         window, groups = workload.attributes["window"], workload.attributes["groups"]
         *pixels, channels = workload.anchor.shape
         inputs, outputs = weight.shape[1], index.plain(channels // groups)
-        padded, batch = window.padded(data), (groups,) * (groups > 1)
+        fill = workload.multiplier.repeated(workload.attributes.get("fill", 0))
+        padded, batch = window.padded(data, fill), (groups,) * (groups > 1)
 
         def pixel(*i: Expr) -> Expr:
             group, row, k = (index.of(0), *i)[-3:]

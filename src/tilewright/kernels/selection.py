@@ -2,12 +2,13 @@
 
 from tilewright.kernels.attention import Attention
 from tilewright.kernels.channelwise import Channelwise
+from tilewright.kernels.coded_matmul import CodedMatmul
 from tilewright.kernels.convolution import DirectConvolution
 from tilewright.kernels.general import Pointwise, Reduce, Rows, Stages
 from tilewright.kernels.matmul import Matmul
 from tilewright.kernels.winograd import Winograd
 from tilewright.kernels.workload import Template, Workload
-from tilewright.operators import attention, reductions, windows
+from tilewright.operators import attention, quantisation, reductions, windows
 from tilewright.operators.operator import Kind
 
 
@@ -21,6 +22,8 @@ def default_template(workload: Workload, *, allow_winograd: bool) -> Template:
             return Channelwise.default(workload)
         case reductions.matmul:
             return Matmul.default(workload)
+        case quantisation.coded_matmul:
+            return CodedMatmul.default(workload)
         case attention.attention:
             return Attention.default(workload)
         case reductions.reduce:
@@ -38,7 +41,7 @@ def default_template(workload: Workload, *, allow_winograd: bool) -> Template:
 def _for_convolution(workload: Workload, allow_winograd: bool) -> Template:
     data, weight = workload.operands
     window, groups = workload.attributes["window"], workload.attributes["groups"]
-    if groups > 1 and weight.shape[1] == 1:
+    if windows.is_depthwise(weight.shape, groups):
         return Channelwise.default(workload)
     if groups == 1 and set(window.shape) == {1} and not window.is_padded and data.is_placeholder:
         return Matmul.default(workload)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilewright import dtypes
+from tilewright.kernels.multiplier import Multiplier
 from tilewright.kernels.pointwise import is_at_most
 from tilewright.kernels.workload import Traits, Workload
 from tilewright.loops import arithmetic, index
@@ -66,16 +67,18 @@ def best_register_tile(
     stride: int,
     run: int | None = None,
     depth: int = 1,
+    spare: int = 0,
 ) -> RegisterTile:
     """The tile that a model of the multiply-add and load units finds fastest for this product.
 
     Rows are `stride` elements apart. If that holds only within each `run` of them, a tile that may
     straddle two runs works out every row's address, which counts where the `depth` is small.
+    The multiply-add itself takes `spare` registers.
     """
     unit, vectors = machine.vector_unit, -(-typical(columns) // lanes)
     shares_sets = stride * unit.vector_bytes // lanes % _CACHE_WAY_BYTES == 0
     most_rows = min(typical(rows), _CACHE_WAYS - 1 if shares_sets else _MOST_ROWS)
-    spare = 1 if unit.registers > 16 else 0
+    spare += unit.registers > 16
     candidates = [
         (height, width)
         for width in range(1, min(vectors, 8) + 1)
@@ -194,6 +197,7 @@ def schedule_tiles(
     column: Axis,
     height: int,
     *,
+    multiplier: Multiplier | None = None,
     depth_step: int | None = None,
     panels: Tensor | None = None,
     panel_loop: Axis | None = None,
@@ -206,7 +210,9 @@ def schedule_tiles(
     """
     consumer, producer = schedule[result], schedule[sums]
     *others, sum_row, sum_column = producer.op.axis
-    *taps, depth = producer.op.reduce_axis
+    axes = list(producer.op.reduce_axis)
+    in_word = [axes.pop()] if multiplier and multiplier.instruction else []
+    *taps, depth = axes
     if depth_step is None or is_at_most(depth.size, depth_step):
         if not is_at_most(row.size, height):
             _, row = consumer.split(row, height)
@@ -214,17 +220,19 @@ def schedule_tiles(
         if not _is_long(consumer.op.body):
             consumer.unroll(row)
         producer.compute_at(consumer, consumer.leaves[consumer.position(row, "tile") - 1])
-        producer.reorder(*others, *taps, depth, sum_row, sum_column)
+        producer.reorder(*others, *taps, depth, *in_word, sum_row, sum_column)
         if panels is not None and panel_loop is not None:
             consumer.prefetch(panels, panel_loop, 1, spread=depth)
     else:
         producer.compute_at(consumer, consumer.leaves[consumer.position(row, "tile") - 1])
         part, depth = producer.split(depth, depth_step)
         tile, sum_row = producer.split(sum_row, height)
-        producer.reorder(*others, *taps, part, tile, depth, sum_row, sum_column)
+        producer.reorder(*others, *taps, part, tile, depth, *in_word, sum_row, sum_column)
         if panels is not None:
             producer.prefetch(panels, part, 1, spread=depth)
     for axis in (*unrolled, sum_row):
         producer.unroll(axis)
+    if multiplier:
+        multiplier.tensorize(producer)
     producer.vectorize(sum_column)
     consumer.vectorize(column)

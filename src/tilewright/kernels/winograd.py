@@ -38,6 +38,7 @@ from tilewright.tensors.tensor import Axis, Reduction, Tensor, compute, reduce, 
 _TILE_SIZES = (2, 3, 4)
 # What transforming one point of one vector costs, in vector multiply-adds.
 _STEPS_PER_POINT = 10
+_LEAST_GAIN = 1 / 0.9
 
 
 @dataclass(frozen=True)
@@ -52,23 +53,13 @@ class Winograd(Template):
     @classmethod
     def default(cls, workload: Workload) -> Winograd | None:
         """None if the convolution does not suit this method."""
-        if not _can_transform(workload):
+        if winograd_gain(workload) < _LEAST_GAIN:
             return None
         weight, machine = workload.operands[1], workload.machine
         slabs = 1 if isinstance(workload.anchor.shape[0], int) else TYPICAL_BATCH
         outputs, inputs = typical(weight.shape[0]), typical(weight.shape[1])
-        tile_count = partial(_tile_count, workload)
-
-        def cost(size: int) -> float:
-            points = (size + TAPS - 1) ** 2
-            products = inputs * outputs * max(tile_count(size), STEPS_PER_WEIGHT)
-            vectors = -(-inputs // workload.lanes) * workload.lanes + outputs
-            return points * (products + (size > 1) * tile_count(size) * vectors * _STEPS_PER_POINT)
-
-        size = min(_TILE_SIZES, key=cost)
-        if cost(size) > 0.9 * cost(1):
-            return None
-        tiles, points = tile_count(size), (size + TAPS - 1) ** 2
+        size = min(_TILE_SIZES, key=partial(_cost, workload))
+        tiles, points = _tile_count(workload, size), (size + TAPS - 1) ** 2
         tile = best_register_tile(tiles, outputs, workload.lanes, machine, stride=inputs)
         overflows_cache = 4 * points * inputs * outputs > 0.6 * machine.level2_bytes
         if overflows_cache and 2 * inputs * outputs >= slabs * tiles * (inputs + outputs):
@@ -194,6 +185,22 @@ class Winograd(Template):
         half.compute_at(stage, vector)
         _in_registers(stage, b, a, c)
         _in_registers(half, half.op.axis[1], half.op.axis[2], half.op.axis[-1])
+
+
+def winograd_gain(workload: Workload) -> float:
+    """How many times as fast as the direct method it is expected to be."""
+    if not _can_transform(workload):
+        return 0
+    return _cost(workload, 1) / min(_cost(workload, size) for size in _TILE_SIZES)
+
+
+def _cost(workload: Workload, size: int) -> float:
+    """A size of 1 is the direct method."""
+    outputs, inputs = map(typical, workload.operands[1].shape[:2])
+    tiles, points = _tile_count(workload, size), (size + TAPS - 1) ** 2
+    products = inputs * outputs * max(tiles, STEPS_PER_WEIGHT)
+    vectors = -(-inputs // workload.lanes) * workload.lanes + outputs
+    return points * (products + (size > 1) * tiles * vectors * _STEPS_PER_POINT)
 
 
 def _can_transform(workload: Workload) -> bool:

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cached_property
 from typing import Self
 
 from tilewright.graph.fusion import Group
 from tilewright.graph.ir import Node
 from tilewright.kernels.gpu.binding import schedule_threads
+from tilewright.kernels.multiplier import Multiplier
 from tilewright.kernels.pointwise import schedule_pointwise
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Call, Expr, Size
@@ -61,11 +63,30 @@ class Workload:
         assert self.machine.gpu is not None
         return self.machine.gpu
 
+    @cached_property
+    def multiplier(self) -> Multiplier:
+        """For an anchor that is a product of its first two operands."""
+        left, right = (operand.dtype for operand in self.operands[:2])
+        instruction = self.machine.dot_product(left, right, self.attributes.get("bound"))
+        total = self.anchor.dtype
+        return Multiplier(
+            total, instruction if instruction and instruction.total == total else None
+        )
+
+    def words(self, tensor: Tensor, axis: int, groups: int = 1) -> Tensor:
+        """A factor as the multiplier takes it, given the axis that it is summed over."""
+        if self.multiplier.instruction is None:
+            return tensor
+        return self.inlined(self.multiplier.words(tensor, axis, groups))
+
+    def inlined(self, tensor: Tensor) -> Tensor:
+        self._inlined.add(tensor)
+        return tensor
+
     def _source(self, node: Node, number: int) -> Tensor:
         if node.scalar is not None:
-            tensor = compute(node.shape, lambda *_: arithmetic.constant(node.scalar, node.dtype))
-            self._inlined.add(tensor)
-            return tensor
+            value = arithmetic.constant(node.scalar, node.dtype)
+            return self.inlined(compute(node.shape, lambda *_: value))
         tensor = placeholder(
             node.shape, node.dtype, f"{'weight' if node.is_constant else 'x'}{number}"
         )
@@ -106,13 +127,23 @@ class Workload:
         self.packed[packed] = tensor
         return packed
 
-    def in_order(self, tensor: Tensor) -> Tensor:
-        """`tensor`, or a copy of it if its last axis does not run through memory in order."""
+    def is_in_order(self, tensor: Tensor) -> bool:
+        """Whether its last axis runs through memory in order."""
         axes = [Axis("axis", size) for size in tensor.shape]
         loads = loads_in(self.expanded(tensor[axes]))
-        if all(index.stride_of(e.buffer.offset(e.operands), axes[-1]) in (0, 1) for e in loads):
-            return tensor
+        return all(index.stride_of(e.buffer.offset(e.operands), axes[-1]) in (0, 1) for e in loads)
+
+    def in_order(self, tensor: Tensor) -> Tensor:
+        return tensor if self.is_in_order(tensor) else self.copied(tensor)
+
+    def copied(self, tensor: Tensor) -> Tensor:
         return self.prepared(compute(tensor.shape, lambda *i: tensor[i], "ordered"))
+
+    def has_whole_words(self, tensor: Tensor, groups: int = 1) -> bool:
+        """Whether each word along its last axis takes just one load."""
+        depth = self.multiplier.depth
+        is_divisible = index.divides(depth * groups, tensor.shape[-1])
+        return depth == 1 or (is_divisible and self.is_in_order(tensor))
 
     def schedule(self, output: Tensor) -> Schedule:
         """A schedule in which only the template's own stages are left to arrange."""

@@ -23,7 +23,7 @@ from tilewright.loops.rewrite import rewriter
 from tilewright.loops.stmt import Stmt, map_expressions
 
 # Adding this rounds a float to an integer, and leaves that integer in the low bits.
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 _LOG_2_HIGH, _LOG_2_LOW = 0.693359375, -2.12194440e-4
 # Subnormal results are flushed to zero, since producing them costs x86 over a hundred cycles.
 _EXP_LEAST, _EXP_MOST = -87.3365, 88.72283
@@ -41,6 +41,11 @@ _LOG2_ERFC_OVER_X = (
 _ERF_SATURATES = 4.0
 
 
+def nearest_integer(x: Expr) -> Expr:
+    """For float32 below 2 ** 22 in magnitude, where this is far cheaper than a saturating cast."""
+    return reinterpret(x + ROUNDER, "int32") - reinterpret(constant(ROUNDER, "float32"), "int32")
+
+
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     result: Expr = constant(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
@@ -54,8 +59,8 @@ def _scale_by_power_of_two(value: Expr, rounded: Expr) -> Expr:
 
 
 def _exp(x: Expr) -> Expr:
-    rounded = multiply_add(x, 1 / math.log(2), _ROUNDER)
-    whole = rounded - _ROUNDER
+    rounded = multiply_add(x, 1 / math.log(2), ROUNDER)
+    whole = rounded - ROUNDER
     rest = multiply_add(whole, -_LOG_2_LOW, multiply_add(whole, -_LOG_2_HIGH, x))
     value = _scale_by_power_of_two(_polynomial(rest, _EXP), rounded)
     return select(x <= _EXP_MOST, select(x < _EXP_LEAST, 0.0, value), x + math.inf)
@@ -63,8 +68,8 @@ def _exp(x: Expr) -> Expr:
 
 def _small_exp2(x: Expr) -> Expr:
     """2 ** x for x in [-100, 0]."""
-    rounded = x + _ROUNDER
-    return _scale_by_power_of_two(_polynomial(x - (rounded - _ROUNDER), _EXP2), rounded)
+    rounded = x + ROUNDER
+    return _scale_by_power_of_two(_polynomial(x - (rounded - ROUNDER), _EXP2), rounded)
 
 
 def _odd(x: Expr, limit: float, series: Sequence[float], beyond: Expr) -> Expr:

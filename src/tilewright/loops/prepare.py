@@ -8,13 +8,15 @@ from tilewright.loops.memory import flatten_buffers, place_temporaries
 from tilewright.loops.registers import promote_accumulators
 from tilewright.loops.stmt import Function
 from tilewright.loops.verify import verify
+from tilewright.loops.words import read_whole_words
 from tilewright.target import Machine
 
 
-def prepare(function: Function, machine: Machine) -> Function:
+def prepare(function: Function, machine: Machine, has_words: bool = False) -> Function:
     # Flattening comes first: it cancels the divisions of fused loops once, not in every copy.
     function = place_temporaries(flatten_buffers(function))
-    body = expand_loops(approximate_functions(function.body), machine)
+    body = read_whole_words(function.body) if has_words else function.body
+    body = expand_loops(approximate_functions(body), machine)
     function = replace(function, body=promote_accumulators(body))
     verify(function)
     return function

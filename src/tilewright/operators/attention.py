@@ -54,6 +54,8 @@ def attention(
     With `zeroes_nan`, a query whose weights are NaN, as when every key is masked, gives zeros.
     The result's axes are permuted by `order`, which leaves the last one in place.
     """
+    if queries.dtype == "bfloat16":
+        keys, values = (elementwise.cast.formula(x, dtype="float32") for x in (keys, values))
 
     def scaled(*i: Expr) -> Expr:
         return queries[i] * scale

@@ -18,7 +18,7 @@ from tilewright.operators.operator import (
 from tilewright.tensors.tensor import Tensor, compute
 
 
-def _lift(name: str, scalar: Callable[..., Expr], same_type_from: int = 0) -> Operator:
+def lift(name: str, scalar: Callable[..., Expr], same_type_from: int = 0) -> Operator:
     def formula(*tensors: Tensor, **attributes: object) -> Tensor:
         require_same_type(*tensors[same_type_from:])
         shape = broadcast_shapes([tensor.shape for tensor in tensors])
@@ -30,38 +30,38 @@ def _lift(name: str, scalar: Callable[..., Expr], same_type_from: int = 0) -> Op
 
 
 def _elementwise(scalar: Callable[..., Expr]) -> Operator:
-    return _lift(scalar.__name__, scalar)
+    return lift(scalar.__name__, scalar)
 
 
 def _real(name: str) -> Operator:
-    return _lift(name, partial(real_function, name))
+    return lift(name, partial(real_function, name))
 
 
 def _bitwise(name: str) -> Operator:
-    return _lift(name, partial(arithmetic.bitwise, name))
+    return lift(name, partial(arithmetic.bitwise, name))
 
 
-add = _lift("add", arithmetic.add)
-subtract = _lift("subtract", arithmetic.subtract)
-multiply = _lift("multiply", arithmetic.multiply)
-divide = _lift("divide", arithmetic.divide)
-floor_divide = _lift("floor_divide", arithmetic.floor_divide)
-floor_modulo = _lift("floor_modulo", arithmetic.floor_modulo)
-remainder = _lift("remainder", arithmetic.remainder)
-minimum = _lift("minimum", arithmetic.minimum)
-maximum = _lift("maximum", arithmetic.maximum)
-negate = _lift("negate", arithmetic.negate)
-absolute = _lift("absolute", arithmetic.absolute)
+add = lift("add", arithmetic.add)
+subtract = lift("subtract", arithmetic.subtract)
+multiply = lift("multiply", arithmetic.multiply)
+divide = lift("divide", arithmetic.divide)
+floor_divide = lift("floor_divide", arithmetic.floor_divide)
+floor_modulo = lift("floor_modulo", arithmetic.floor_modulo)
+remainder = lift("remainder", arithmetic.remainder)
+minimum = lift("minimum", arithmetic.minimum)
+maximum = lift("maximum", arithmetic.maximum)
+negate = lift("negate", arithmetic.negate)
+absolute = lift("absolute", arithmetic.absolute)
 
-less = _lift("less", arithmetic.less)
-less_equal = _lift("less_equal", arithmetic.less_equal)
-equal = _lift("equal", arithmetic.equal)
-not_equal = _lift("not_equal", arithmetic.not_equal)
-logical_and = _lift("logical_and", lambda *values: arithmetic.all_of(values))
-logical_or = _lift("logical_or", lambda *values: arithmetic.any_of(values))
-logical_not = _lift("logical_not", arithmetic.logical_not)
-where = _lift("where", select, same_type_from=1)
-cast = _lift("cast", arithmetic.cast)
+less = lift("less", arithmetic.less)
+less_equal = lift("less_equal", arithmetic.less_equal)
+equal = lift("equal", arithmetic.equal)
+not_equal = lift("not_equal", arithmetic.not_equal)
+logical_and = lift("logical_and", lambda *values: arithmetic.all_of(values))
+logical_or = lift("logical_or", lambda *values: arithmetic.any_of(values))
+logical_not = lift("logical_not", arithmetic.logical_not)
+where = lift("where", select, same_type_from=1)
+cast = lift("cast", arithmetic.cast)
 
 sqrt = _real("sqrt")
 floor = _real("floor")
@@ -91,7 +91,7 @@ bit_or = _bitwise("bit_or")
 bit_xor = _bitwise("bit_xor")
 shift_left = _bitwise("shift_left")
 shift_right = _bitwise("shift_right")
-reinterpret = _lift("reinterpret", arithmetic.reinterpret)
+reinterpret = lift("reinterpret", arithmetic.reinterpret)
 
 
 @_elementwise
@@ -179,7 +179,7 @@ def _mixed_power(x: Expr, exponent: Expr) -> Expr:
     return select(arithmetic.all_of([x < 0, _is_odd(exponent)]), -arithmetic.absolute(real), real)
 
 
-mixed_power = _lift("mixed_power", _mixed_power, same_type_from=1)
+mixed_power = lift("mixed_power", _mixed_power, same_type_from=1)
 
 
 def _expm1_below_zero(x: Expr) -> Expr:

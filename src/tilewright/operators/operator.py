@@ -75,5 +75,12 @@ def require_same_type(*tensors: Tensor) -> None:
         raise Error(f"its inputs must have one type, not {' and '.join(t.dtype for t in tensors)}")
 
 
+def total_type(left: Tensor, right: Tensor, total: str) -> str:
+    """The type in which a product is summed."""
+    if not total:
+        require_same_type(left, right)
+    return total or left.dtype
+
+
 def replace_at(values: Sequence[Size], axis: int, *new: Size) -> Shape:
     return tuple(map(index.plain, (*values[:axis], *new, *values[axis + 1 :])))

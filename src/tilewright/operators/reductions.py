@@ -11,7 +11,7 @@ from tilewright.operators.operator import (
     broadcast_indices,
     broadcast_shapes,
     operator,
-    require_same_type,
+    total_type,
 )
 from tilewright.tensors.tensor import Reduction, Tensor, compute, reduce_axis
 from tilewright.tensors.tensor import reduce as reduce_over
@@ -31,9 +31,13 @@ def reduce(x: Tensor, *, axes: tuple[int, ...], reducer: str) -> Tensor:
 
 
 @operator(Kind.ANCHOR)
-def matmul(left: Tensor, right: Tensor) -> Tensor:
-    """Multiplies the last two axes, and broadcasts the others."""
-    require_same_type(left, right)
+def matmul(left: Tensor, right: Tensor, *, total: str = "", bound: int | None = None) -> Tensor:
+    """Multiplies the last two axes, and broadcasts the others.
+
+    With `total`, the factors are bfloat16 or at most 255 in magnitude, and are widened to that
+    type. `bound` is a promise: the right factor's greatest magnitude.
+    """
+    total = total_type(left, right, total)
     if min(left.ndim, right.ndim) < 2 or left.shape[-1] != right.shape[-2]:
         raise Error(f"cannot multiply the matrices {list(left.shape)} and {list(right.shape)}")
     batch = broadcast_shapes([left.shape[:-2], right.shape[:-2]])
@@ -42,7 +46,7 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     def element(*i: Expr) -> Reduction:
         first = left[(*broadcast_indices(left.shape[:-2], i[:-2]), i[-2], k)]
         second = right[(*broadcast_indices(right.shape[:-2], i[:-2]), k, i[-1])]
-        return reduce_over("sum", first * second, k)
+        return reduce_over("sum", arithmetic.cast(first, total) * arithmetic.cast(second, total), k)
 
     return compute((*batch, left.shape[-2], right.shape[-1]), element, "matmul")
 

@@ -9,7 +9,7 @@ from tilewright.errors import Error
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Expr, Shape, Size
 from tilewright.operators.movement import Padding, pad
-from tilewright.operators.operator import Kind, operator, replace_at, require_same_type
+from tilewright.operators.operator import Kind, operator, replace_at, total_type
 from tilewright.tensors.tensor import Axis, Reduction, Tensor, compute, reduce, reduce_axis
 
 _MOST_UNROLLED_TERMS = 16
@@ -61,9 +61,21 @@ class Window:
 
 
 @operator(Kind.ANCHOR)
-def convolution(data: Tensor, weight: Tensor, *, window: Window, groups: int) -> Tensor:
-    """`weight` is (output channels, input channels of a group, *window)."""
-    require_same_type(data, weight)
+def convolution(
+    data: Tensor,
+    weight: Tensor,
+    *,
+    window: Window,
+    groups: int,
+    fill: int = 0,
+    total: str = "",
+    bound: int | None = None,
+) -> Tensor:
+    """`weight` is (output channels, input channels of a group, *window).
+
+    The padding is `fill`. `total` and `bound` are as in `matmul`.
+    """
+    total = total_type(data, weight, total)
     batch, *sizes, channels = data.shape
     outputs, inputs, *_ = weight.shape
     if inputs * groups != channels or outputs % groups != 0:
@@ -71,15 +83,22 @@ def convolution(data: Tensor, weight: Tensor, *, window: Window, groups: int) ->
             f"weights {list(weight.shape)} in {groups} groups do not fit an input of "
             f"{channels} channels"
         )
-    padded, taps, channel = window.padded(data), window.taps(), reduce_axis(inputs, "channel")
+    padded, taps, channel = window.padded(data, fill), window.taps(), reduce_axis(inputs, "channel")
 
     def element(n: Expr, *rest: Expr) -> Reduction:
         *position, output = rest
         first = output // (outputs // groups) * inputs
         tap = padded[(n, *window.source(position, taps), first + channel)]
-        return reduce("sum", tap * weight[(output, channel, *taps)], [*taps, channel])
+        term = arithmetic.cast(tap, total) * arithmetic.cast(
+            weight[(output, channel, *taps)], total
+        )
+        return reduce("sum", term, [*taps, channel])
 
     return compute((batch, *window.output_sizes(tuple(sizes)), outputs), element, "convolution")
+
+
+def is_depthwise(weight: Shape, groups: int) -> bool:
+    return groups > 1 and weight[1] == 1
 
 
 @operator(Kind.ANCHOR)

@@ -10,6 +10,9 @@ from tilewright.errors import Error
 from tilewright.runtime import llvm
 from tilewright.runtime.program import Platform
 
+# By Linux's names. LLVM does not look for these.
+_ARM_EXTENSIONS = {"asimddp": "dotprod", "bf16": "bf16"}
+
 
 def triple() -> str:
     return str(llvm.binding().get_process_triple())
@@ -30,10 +33,13 @@ def cpu_name() -> str:
 
 @cache
 def features() -> frozenset[str]:
-    if architecture(triple()) != "x86_64":
-        return frozenset()  # code for aarch64 uses only what every such CPU has
-    found = llvm.binding().get_host_cpu_features()
-    return frozenset(name for name, is_on in found.items() if is_on)
+    if architecture(triple()) == "x86_64":
+        found = llvm.binding().get_host_cpu_features()
+        return frozenset(name for name, is_on in found.items() if is_on)
+    if system(triple()) == "macos":
+        return frozenset({"dotprod"})  # as all of Apple's have
+    words = _text(Path("/proc/cpuinfo")).split()
+    return frozenset(name for word, name in _ARM_EXTENSIONS.items() if word in words)
 
 
 def check_can_run(platform: Platform) -> None:

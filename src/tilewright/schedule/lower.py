@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.loops import arithmetic, index
+from tilewright.loops.dots import as_dot_product
 from tilewright.loops.expr import Buffer, Call, Expr, Load, Size, Var
 from tilewright.loops.rewrite import guarded_loads, load_rewriter, substitute
 from tilewright.loops.stmt import (
@@ -191,7 +192,10 @@ class _Builder:
             position = 0 if count == 1 else Var(axis.name, count)
             inner = nest.opened(position).in_full_tile(split) if split else nest.opened(position)
             body = self.enter(inner, inside(position), initialising)
-            return For(position, kind, body) if isinstance(position, Var) else body
+            if not isinstance(position, Var):
+                return body
+            result, instruction = For(position, kind, body), stage.dot_products.get(axis)
+            return as_dot_product(result, instruction) if instruction else result
 
         # A plain loop over tiles stops short of the partial one, so that it needs no test.
         split = nest.tree.made_by.get(axis)

@@ -10,6 +10,7 @@ from numbers import Integral
 from typing import NoReturn
 
 from tilewright.errors import ScheduleError
+from tilewright.instructions import DOT_PRODUCTS, DotProduct
 from tilewright.loops import index
 from tilewright.loops.expr import Size
 from tilewright.loops.stmt import BOUND_KINDS, THREAD_KINDS, LoopKind
@@ -19,7 +20,9 @@ MOST_UNROLLED = 4096
 SCOPES = ("global", "local", "shared", "warp")
 _TAILS = ("peel", "mask", "pad")
 _HINTS = ("auto_unroll_max_step", "unroll_explicit")
-_INSTRUCTIONS = {"mma.m16n8k8": LoopKind.TENSOR_CORE}
+_TENSOR_CORES = "mma.m16n8k8"
+# The others may saturate, so only a template that knows its factors asks for them.
+_EXACT_DOT_PRODUCTS = {product.name: product for product in DOT_PRODUCTS if not product.bound}
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ class Stage:
     def __init__(self, op: Operation) -> None:
         self.steps: list[Split | Fuse] = []
         self.kinds: dict[Axis, LoopKind] = {}
+        self.dot_products: dict[Axis, DotProduct] = {}
         self.prefetches: list[PrefetchRequest] = []
         self.alignments: dict[int, tuple[int, int]] = {}
         self.attachment: tuple[Stage, Axis] | None = None
@@ -190,11 +194,17 @@ class Stage:
                 self.refuse(f"bind({ivar})", f"{kind.value} already runs {other}. Fuse the two")
         self._mark(ivar, kind, "bind")
 
-    def tensorize(self, var: Axis, instruction: str) -> None:
+    def tensorize(self, var: Axis, instruction: str | DotProduct) -> None:
         """Do the loop, and those inside it, with one of the hardware's instructions."""
-        if not isinstance(instruction, str) or instruction not in _INSTRUCTIONS:
-            self.refuse(f"tensorize({var})", f"the instructions are {list(_INSTRUCTIONS)}")
-        self._mark(var, _INSTRUCTIONS[instruction], "tensorize")
+        if instruction == _TENSOR_CORES:
+            self._mark(var, LoopKind.TENSOR_CORE, "tensorize")
+            return
+        product = _EXACT_DOT_PRODUCTS.get(str(instruction), instruction)
+        if not isinstance(product, DotProduct):
+            names = [*_EXACT_DOT_PRODUCTS, _TENSOR_CORES]
+            self.refuse(f"tensorize({var})", f"the instructions are {names}")
+        self._mark(var, LoopKind.UNROLLED, "tensorize")  # which a tail that is too short stays
+        self.dot_products[var] = product
 
     def pragma(self, var: Axis, pragma_type: str, pragma_value: object = None) -> None:
         """TVM's hints on unrolling, which LLVM and the GPUs' compilers decide for themselves."""
@@ -288,7 +298,7 @@ class Stage:
         self.position(axis, request)
         if self.kinds.get(axis) is not kind:
             self._unmarked_position(axis, request)
-        if axis.is_reduction and kind not in (LoopKind.UNROLLED, *_INSTRUCTIONS.values()):
+        if axis.is_reduction and kind not in (LoopKind.UNROLLED, LoopKind.TENSOR_CORE):
             spatial = [leaf for leaf in self.leaves if not leaf.is_reduction]
             self.refuse(
                 request,

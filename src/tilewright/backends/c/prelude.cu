@@ -31,6 +31,11 @@ __device__ inline ushort to_half(float value) {
   return bits;
 }
 
+__device__ inline int dp4a(int total, uint left, uint right) {
+  asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(total) : "r"(left), "r"(right));
+  return total;
+}
+
 __device__ inline void matrix_step(float& first, float& second, float& third, float& fourth,
                                    const ushort& upper, const ushort& lower, const ushort& right) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"

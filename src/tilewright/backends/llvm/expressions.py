@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from tilewright import dtypes
+from tilewright.backends.llvm.dots import SPELLINGS, translate_dot
 from tilewright.backends.llvm.operations import convert, intrinsic, translate_call
 from tilewright.backends.llvm.text import (
     ModuleText,
@@ -21,6 +22,7 @@ from tilewright.backends.llvm.text import (
     vector_literal,
 )
 from tilewright.dtypes import BOOL, INDEX
+from tilewright.instructions import WORD
 from tilewright.loops import arithmetic, index
 from tilewright.loops.arithmetic import TRUE
 from tilewright.loops.expr import Buffer, Call, Const, Expr, Load, Sum, Var
@@ -153,7 +155,7 @@ class ExpressionWriter(Writer):
 
     def _compute(self, expression: Expr, guard: Expr) -> Value:
         if isinstance(expression, Load):
-            return convert(self, self._load(expression, guard), expression.dtype)
+            return convert(self, self._load([expression], guard), expression.dtype)
         if isinstance(expression, Sum):
             return self._sum(expression, guard)
         assert isinstance(expression, Call)
@@ -161,10 +163,14 @@ class ExpressionWriter(Writer):
             return self._select(expression, guard)
         if expression.function == "checked":
             return self._checked(expression, guard)
+        if expression.function == "word":
+            return self._load([e for e in expression.operands if isinstance(e, Load)], guard)
         if mask := self._lane_comparison(expression, guard):
             return mask
-        operands = [self.value(operand, guard) for operand in expression.operands]
-        return translate_call(self, expression, self._uniform(operands))
+        operands = self._uniform([self.value(operand, guard) for operand in expression.operands])
+        if expression.function in SPELLINGS:
+            return translate_dot(self, expression.function, operands, self.machine.lanes(WORD))
+        return translate_call(self, expression, operands)
 
     def _checked(self, call: Call, guard: Expr) -> Value:
         position, size, code = call.operands
@@ -252,16 +258,18 @@ class ExpressionWriter(Writer):
         is_odd = self.lanes is not None and self.lanes.bit_count() > 1
         return is_odd and self.machine.vector_unit.has_masks and element.buffer not in self.on_stack
 
-    def _load(self, element: Load, guard: Expr) -> Value:
-        """Gives zero where the guard fails, unless the element is known to exist."""
-        dtype, stride = stored_dtype(element.dtype), self._stride(element)
-        if guard is not TRUE and is_inside(element):
+    def _load(self, parts: list[Load], guard: Expr) -> Value:
+        """An element, or a word of several. Gives zero where the guard fails, unless it exists."""
+        element, stride = parts[0], self._stride(parts[0])
+        dtype = WORD if parts[1:] else stored_dtype(element.dtype)
+        if guard is not TRUE and all(map(is_inside, parts)):
             guard = TRUE
         is_masked, reads = self.lane in guard.variables, guard
         if element.may_fail:
             # A failed check reads at position 0, which an empty array lacks.
             reads = arithmetic.all_of([guard, index.less(0, element.buffer.length)])
-        if stride == 0 or (stride == 1 and not is_masked and not self._needs_widening(element)):
+        is_in_order = stride == len(parts)
+        if stride == 0 or (is_in_order and not is_masked and not self._needs_widening(element)):
             pointer = self.address(element, guard)
             if reads is not TRUE:
                 test = self._any_lane(self._holds(reads))
@@ -269,46 +277,47 @@ class ExpressionWriter(Writer):
                 pointer = self.select(test, pointer, Value("@zeros", "ptr"))
             loaded = Value("", dtype, self.lanes if stride else None)
             return self.let(f"load {loaded.type}, {pointer}, align 1", dtype, loaded.lanes)
-        function, place, mask = self._masked_access(element, guard, reads, "load", "gather")
+        place, mask = self._masked_access(element, guard, reads, is_in_order)
         zeros = Value("zeroinitializer", dtype, mask.lanes)
+        function = _masked_intrinsic("load" if is_in_order else "gather", zeros, place)
         result = self.call(
-            function, place, _alignment(dtype), mask, zeros, dtype=dtype, lanes=mask.lanes
+            function, place, _alignment(element), mask, zeros, dtype=dtype, lanes=mask.lanes
         )
         return self._resized(result, self.lanes)
 
     def _store_lanes(self, element: Load, value: Value, guard: Expr) -> None:
-        function, place, mask = self._masked_access(element, guard, guard, "store", "scatter")
-        self.call(function, self._resized(value, mask.lanes), place, _alignment(value.dtype), mask)
+        is_in_order = self._stride(element) == 1
+        place, mask = self._masked_access(element, guard, guard, is_in_order)
+        value = self._resized(value, mask.lanes)
+        function = _masked_intrinsic("store" if is_in_order else "scatter", value, place)
+        self.call(function, value, place, _alignment(element), mask)
 
     def _masked_access(
-        self, element: Load, guard: Expr, happens: Expr, contiguous: str, scattered: str
-    ) -> tuple[str, Value, Value]:
-        """The intrinsic, the address or addresses, and the mask."""
+        self, element: Load, guard: Expr, happens: Expr, is_in_order: bool
+    ) -> tuple[Value, Value]:
+        """The address or addresses, and the mask."""
         assert self.lane is not None and self.lanes is not None
         mask, stride = self.broadcast(self._holds(happens), self.lanes), self._stride(element)
-        pointer, dtype = self.address(element, guard), stored_dtype(element.dtype)
-        if stride == 1:
-            mask = self._resized(mask, 1 << (self.lanes - 1).bit_length())
-            return (
-                f"llvm.masked.{contiguous}.{intrinsic_suffix(dtype, mask.lanes)}.p0",
-                pointer,
-                mask,
-            )
+        pointer = self.address(element, guard)
+        if is_in_order:
+            return pointer, self._resized(mask, 1 << (self.lanes - 1).bit_length())
         if stride is not None:
             offsets = vector_literal([stride * i for i in range(self.lanes)], INDEX)
         else:
             terms = index.terms_of(element.operands[0])[0]
             varying = {term: scale for term, scale in terms.items() if self.lane in term.variables}
             offsets = self.value(index.from_terms(varying), guard)
-        function = f"llvm.masked.{scattered}.{intrinsic_suffix(dtype, self.lanes)}.v{self.lanes}p0"
-        return function, self.element_pointer(pointer, offsets, dtype), mask
+        return self.element_pointer(pointer, offsets, element.dtype), mask
 
     def _resized(self, vector: Value, lanes: int | None) -> Value:
-        assert vector.lanes is not None and lanes is not None
-        if lanes == vector.lanes:
-            return vector
-        return self.shuffle(vector, [min(lane, vector.lanes) for lane in range(lanes)])
+        assert lanes is not None
+        return self.slice(vector, 0, lanes)
 
 
-def _alignment(dtype: str) -> Value:
-    return literal(dtypes.byte_width(dtype), "int32")
+def _masked_intrinsic(access: str, data: Value, place: Value) -> str:
+    pointers = f"v{place.lanes}p0" if place.lanes else "p0"
+    return f"llvm.masked.{access}.{intrinsic_suffix(data.dtype, data.lanes)}.{pointers}"
+
+
+def _alignment(element: Load) -> Value:
+    return literal(dtypes.byte_width(element.dtype), "int32")

@@ -30,8 +30,16 @@ from tilewright.target import Machine
 WORD = 8
 
 
-def translate_kernel(function: Function, machine: Machine) -> str:
+def translate_kernel(
+    function: Function, machine: Machine, extensions: frozenset[str] = frozenset()
+) -> str:
+    """LLVM gets only the `extensions` that the kernel asks for, or it would use others unasked."""
     module = new_module(machine)
+    if extensions:
+        features = ",".join(
+            f"+{name}" for name in sorted(machine.vector_unit.features | extensions)
+        )
+        module.attributes += f' "target-features"="{features}"'
     writer = FunctionWriter(module, machine, function.name)
     parameters = writer.parameters([*function.buffers, *function.sizes])
     writer.statement(function.body)

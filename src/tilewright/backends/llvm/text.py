@@ -13,6 +13,8 @@ from tilewright.dtypes import BOOL, INDEX
 
 @cache
 def scalar_type(dtype: str) -> str:
+    if dtype == "bfloat":  # what some intrinsics take; elsewhere, a bfloat16 is its bits
+        return dtype
     if dtypes.is_float(dtype):
         return "float" if dtype == "float32" else "double"
     return "i1" if dtype == BOOL else f"i{8 * dtypes.byte_width(dtype)}"
@@ -135,6 +137,13 @@ class Writer:
         order = vector_literal(picks, "int32")
         instruction = f"shufflevector {value}, {value.type} zeroinitializer, {order}"
         return self.let(instruction, value.dtype, len(picks))
+
+    def slice(self, value: Value, start: int, lanes: int) -> Value:
+        """Zeros follow the last lane."""
+        assert value.lanes is not None
+        if (start, lanes) == (0, value.lanes):
+            return value
+        return self.shuffle(value, [min(start + lane, value.lanes) for lane in range(lanes)])
 
     def element_pointer(self, base: Value, offset: Value, dtype: str = "uint8") -> Value:
         element = scalar_type(stored_dtype(dtype))

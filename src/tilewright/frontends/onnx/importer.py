@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from graphlib import CycleError, TopologicalSorter
 
+import numpy as np
 import onnx
 
 from tilewright import dtypes
@@ -21,6 +22,7 @@ from tilewright.frontends.onnx.functions import (
 )
 from tilewright.frontends.onnx.model import OnnxGraph, OnnxModel, OnnxNode
 from tilewright.frontends.onnx.registry import Converter, find_converter
+from tilewright.frontends.onnx.tensors import NARROW_BITS
 from tilewright.graph.ir import Node, constant
 from tilewright.runtime.memory import Array
 
@@ -76,7 +78,8 @@ class _Importer:
             self.node_count += 1
             if self.node_count > _MOST_NODES:
                 raise Error(f"the model has more than {_MOST_NODES:,} nodes")
-            operands += [_tensor(name, names) if name else None for name in node.inputs]
+            read = _codes if node.operator == "DequantizeLinear" else _tensor
+            operands += [read(name, names) if name else None for name in node.inputs]
             self.build.name, self.build.output_count = node.name, len(node.outputs)
             if converter := find_converter(node.operator, node.opset):
                 results = dict(
@@ -137,6 +140,14 @@ def _tensor(name: str, names: Names) -> Node:
     if not isinstance(value, Node):
         value = scope[name] = constant(value, name)
     return value
+
+
+def _codes(name: str, names: Names) -> Node:
+    """A constant of fewer than 8 bits is read as bytes, where only its values matter."""
+    value = names.get(name)
+    if isinstance(value, np.ndarray) and value.dtype.name in NARROW_BITS:
+        return constant(value.astype(np.uint8 if "uint" in value.dtype.name else np.int8), name)
+    return _tensor(name, names)
 
 
 def _check_signature(

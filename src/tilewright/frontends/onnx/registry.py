@@ -55,6 +55,8 @@ def converts(
 
 @cache
 def find_converter(operator: str, opset: int) -> Converter | None:
+    if "." in operator:  # of another domain, whose operators ONNX has no schemas for
+        return next((c for c in CONVERTERS.get(operator, ()) if c.since == opset), None)
     if operator not in CONVERTERS or not onnx.defs.has(operator, opset):
         return None
     version = onnx.defs.get_schema(operator, opset).since_version

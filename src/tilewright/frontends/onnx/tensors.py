@@ -12,6 +12,8 @@ from tilewright import dtypes
 from tilewright.errors import Error
 from tilewright.runtime.memory import Array, check_fits
 
+NARROW_BITS = {"int4": 4, "uint4": 4, "int2": 2, "uint2": 2}
+
 
 def dtype_name(element_type: int) -> str:
     if element_type == onnx.TensorProto.STRING:
@@ -68,7 +70,7 @@ def _map_external(tensor: onnx.TensorProto, folder: Path | None) -> Array:
         raise Error(f"{subject}, outside the model's folder. ONNX does not allow that.")
     path, offset = folder / location, int(fields.get("offset", 0))
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
-    length = math.prod(tensor.dims) * dtype.itemsize
+    length = -(-math.prod(tensor.dims) * NARROW_BITS.get(dtype.name, 8 * dtype.itemsize) // 8)
     if int(fields.get("length", length)) != length:
         raise ValueError(f"it has {fields['length']} bytes, where its shape needs {length}")
     if length == 0:
@@ -76,9 +78,13 @@ def _map_external(tensor: onnx.TensorProto, folder: Path | None) -> Array:
     try:
         if path.stat().st_size < offset + length:
             raise Error(f"{subject}, which is cut off. Download or export the model again.")
-        return _mapped(path)[offset : offset + length].view(dtype).reshape(tensor.dims)
+        content = _mapped(path)[offset : offset + length]
     except OSError as error:
         raise Error(f"{subject}, but {path}: {error.strerror}. Put it beside the model.") from None
+    if dtype.name in NARROW_BITS:
+        outline = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+        return read_tensor(outline, None, content.data)
+    return content.view(dtype).reshape(tensor.dims)
 
 
 _mappings: WeakValueDictionary[tuple[int, ...], Array] = WeakValueDictionary()

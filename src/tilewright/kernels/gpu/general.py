@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product, starmap
 
-from tilewright.kernels.channelwise import window_totals
+from tilewright.kernels.channelwise import window_output, window_totals
 from tilewright.kernels.gpu.binding import (
     THREADS,
     VECTOR,
@@ -84,7 +84,7 @@ class Channelwise(Template):
 
     def schedule(self, workload: Workload) -> Schedule:
         sums = window_totals(workload)
-        output = workload.output(sums.shape, sums)
+        output = window_output(workload, sums)
         schedule = workload.schedule(output)
         schedule[sums.op.input_tensors[0]].compute_inline()
         thread = schedule_threads(schedule[output], workload.gpu, self.threads, self.vector)

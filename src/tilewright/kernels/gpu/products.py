@@ -33,7 +33,7 @@ from tilewright.operators.operator import broadcast_indices
 from tilewright.runtime.program import Gpu
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import Stage
-from tilewright.tensors.tensor import Axis, Reduction, Tensor, compute, reduce, reduce_axis
+from tilewright.tensors.tensor import Axis, Reduction, Tensor, compute, reduce_axis
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 # Rough figures for one unit, in cycles. They only rank the candidates.
@@ -115,7 +115,7 @@ class _Tiled(Template):
             *batch, row, column = i
             k, shared = reduce_axis(part), broadcast_indices(product.right_batch, batch)
             first = left.at(*batch, row, split * part + k)
-            return reduce("sum", first * right.at(*shared, column, split * part + k), k)
+            return workload.multiplier.sum(first, right.at(*shared, column, split * part + k), [k])
 
         sums = compute((self.splits, *product.batch, padded.rows, padded.columns), total, "sums")
         shape = (*product.batch, product.rows, product.columns)
@@ -140,6 +140,7 @@ class _Tiled(Template):
         else:
             stage, axes = schedule[output], list(order(output.op.axis))  # type: ignore[arg-type]
         self._accumulate(schedule, schedule[sums], stage, self._tile(stage, axes), left, right)
+        workload.multiplier.tensorize(schedule[sums])
         return schedule
 
     def _padded(self, product: Product) -> tuple[Product, Size]:

@@ -102,7 +102,8 @@ class Reduce(Template):
 
 
 def _multiplies_by_weights(workload: Workload) -> bool:
-    return workload.operator is reductions.matmul and workload.is_constant(workload.operands[1])
+    is_plain = workload.operator is reductions.matmul and not workload.attributes
+    return is_plain and workload.is_constant(workload.operands[1])
 
 
 def _runs_along_terms(workload: Workload) -> bool:

@@ -8,7 +8,7 @@ from tilewright.kernels.pointwise import is_at_most
 from tilewright.kernels.product import Product
 from tilewright.kernels.workload import Template, Workload
 from tilewright.loops import index
-from tilewright.operators import attention, reductions, windows
+from tilewright.operators import attention, quantisation, reductions, windows
 from tilewright.operators.operator import Kind
 
 _LEAST_SHARED_BYTES = 16 << 10
@@ -28,7 +28,7 @@ def default_gpu_template(workload: Workload, *, in_halves: bool) -> Template:
 def _for_anchor(workload: Workload, in_halves: bool) -> Template | None:
     match workload.operator:
         case windows.convolution:
-            if workload.attributes["groups"] > 1 and workload.operands[1].shape[1] == 1:
+            if windows.is_depthwise(workload.operands[1].shape, workload.attributes["groups"]):
                 return Channelwise()
             return _for_product(workload, in_halves)
         case windows.pool:
@@ -37,6 +37,8 @@ def _for_anchor(workload: Workload, in_halves: bool) -> Template | None:
         case reductions.matmul:
             if is_at_most(Product.of(workload).rows, _FEW_ROWS):
                 return Reduce.default(workload)
+            return _for_product(workload, in_halves)
+        case quantisation.coded_matmul:
             return _for_product(workload, in_halves)
         case attention.attention:
             return Attention.default(workload)

@@ -12,17 +12,23 @@ from tilewright.operators.operator import replace_at
 
 
 @converts("MatMul")
-def matmul(build: Builder, left: Node, right: Node) -> Node:
+def _matmul(build: Builder, left: Node, right: Node) -> Node:
+    return matmul(build, left, right)
+
+
+def matmul(build: Builder, left: Node, right: Node, **widening: str) -> Node:
     if not left.rank or not right.rank:
         raise Error("it cannot multiply scalars")
     if right.rank == 1:
-        return squeeze(build, matmul(build, left, unsqueeze(build, right, axes=(1,))), axes=[-1])
+        column = unsqueeze(build, right, axes=(1,))
+        return squeeze(build, matmul(build, left, column, **widening), axes=[-1])
     if left.rank == 1:
-        return squeeze(build, matmul(build, unsqueeze(build, left, axes=(0,)), right), axes=[-2])
+        row = unsqueeze(build, left, axes=(0,))
+        return squeeze(build, matmul(build, row, right, **widening), axes=[-2])
     depth = right.shape[-2] if isinstance(right.shape[-2], int) else left.shape[-1]
     left = build.assume_shape(left, replace_at(left.shape, left.rank - 1, depth))
     right = build.assume_shape(right, replace_at(right.shape, right.rank - 2, depth))
-    return build(reductions.matmul, *build.broadcastable([left, right], skipped=2))
+    return build(reductions.matmul, *build.broadcastable([left, right], skipped=2), **widening)
 
 
 @converts("Gemm")

@@ -9,10 +9,10 @@ from tilewright.frontends.builder import Builder, normal_axis
 from tilewright.frontends.onnx.converters.elementwise import cast
 from tilewright.frontends.onnx.converters.products import matmul
 from tilewright.frontends.onnx.converters.reductions import reduce
-from tilewright.frontends.onnx.converters.windows import convolution
+from tilewright.frontends.onnx.converters.windows import convolve
 from tilewright.frontends.onnx.registry import converts
 from tilewright.frontends.onnx.tensors import dtype_name
-from tilewright.graph.ir import Node
+from tilewright.graph.ir import Node, apply
 from tilewright.loops import index
 from tilewright.operators.elementwise import (
     add,
@@ -22,12 +22,12 @@ from tilewright.operators.elementwise import (
     minimum,
     multiply,
     negate,
-    round_to_even,
     subtract,
     where,
 )
+from tilewright.operators.gguf import BLOCK_FORMATS, decode_blocks
 from tilewright.operators.operator import replace_at
-from tilewright.operators.quantisation import BLOCK_FORMATS, decode_blocks, repeat_for_blocks
+from tilewright.operators.quantisation import BYTES, centre, dequantise, quantise, repeat_for_blocks
 
 Integers = Sequence[int] | None
 
@@ -54,24 +54,27 @@ def _rounded_to(build: Builder, x: Node, dtype: str) -> Node:
 
 
 def _saturated(build: Builder, steps: Node, zero: Node | None, dtype: str) -> Node:
-    """Rounding comes before the zero point, whose parity would otherwise decide the ties."""
     if not dtypes.is_integer(dtype):
         raise Error(f"it quantises to integers, not to {dtype}")
-    whole = build(round_to_even, steps)
-    if zero is not None:
-        whole = build(add, whole, cast(build, zero, whole.dtype))
-    return cast(build, whole, dtype)
+    return build(quantise, steps, zero or build.scalar(0, dtype))
 
 
-def _centred(build: Builder, x: Node, zero: Node | None, dtype: str = "int32") -> Node:
+def _centred(build: Builder, x: Node, zero: Node | None) -> Node:
     if not dtypes.is_integer(x.dtype):
         raise Error(f"quantised data must be integers, not {x.dtype}")
-    wide = cast(build, x, dtype)
-    return wide if zero is None else build(subtract, wide, cast(build, zero, dtype))
+    if zero and zero.dtype != x.dtype:
+        raise Error(f"its zero point is {zero.dtype}, but its data is {x.dtype}")
+    return build(centre, x, zero or build.scalar(0, x.dtype))
+
+
+def _centred_bytes(build: Builder, x: Node, zero: Node | None) -> Node:
+    if x.dtype not in BYTES:
+        raise Error(f"its factors must be int8 or uint8, not {x.dtype}")
+    return _centred(build, x, zero)
 
 
 @converts("QuantizeLinear", keeps_types=True)
-def _quantise(
+def quantised(
     build: Builder,
     x: Node,
     scale: Node,
@@ -94,7 +97,7 @@ def _quantise(
 
 
 @converts("DequantizeLinear", keeps_types=True)
-def _dequantise(
+def dequantised(
     build: Builder,
     x: Node,
     scale: Node,
@@ -104,23 +107,25 @@ def _dequantise(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Node:
-    zero = zero and _spread(build, zero, x, axis, block_size)
-    steps = _centred(build, x, zero, "int64" if zero and x.dtype == "int32" else "int32")
+    steps = _centred(build, x, zero and _spread(build, zero, x, axis, block_size))
     factor = _spread(build, cast(build, scale, "float32"), x, axis, block_size)
-    result = build(multiply, cast(build, steps, "float32"), factor)
+    # Not through the builder, which would fold small weights to floats before a pass saw them.
+    result = apply(dequantise, *build.broadcastable([steps, factor]), name=build.name)
     return cast(build, result, dtype_name(output_dtype) if output_dtype else scale.dtype)
 
 
 @converts("DynamicQuantizeLinear")
 def _quantise_dynamically(build: Builder, x: Node) -> list[Node]:
-    least, greatest = (
-        build(bound, build.reshape(reduce(reducer, build, x, tuple(range(x.rank))), ()), 0)
-        for reducer, bound in (("min", minimum), ("max", maximum))
-    )
+    def extreme(reducer: str) -> Node:
+        # Row by row first, which the threads can share.
+        rows = reduce(reducer, build, x, (x.rank - 1,)) if x.rank > 1 else x
+        return build.reshape(reduce(reducer, build, rows, tuple(range(x.rank))), ())
+
+    least, greatest = build(minimum, extreme("min"), 0), build(maximum, extreme("max"), 0)
     extent = build(subtract, greatest, least)
     scale = build(where, build(equal, extent, 0), 1, build(divide, extent, 255))
     zero = _saturated(build, build(divide, build(negate, least), scale), None, "uint8")
-    return [_quantise(build, x, scale, zero), scale, zero]
+    return [quantised(build, x, scale, zero), scale, zero]
 
 
 def _per_row(build: Builder, values: Node) -> Node:
@@ -134,18 +139,19 @@ def _single(build: Builder, values: Node) -> Node:
 
 
 @converts("MatMulInteger")
-def _integer_matmul(
+def integer_matmul(
     build: Builder,
     left: Node,
     right: Node,
     left_zero: Node | None = None,
     right_zero: Node | None = None,
 ) -> Node:
-    left = _centred(build, left, left_zero and _per_row(build, left_zero))
-    return matmul(build, left, _centred(build, right, right_zero and _single(build, right_zero)))
+    left = _centred_bytes(build, left, left_zero and _per_row(build, left_zero))
+    right = _centred_bytes(build, right, right_zero and _single(build, right_zero))
+    return matmul(build, left, right, total="int32")
 
 
-def _requantised(build: Builder, sums: Node, factor: Node, scale: Node, zero: Node) -> Node:
+def requantised(build: Builder, sums: Node, factor: Node, scale: Node, zero: Node) -> Node:
     steps = build(multiply, cast(build, sums, factor.dtype), build(divide, factor, scale))
     return _saturated(build, steps, zero, zero.dtype)
 
@@ -162,11 +168,11 @@ def _quantised_matmul(
     scale: Node,
     zero: Node,
 ) -> Node:
-    sums = _integer_matmul(build, left, right, left_zero, right_zero)
+    sums = integer_matmul(build, left, right, left_zero, right_zero)
     factor = build(multiply, _per_row(build, left_scale), _single(build, right_scale))
     if min(left.rank, right.rank) == 1 and factor.rank > (1 if right.rank > 1 else 0):
         raise Error("with a vector for an operand, its scales can vary only by column")
-    return _requantised(build, sums, factor, _per_row(build, scale), _per_row(build, zero))
+    return requantised(build, sums, factor, _per_row(build, scale), _per_row(build, zero))
 
 
 @converts("ConvInteger")
@@ -185,17 +191,10 @@ def _integer_convolution(
     strides: Integers = None,
 ) -> Node:
     # Centred first, so that the padding stands for the zero point.
-    return convolution(
-        build,
-        _centred(build, x, x_zero and build.reshape(x_zero, ())),
-        _centred(build, weight, weight_zero and _spread(build, weight_zero, weight, 0)),
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    x = _centred_bytes(build, x, x_zero and build.reshape(x_zero, ()))
+    weight = _centred_bytes(build, weight, weight_zero and _spread(build, weight_zero, weight, 0))
+    geometry = auto_pad, dilations, group, kernel_shape, pads, strides
+    return convolve(build, x, weight, None, *geometry, total="int32")
 
 
 @converts("QLinearConv")
@@ -234,7 +233,7 @@ def _quantised_convolution(
     if bias is not None:
         sums = build(add, sums, _spread(build, bias, sums, 1))
     factor = build(multiply, build.reshape(x_scale, ()), _spread(build, weight_scale, sums, 1))
-    return _requantised(build, sums, factor, build.reshape(scale, ()), build.reshape(zero, ()))
+    return requantised(build, sums, factor, build.reshape(scale, ()), build.reshape(zero, ()))
 
 
 @converts("DequantizePacked")

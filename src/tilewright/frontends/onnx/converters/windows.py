@@ -76,15 +76,31 @@ def convolution(
     pads: Integers = None,
     strides: Integers = None,
 ) -> Node:
+    geometry = auto_pad, dilations, group, kernel_shape, pads, strides
+    return convolve(build, x, weight, bias, *geometry)
+
+
+def convolve(
+    build: Builder,
+    x: Node,
+    weight: Node,
+    bias: Node | None,
+    auto_pad: str,
+    dilations: Integers,
+    group: int,
+    kernel_shape: Integers,
+    pads: Integers,
+    strides: Integers,
+    **widening: str,
+) -> Node:
     filters = [build.fixed(size, "weights' size") for size in weight.shape]
     if group < 1 or list(kernel_shape or filters[2:]) != filters[2:]:
         raise Error(f"group={group} or kernel_shape={kernel_shape} does not fit the weights")
     window = checked_window(x.shape[2:], filters[2:], auto_pad, pads, strides, dilations)
     if not isinstance(x.shape[1], int):
         x = build.assume_shape(x, replace_at(x.shape, 1, filters[1] * group))
-    result = build(
-        windows.convolution, channels_last(build, x, window), weight, window=window, groups=group
-    )
+    data = channels_last(build, x, window)
+    result = build(windows.convolution, data, weight, window=window, groups=group, **widening)
     if bias is not None:
         result = build(add, result, build.assume_shape(bias, filters[:1]))
     return build.move_axis(result, -1, 1)

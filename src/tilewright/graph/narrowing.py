@@ -1,0 +1,119 @@
+"""Gives products the narrow factors that the machine's dot-product instructions take.
+
+These passes come last, so that the others see the same graph on every machine.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.graph.fold import fold_constant, merge_common_subexpressions
+from tilewright.graph.ir import Graph, Node, constant
+from tilewright.graph.moves import Moves
+from tilewright.graph.rewrite import Rewriter, rewrite
+from tilewright.instructions import DotProduct
+from tilewright.operators.attention import attention
+from tilewright.operators.elementwise import add, cast, multiply, subtract
+from tilewright.operators.quantisation import BYTES, centre, flip_sign
+from tilewright.operators.reductions import matmul
+from tilewright.operators.windows import convolution, is_depthwise
+from tilewright.target import Machine
+from tilewright.tensors.evaluate import Array
+
+
+def narrow_to_bytes(graph: Graph, machine: Machine) -> Graph:
+    if not any(node.attributes.get("total") == "int32" for node in graph.nodes):
+        return graph
+    instructions = [product for product in machine.dot_products if product.left in BYTES]
+    if instructions:
+        graph = rewrite(graph, fold_constant, partial(match_sign, instructions[0].left))
+        graph = merge_common_subexpressions(graph)
+    graph = rewrite(graph, fold_constant, partial(multiply_bytes, instructions))
+    return merge_common_subexpressions(graph)
+
+
+def match_sign(dtype: str, node: Node, rewriter: Rewriter) -> Node | None:
+    """All readers of the codes change alike, so their producer can write the other type."""
+    if node.operator is not centre or node.dtype != "int16" or node.inputs[0].dtype == dtype:
+        return None
+    return rewriter.apply(centre, *(rewriter.apply(flip_sign, x) for x in node.inputs))
+
+
+def multiply_bytes(instructions: list[DotProduct], node: Node, rewriter: Rewriter) -> Node | None:
+    """(x - z) @ w  ->  x @ (w - m) + (x @ 1) * m - z * (1 @ w)
+
+    Each column of the constant w has its own m, which is 0 if w fits the instruction as it is.
+    """
+    if node.attributes.get("total") != "int32":
+        return None
+    moves, weights = Moves.behind(node.inputs[0]), node.inputs[1].data
+    if moves.source.operator is not centre or weights is None or not weights.size:
+        return None
+    codes, zero = moves.source.inputs
+    attributes = dict(node.attributes)
+    is_padded = node.operator is convolution and attributes["window"].is_padded
+    if zero.size != 1 or (is_padded and zero.scalar is None):
+        return None
+    if is_padded:
+        attributes["fill"] = zero.scalar
+    depth = (-2,) if node.operator is matmul else tuple(range(1, weights.ndim))
+
+    def by_column(values: Array) -> Node:
+        shaped = values if node.operator is matmul else values.ravel()
+        return constant(shaped.astype(np.int32))
+
+    def product(right: Array) -> Node:
+        operands = moves.repeat_on(codes, rewriter), constant(right, node.inputs[1].name)
+        return rewriter.apply(node.operator, *operands, **attributes)
+
+    if node.operator is convolution and is_depthwise(weights.shape, attributes["groups"]):
+        sums = product(weights)
+    else:
+        may_shift = attributes.get("groups", 1) == 1
+        shifts = ((p, _shifts_into(p, weights, depth, may_shift)) for p in instructions)
+        instruction, shift = next(((p, m) for p, m in shifts if m is not None), (None, None))
+        if instruction is None or shift is None:
+            return None
+        attributes |= {"bound": instruction.bound} if instruction.bound else {}
+        sums = product((weights - shift).astype(instruction.right))
+        if shift.any():
+            column = weights[..., :1] if node.operator is matmul else weights[:1]
+            totals = product(np.ones_like(column, instruction.right))
+            sums = rewriter.apply(add, sums, rewriter.apply(multiply, totals, by_column(shift)))
+    if zero.scalar == 0:
+        return sums
+    totals = by_column(weights.sum(depth, np.int32, keepdims=True))
+    offset = rewriter.apply(multiply, totals, rewriter.apply(cast, zero, dtype="int32"))
+    return rewriter.apply(subtract, sums, offset)
+
+
+def _shifts_into(
+    instruction: DotProduct, weights: Array, depth: tuple[int, ...], may_shift: bool
+) -> Array | None:
+    """The least that each column must lose for the instruction to be exact, if anything will do."""
+    bound = instruction.bound
+    least, greatest = (-bound, bound) if bound else dtypes.value_range(instruction.right)
+    low, high = weights.min(depth, keepdims=True), weights.max(depth, keepdims=True)
+    shifts = np.maximum(high - greatest, np.minimum(low - least, 0))
+    fits = (low - shifts >= least).all() and (may_shift or not shifts.any())
+    return shifts if fits else None
+
+
+def narrow_to_bfloat16(graph: Graph, is_faster_as_it_is: Callable[[Node], bool]) -> Graph:
+    def narrow(node: Node, rewriter: Rewriter) -> Node | None:
+        if node.operator not in (matmul, convolution, attention):
+            return None
+        if node.inputs[0].dtype != "float32" or is_faster_as_it_is(node):
+            return None
+        count, total = (3, {}) if node.operator is attention else (2, {"total": "float32"})
+        # Rounding comes before any movement, where it can be fused with the producer.
+        factors = (
+            moves.repeat_on(rewriter.apply(cast, moves.source, dtype="bfloat16"), rewriter)
+            for moves in map(Moves.behind, node.inputs[:count])
+        )
+        operands = *factors, *node.inputs[count:]
+        return rewriter.apply(node.operator, *operands, **node.attributes, **total)
+
+    return merge_common_subexpressions(rewrite(graph, fold_constant, narrow))

@@ -1,0 +1,64 @@
+"""The dot-product instructions, as data.
+
+In each 32-bit lane, such an instruction takes one word of narrow elements from either factor,
+multiplies them in pairs, and adds the products to a total.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tilewright import dtypes
+from tilewright.processors import AVX2, AVX512, NEON, SSE2, SSE4, VectorUnit
+
+WORD = "uint32"
+
+
+@dataclass(frozen=True)
+class DotProduct:
+    name: str
+    left: str
+    right: str
+    total: str
+    # The vector units that have it, each with the extension that this takes, if any.
+    units: tuple[tuple[VectorUnit, str | None], ...] = ()
+    spare_registers: int = 0  # what its steps occupy, if it is done in several
+    bound: int | None = None  # it is exact only for right factors up to this magnitude
+
+    @property
+    def depth(self) -> int:
+        return dtypes.byte_width(WORD) // dtypes.byte_width(self.left)
+
+    def is_exact_for(self, bound: int | None) -> bool:
+        return self.bound is None or (bound is not None and bound <= self.bound)
+
+
+_VNNI = ((AVX512, "avx512vnni"), (AVX2, "avxvnni"))
+_SSSE3 = ((AVX512, None), (AVX2, None), (SSE4, None))
+
+DP4A = DotProduct("dp4a", "int8", "int8", "int32")
+# Best first.
+DOT_PRODUCTS = (
+    DotProduct("vpdpbusd", "uint8", "int8", "int32", _VNNI),
+    # It adds each pair of products in 16 bits, and saturates. 2 * 255 * 64 still fits.
+    DotProduct("vpmaddubsw", "uint8", "int8", "int32", _SSSE3, spare_registers=2, bound=64),
+    DotProduct("sdot", "int8", "int8", "int32", ((NEON, "dotprod"),)),
+    DP4A,
+    DotProduct("vpdpwssd", "int16", "int16", "int32", _VNNI),
+    DotProduct("vpmaddwd", "int16", "int16", "int32", (*_SSSE3, (SSE2, None)), spare_registers=1),
+    DotProduct("vdpbf16ps", "bfloat16", "bfloat16", "float32", ((AVX512, "avx512bf16"),)),
+    DotProduct("bfdot", "bfloat16", "bfloat16", "float32", ((NEON, "bf16"),)),
+)
+
+
+def dot_products_of(unit: VectorUnit, extensions: frozenset[str]) -> tuple[DotProduct, ...]:
+    return tuple(
+        product
+        for product in DOT_PRODUCTS
+        if any(u == unit and (e is None or e in extensions) for u, e in product.units)
+    )
+
+
+def extensions_for(
+    unit: VectorUnit, products: Iterable[DotProduct] = DOT_PRODUCTS
+) -> frozenset[str]:
+    return frozenset(e for product in products for u, e in product.units if e and u == unit)
