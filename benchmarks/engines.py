@@ -5,13 +5,13 @@ only the engine that it measures.
 """
 
 
-def tilewright(path, threads, shapes, target="llvm", records=None):
+def tilewright(path, threads, shapes, **options):
     import tilewright as tw
 
     if path.suffix == ".tw":
         module = tw.load(path, threads=threads)
     else:
-        module = tw.compile(path, target=target, threads=threads, shapes=shapes, records=records)
+        module = tw.compile(path, threads=threads, shapes=shapes, **options)
     return lambda feed: list(module.run(feed).values())
 
 
@@ -24,7 +24,7 @@ def onnxruntime(path, threads, shapes):
     return lambda feed: session.run(None, feed)
 
 
-def openvino(path, threads, shapes):
+def openvino(path, threads, shapes, precision="f32"):
     import openvino
 
     core = openvino.Core()
@@ -33,7 +33,7 @@ def openvino(path, threads, shapes):
         model.reshape(shapes)
     settings = {
         "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": "f32",  # or else it picks bf16 where the CPU has that
+        "INFERENCE_PRECISION_HINT": precision,  # or else it picks bf16 where the CPU has that
         "PERFORMANCE_HINT": "LATENCY",
     }
     request = core.compile_model(model, "CPU", settings).create_infer_request()

@@ -14,7 +14,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from torch import nn
 
-from benchmarks import classics, networks, zoo
+from benchmarks import classics, networks, quantise, zoo
 
 
 class BasicBlock(nn.Module):
@@ -160,6 +160,11 @@ def export(name, batch, path):
     partial = Path(path).with_suffix(".partial")
     if name in zoo.MINILM_FILES:
         shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", zoo.MINILM_FILES[name]), partial)
+    elif name in zoo.INT8:
+        source = zoo.model_path(zoo.INT8[name], batch)
+        quantise.statically(source, partial, reduce_range=name.endswith("int7"))
+    elif name in zoo.QUANTISED:
+        quantise.weights_only(zoo.model_path(zoo.QUANTISED[name]), partial)
     elif name in zoo.CLASSICS:
         onnx.save(classics.with_random_weights(name), partial, format="protobuf")
     elif name == zoo.DECODER:

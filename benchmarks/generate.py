@@ -33,18 +33,19 @@ def main():
     parser.add_argument("--tokens", type=int, default=48)
     parser.add_argument("--turns", type=int, default=10)
     arguments = parser.parse_args()
-    settings = zoo.model_path(zoo.DECODER), arguments.threads, arguments.tokens
-    jobs = [partial(job, engine, *settings) for engine in (engines.tilewright, engines.onnxruntime)]
-    (actual, expected), times = turns.race(jobs, arguments.turns)
-    if actual != expected:
-        raise SystemExit(f"The tokens differ:\n{actual}\n{expected}")
     print(
         f"{arguments.tokens} tokens after a prompt of {PROMPT_LENGTH}, "
-        f"{arguments.threads} threads, float32, tokens a second.\n"
+        f"{arguments.threads} threads, tokens a second.\n"
     )
-    print("| Model | Tilewright | ONNX Runtime | Ratio |\n|---|--:|--:|--:|")
-    rates = " | ".join(f"{arguments.tokens / statistics.median(t):.1f}" for t in times)
-    print(f"| distilgpt2 | {rates} | {turns.speedup(*times):.2f}x |")
+    print("| Weights | Tilewright | ONNX Runtime | Ratio |\n|---|--:|--:|--:|")
+    for title, name in (("float32", zoo.DECODER), ("4 bits", f"{zoo.DECODER}-int4")):
+        settings = zoo.model_path(name), arguments.threads, arguments.tokens
+        jobs = [partial(job, e, *settings) for e in (engines.tilewright, engines.onnxruntime)]
+        (actual, expected), times = turns.race(jobs, arguments.turns)
+        if actual != expected:
+            raise SystemExit(f"The tokens differ:\n{actual}\n{expected}")
+        rates = " | ".join(f"{arguments.tokens / statistics.median(t):.1f}" for t in times)
+        print(f"| {title} | {rates} | {turns.speedup(*times):.2f}x |", flush=True)
 
 
 if __name__ == "__main__":

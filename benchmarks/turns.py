@@ -39,13 +39,17 @@ def speedup(ours, theirs):
     return statistics.median(theirs / ours)
 
 
-def checked_error(actual, expected):
-    """The largest relative L2 error among the outputs. A wrong answer ends the benchmark."""
+def error(actual, expected):
+    """The largest relative L2 error among the outputs."""
     pairs = zip(actual, expected, strict=True)
-    error = np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
-    if not error <= MOST_ERROR:
-        raise SystemExit(f"The result is off by {error:.1e}.")
-    return error
+    return np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
+
+
+def checked_error(actual, expected):
+    """A wrong answer ends the benchmark."""
+    if not (found := error(actual, expected)) <= MOST_ERROR:
+        raise SystemExit(f"The result is off by {found:.1e}.")
+    return found
 
 
 def _turn(process, connection):

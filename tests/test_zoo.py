@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from models import assert_matches, runnable_targets
+from emulation import emulate
+from models import assert_matches, reference, runnable_targets
 
 import tilewright as tw
-from benchmarks import zoo
+from benchmarks import turns, zoo
 from tilewright.cli.resnet import IMAGE_SHAPE, seeded_resnet18
 
 
@@ -75,3 +76,26 @@ def test_one_saved_resnet_serves_every_batch(tmp_path):
 def test_other_networks(name):
     path = zoo.model_path(name)
     assert_matches(tw.compile(path), path, zoo.sample_inputs(name))
+
+
+def error(module, name, feed):
+    """Against the float32 model. `module` may also be ONNX Runtime's results."""
+    results = module if isinstance(module, dict) else module.run(feed)
+    return turns.error(results.values(), reference(zoo.model_path(name), feed).values())
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("cpu", ["haswell", "cascadelake"])
+@pytest.mark.parametrize("name", zoo.INT8)
+def test_int8_is_as_close_to_float32_as_in_onnx_runtime(monkeypatch, name, cpu):
+    path, original = zoo.model_path(name), zoo.INT8[name]
+    module, feed = tw.compile(path, target=emulate(cpu, monkeypatch)), zoo.sample_inputs(original)
+    assert error(module, original, feed) <= 1.1 * error(reference(path, feed), original, feed)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", zoo.CNNS + zoo.TRANSFORMERS)
+def test_bfloat16(monkeypatch, name):
+    target, feed = emulate("znver4", monkeypatch), zoo.sample_inputs(name)
+    module = tw.compile(zoo.model_path(name), target=target, precision="bf16")
+    assert 1e-4 < error(module, name, feed) < 5e-2

@@ -48,8 +48,8 @@ class System:
             timeout=600,
         )
 
-    def check(self, folder, model, feeds, *, threads=3, tolerance=1e-5, **options):
-        """Export, run every feed in one process, and compare with ONNX Runtime."""
+    def check(self, folder, model, feeds, *, threads=3, tolerance=1e-5, results=None, **options):
+        """Export, run every feed in one process, and compare with `results` or ONNX Runtime."""
         tw.export(model, folder, name="net", **{"target": self.target} | options)
         libraries = [path for path in folder.glob("*net.*") if path.suffix in (".so", ".o", ".lib")]
         self.build(folder, RUNNER, [path.name for path in libraries])
@@ -59,7 +59,7 @@ class System:
         assert result.returncode == 0, result.stderr
         replies = io.BytesIO((folder / "replies").read_bytes())
         for feed in feeds:
-            expected = reference(model, feed)
+            expected = results or reference(model, feed)
             actual = {name: _unpacked(replies, array.dtype) for name, array in expected.items()}
             assert_same(actual, expected, tolerance)
 

@@ -3,6 +3,7 @@ import shlex
 import struct
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from c_programs import (
 )
 from devices import require
 from models import Net
+from narrow_cases import bfloat16_model, integer_model
 
 import tilewright as tw
 from benchmarks import zoo
@@ -51,6 +53,33 @@ def test_the_instructions_are_chosen_at_load(tmp_path):
 
 def test_arm_with_threads(tmp_path):
     arm().check(tmp_path, *broad_model())
+
+
+def arm_cpu(name, target=""):
+    system = arm()
+    return replace(system, target=system.target + target, launcher=(*system.launcher, "-cpu", name))
+
+
+def test_integer_products_on_this_machine(tmp_path):
+    model, feed, expected = integer_model(convolutions=[])
+    NATIVE.check(tmp_path, model, [feed], results=expected)
+
+
+@x86_only
+def test_arm_integer_products_with_and_without_the_instruction(tmp_path):
+    model, feed, expected = integer_model("uint8", "uint8")
+    arm_cpu("neoverse-n1").check(tmp_path, model, [feed], results=expected)
+    plain = arm_cpu("cortex-a72").run(tmp_path, "net.weights", "2", "requests", "plain")
+    assert plain.returncode == 0
+    assert (tmp_path / "plain").read_bytes() == (tmp_path / "replies").read_bytes()
+
+
+@x86_only
+def test_arm_bfloat16_products(tmp_path):
+    model, feed = bfloat16_model()
+    arm_cpu("max", " -mcpu=neoverse-v1").check(tmp_path, model, [feed], precision="bf16")
+    refused = arm_cpu("neoverse-n1").run(tmp_path, "net.weights", "1", "requests", "replies")
+    assert refused.returncode == 4 and "needs NEON and bf16" in refused.stderr
 
 
 # Zig takes minutes to build the C library of a Windows program. Without one, tests/test_windows.py

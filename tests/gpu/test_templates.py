@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 import template_cases
 from devices import require
-from models import Net, assert_close, steps
+from models import Net, assert_close, assert_same, steps
+from narrow_cases import CONVOLUTIONS, codes, integer_model
 
 import tilewright as tw
 from tilewright.kernels.gpu.products import Subgroups, TensorCores, Tiles
@@ -76,3 +77,19 @@ def test_oclgrind_finds_no_race_and_no_stray_access():
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     # It exits with 0 whatever it finds, and reports on standard error.
     assert (run.stdout, run.stderr) == (f"{len(template_cases.CASES)} cases passed\n", "")
+
+
+def test_integer_products_are_exact(gpu):
+    model, feed, expected = integer_model("uint8", "uint8", convolutions=CONVOLUTIONS[::2])
+    module = tw.compile(model, **gpu)
+    assert_same(module.run(feed), expected)
+    if gpu["target"] == "cuda":
+        assert any(b"dp4a" in forms["ptx"] for forms in module._compiled.program.device.modules)
+
+
+def test_depthwise_bytes_and_coded_weights(gpu):
+    model, feed, expected = integer_model(convolutions=CONVOLUTIONS[-1:])
+    assert_same(tw.compile(model, **gpu).run(feed), expected)
+    net = Net(21)
+    weights = net.DequantizeLinear(codes(net, "int8", 70, 33), net.normal(33))
+    net.check(net.MatMul(net.input(net.normal(5, 70)), weights), **gpu)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from devices import opencl_options
 from models import Net, assert_same, reference, steps
+from narrow_cases import codes
 from tuning_cases import lines, poor_template, small_network
 
 import tilewright as tw
@@ -194,3 +195,23 @@ def test_another_file_is_never_taken_for_records(tilewright):
     before = Path("in.npz").read_bytes()
     assert "is not a tuning record" in tilewright("tune", "modèle.onnx", "-o", "in.npz", code=1).err
     assert Path("in.npz").read_bytes() == before
+
+
+@pytest.mark.parametrize("precision", [None, "bf16"])
+@pytest.mark.filterwarnings("ignore:.*no bf16 instructions")
+def test_narrow_products_are_tuned(tmp_path, capfd, precision):
+    net = Net(21)
+    if precision:
+        outputs = [net.MatMul(net.input(net.normal(30, 64)), net.normal(64, 96))]
+    else:
+        image, filters = codes(net, "uint8", 1, 16, 9, 9), codes(net, "int8", 32, 16, 3, 3)
+        weights = net.DequantizeLinear(codes(net, "int8", 64, 96), net.normal(96))
+        outputs = [
+            net.ConvInteger(net.input(image), filters, np.uint8(7), pads=[1] * 4),
+            net.MatMul(net.input(net.normal(9, 64)), weights),
+        ]
+    options = {"records": tmp_path / "records", "threads": 1, "precision": precision}
+    tuning = tw.tune(net.model(*outputs), **options)
+    assert tuning.trials > len(outputs) and tuning.failures == 0
+    tw.compile(net.model(*outputs), **options)
+    assert f"matched {len(outputs)} of {len(outputs)}" in capfd.readouterr().err

@@ -1,5 +1,6 @@
 """Finds where a compiled model and a reference part."""
 
+import math
 import warnings
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
@@ -39,18 +40,24 @@ def difference(actual: Array, expected: Array, tolerance: float | None) -> Diffe
         count = int(np.count_nonzero(actual != expected))
         return Difference(count == 0, f"{count} of {actual.size} elements differ")
     limit = _TOLERANCES[actual.dtype.name] if tolerance is None else tolerance
+    if (error := relative_error(actual, expected)) == math.inf:
+        return Difference(False, "NaN or infinity in other places")
+    return Difference(error <= limit, f"relative error {error:.1e}")
+
+
+def relative_error(actual: Array, expected: Array) -> float:
+    """In the L2 norm. It is infinite unless both have NaN and infinity in the same places."""
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     finite = np.isfinite(actual) & np.isfinite(expected)
     if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
-        return Difference(False, "NaN or infinity in other places")
+        return math.inf
     # Dividing first keeps the squares of large values finite.
     scale = np.abs(expected[finite]).max(initial=0) or 1
     gap, size = (
         np.linalg.norm(x[finite] / scale)
         for x in (actual - np.where(finite, expected, 0), expected)
     )
-    error = float(gap / (size or 1))
-    return Difference(error <= limit, f"relative error {error:.1e}")
+    return float(gap / (size or 1))
 
 
 class Comparison:
@@ -58,8 +65,8 @@ class Comparison:
         self, path: Path, shapes: Shapes, options: Options, tolerance: float | None
     ) -> None:
         self.model = bind_inputs(read_model(path), shapes, None)
-        if tolerance is None and options.precision == "fp16":
-            tolerance = _TOLERANCES["float16"]
+        if tolerance is None and options.precision:
+            tolerance = _TOLERANCES["float16" if options.precision == "fp16" else "bfloat16"]
         self._path, self._options, self._tolerance = path, options, tolerance
         self._expected: dict[str, Array] = {}
 
@@ -71,7 +78,7 @@ class Comparison:
             raise Error("ONNX Runtime is missing. Run `pip install onnxruntime`.") from None
         proto = onnx.load(self._path, format="protobuf", load_external_data=False)
         declared = {output.name for output in proto.graph.output}
-        inner = [name for name in _tensors_behind(self.model) if name not in declared]
+        inner = [name for name in tensors_behind(self.model) if name not in declared]
         proto.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, inner))
         settings = onnxruntime.SessionOptions()
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -92,10 +99,10 @@ class Comparison:
 
     def differences(self, names: Sequence[str], feed: Arrays) -> dict[str, Difference]:
         """Only these become outputs, so that what leads up to them is fused as it usually is."""
-        actual = self._run(names, feed, self._options)
+        actual = run_for(self.model, names, feed, self._options)
         if missing := [name for name in names if name not in self._expected]:
             plain = replace(self._options, machine=self._options.machine.host, precision=None)
-            self._expected |= self._run(missing, feed, replace(plain, opt_level=0))
+            self._expected |= run_for(self.model, missing, feed, replace(plain, opt_level=0))
         return {n: difference(actual[n], self._expected[n], self._tolerance) for n in names}
 
     def first_parting(self, name: str, feed: Arrays) -> str:
@@ -107,7 +114,7 @@ class Comparison:
                 found.update(self.differences([tensor], feed))
             return not found[tensor].is_small
 
-        while candidates := _tensors_behind(self._with_outputs([name])):
+        while candidates := tensors_behind(_with_outputs(self.model, [name])):
             order = list(candidates)
             if (position := bisect_left(order, True, key=differs)) == len(order):
                 break
@@ -120,16 +127,21 @@ class Comparison:
                 )
         return f"{name!r} differs only while the model's other outputs are computed with it."
 
-    def _with_outputs(self, names: Sequence[str]) -> OnnxModel:
-        outputs = tuple(TensorInfo(name, (), "undefined") for name in names)
-        return replace(self.model, graph=replace(self.model.graph, outputs=outputs))
 
-    def _run(self, names: Sequence[str], feed: Arrays, options: Options) -> dict[str, Array]:
-        with warnings.catch_warnings(action="ignore"):
-            return Module(compile_read(self._with_outputs(names), options)).run(feed)
+def run_for(
+    model: OnnxModel, names: Sequence[str], feed: Arrays, options: Options
+) -> dict[str, Array]:
+    """The values of any of the model's tensors."""
+    with warnings.catch_warnings(action="ignore"):
+        return Module(compile_read(_with_outputs(model, names), options)).run(feed)
 
 
-def _tensors_behind(model: OnnxModel) -> dict[str, OnnxNode]:
+def _with_outputs(model: OnnxModel, names: Sequence[str]) -> OnnxModel:
+    outputs = tuple(TensorInfo(name, (), "undefined") for name in names)
+    return replace(model, graph=replace(model.graph, outputs=outputs))
+
+
+def tensors_behind(model: OnnxModel) -> dict[str, OnnxNode]:
     """What the outputs need, in the order in which it is computed, with each one's node."""
     nodes = needed_nodes(model.graph)
     used = {name for node in nodes for name in node.reads} | {o.name for o in model.graph.outputs}

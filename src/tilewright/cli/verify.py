@@ -14,6 +14,8 @@ from tilewright.errors import Error
 from tilewright.runtime.archive import is_archive
 from tilewright.runtime.filling import FillMode, with_missing_filled
 
+_MOST_LOSSES = 10
+
 
 class Reference(StrEnum):
     ONNXRUNTIME = "onnxruntime"
@@ -31,6 +33,10 @@ def verify(
         float | None,
         typer.Option(min=0, help="The relative L2 error allowed. The default suits each type."),
     ] = None,
+    original: Annotated[
+        Path | None,
+        typer.Option(help="The float model that MODEL was quantised from, to see what that lost."),
+    ] = None,
     target: options.Target = None,
     input_shapes: options.InputShapes = None,
     opt_level: options.OptLevel = None,
@@ -39,7 +45,10 @@ def verify(
 ) -> None:
     """Compare the optimised build with a reference, and name the first node where they part."""
     from tilewright.cli.comparison import Comparison  # loads the compiler, which is slow
+    from tilewright.cli.losses import losses
+    from tilewright.frontends.onnx.model import read_model
     from tilewright.frontends.relay.model import is_relay_file
+    from tilewright.frontends.signature import bind_inputs
 
     if is_archive(model):
         raise Error(f"{model} is not an ONNX file. Verify the model that it was compiled from.")
@@ -48,6 +57,8 @@ def verify(
     shapes = options.parse_shapes(input_shapes)
     settings = options.Flags(target, opt_level, precision, device).settings()
     comparison = Comparison(model, shapes, settings, tolerance)
+    exact = bind_inputs(read_model(original), shapes, None) if original else comparison.model
+    settings.warn_of_missing_precision()
     given = read_arrays(inputs) if inputs else {}
     feed = with_missing_filled(given, comparison.model.graph.inputs, shapes, FillMode.RANDOM)
     has_onnxruntime = against is Reference.ONNXRUNTIME or (not against and find_spec("onnxruntime"))
@@ -67,6 +78,14 @@ def verify(
         if failed:
             progress("Looking for the first node that differs", 0, None)
             culprit = comparison.first_parting(failed[0], feed)
+        lost = []
+        if original or settings.is_narrowed:
+            progress("Measuring what each node loses", 0, None)
+            lost = losses(exact, comparison.model, feed, settings)[:_MOST_LOSSES]
+    if lost:
+        console.say("Low precision loses the most at these nodes, in relative error:")
+        rows = ((x.node.name, x.node.operator, f"{x.before:.1e}", f"{x.after:.1e}") for x in lost)
+        console.table(("node", "operator", "inputs", "result"), rows, numeric=(2, 3))
     for name, difference in differences.items():
         console.say(f"{'ok' if difference.is_small else 'DIFFERS':8}{name}: {difference.text}")
     if failed:

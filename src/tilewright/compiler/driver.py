@@ -89,9 +89,7 @@ def compile_variants(
 
 
 def compile_read(model: Model, options: Options, records: PathLike | None = None) -> CompiledModel:
-    if options.precision == "bf16" and not options.machine.has_bfloat16:
-        cpu = options.machine.cpu
-        warnings.warn(f"The CPU, {cpu}, has no bf16 instructions. Using float32.", stacklevel=1)
+    options.warn_of_missing_precision()
     if records is None:
         return _compiled(model, options)
     if is_autotvm_log(records):

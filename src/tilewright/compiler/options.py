@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
@@ -59,6 +60,17 @@ class Options:
         from tilewright.graph.passes import LEVELS  # running a saved model needs no compiler
 
         return {name for name in LEVELS if self.switches.get(name, LEVELS[name] <= self.opt_level)}
+
+    @property
+    def is_narrowed(self) -> bool:
+        """Whether a precision is asked for that the machine has."""
+        return self.machine.has_bfloat16 if self.precision == "bf16" else bool(self.precision)
+
+    def warn_of_missing_precision(self) -> None:
+        if self.precision and not self.is_narrowed:
+            # From one line, so that Python shows it once however many builds there are.
+            message = f"The CPU, {self.machine.cpu}, has no bf16 instructions. Using float32."
+            warnings.warn(message, stacklevel=1)
 
     def unobserved(self) -> Options:
         """For builds that come later, when nobody watches the progress or reads the dumps."""

@@ -17,7 +17,7 @@ _BFLOAT16_GAIN = 2
 def narrow_products(graph: Graph, options: Options) -> Graph:
     if "quantisation" in options.optimisations:
         graph = narrow_to_bytes(graph, options.machine)
-    if options.precision == "bf16" and options.machine.has_bfloat16:
+    if options.precision == "bf16" and options.is_narrowed:
         graph = narrow_to_bfloat16(graph, partial(_is_faster_in_float32, options))
     return graph
 

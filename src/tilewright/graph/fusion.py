@@ -9,9 +9,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from tilewright import dtypes
 from tilewright.graph.ir import Graph, Node
 from tilewright.operators.movement import broadcast
 from tilewright.operators.operator import Kind
+from tilewright.operators.quantisation import BYTES
 
 # Bounds the depth of a kernel's expression, and with it the time to compile one.
 MOST_FUSED_NODES = 24
@@ -98,4 +100,6 @@ def _may_join(node: Node, reading: _Reading, group: Group) -> bool:
             return True
         case kind if kind in _SOLITARY:
             return False
+    if group.anchor and node.dtype in BYTES and any(dtypes.is_float(x.dtype) for x in node.inputs):
+        return False  # another kernel's result must cross to this one, and is smallest here
     return reading is not _Reading.REPEATEDLY or not node.inputs

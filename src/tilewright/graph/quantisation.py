@@ -3,12 +3,13 @@
 import numpy as np
 
 from tilewright.graph.fold import fold_constant
-from tilewright.graph.ir import Graph, Node, constant
+from tilewright.graph.ir import Graph, Node, apply, constant
 from tilewright.graph.moves import Moves, only_rearranges
 from tilewright.graph.rewrite import Rewriter, rewrite
 from tilewright.loops import index
 from tilewright.operators.elementwise import add, divide, multiply, relu
 from tilewright.operators.movement import reshape, transpose
+from tilewright.operators.operator import Kind
 from tilewright.operators.quantisation import (
     BYTES,
     centre,
@@ -137,7 +138,20 @@ def _is_tame(scale: Node) -> bool:
 
 
 def round_in_place(node: Node, rewriter: Rewriter) -> Node | None:
-    """Bytes that are dequantised at once, and read nowhere else, need never be made."""
+    """Bytes that are dequantised at once, and read nowhere else, need never be made.
+
+    Fusion takes only the last operand's producer into this node's kernel, so the others stay bytes.
+    """
+    if node.operator.kind is not Kind.ELEMENTWISE:
+        return None
+    for number, operand in reversed(list(enumerate(node.inputs))):
+        if rounded := _without_bytes(operand, rewriter):
+            inputs = (*node.inputs[:number], rounded, *node.inputs[number + 1 :])
+            return apply(node.operator, *inputs, name=node.name, **node.attributes)
+    return None
+
+
+def _without_bytes(node: Node, rewriter: Rewriter) -> Node | None:
     if node.operator is not dequantise or node.inputs[0].operator is not centre:
         return None
     centred, scale = node.inputs
@@ -145,7 +159,7 @@ def round_in_place(node: Node, rewriter: Rewriter) -> Node | None:
     if codes.operator is not quantise or codes.dtype not in BYTES or zero.scalar is None:
         return None
     steps, own_zero = codes.inputs
-    is_private = rewriter.is_private(centred) and rewriter.is_private(codes)
+    is_private = all(map(rewriter.is_private, (node, centred, codes)))
     if not is_private or steps.dtype != "float32" or own_zero.scalar != zero.scalar:
         return None
     return rewriter.apply(dequantise, rewriter.apply(whole_steps, steps, own_zero), scale)

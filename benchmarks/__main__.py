@@ -1,0 +1,90 @@
+"""Every figure in the docs, and the README's chart: `python -m benchmarks [SECTION ...]`.
+
+All sections together take about two hours, most of it for tuning.
+"""
+
+import argparse
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks import chart
+
+ROOT = Path(__file__).parent.parent
+# Each command is Python's arguments, after any settings of the environment.
+SECTIONS = {
+    "headline": ["-m benchmarks.speed", "-m benchmarks.precisions", "-m benchmarks.generate"],
+    "latency": [
+        "-m benchmarks.speed cnns --turns 20 --threads 1",
+        "-m benchmarks.speed cnns --turns 20 --batch 8",
+        "-m benchmarks.speed classics others --turns 20",
+    ],
+    "sizes": ["-m benchmarks.lengths"],
+    "startup": [
+        "-m benchmarks.startup resnet50",
+        "-m benchmarks.startup bert",
+        "-m benchmarks.chain",
+    ],
+    "tuning": [
+        "-m benchmarks.tuning cnns transformers minilm-int8",
+        "-m benchmarks.tuning resnet18 minilm --poor",
+        "-m benchmarks.searches",
+    ],
+    "exports": [
+        "-m benchmarks.exported",
+        "ONEDNN_MAX_CPU_ISA=AVX2 -m benchmarks.speed resnet18 --target 'llvm -mcpu=haswell' "
+        "--against openvino",
+    ],
+    "tvm": [
+        "-m benchmarks.preactivation",
+        "-m tilewright tvm examples/tvm/gemm.py",
+        "-m tilewright tvm examples/tvm/tune_x86.py",
+    ],
+    "opencl": ["-m benchmarks.opencl --device 'Intel(R) OpenCL'"],
+    "tutorial": ["examples/matmul.py"],
+}
+
+
+def run(command):
+    """Its output, which is also shown as it comes, or None if it fails."""
+    words = shlex.split(command)
+    settings = dict([words.pop(0).split("=")] if "=" in words[0] else [])
+    print(f"`{command}`\n", flush=True)
+    lines = []
+    with subprocess.Popen(
+        [sys.executable, *words],
+        cwd=ROOT,
+        env=os.environ | settings,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as process:
+        for line in process.stdout:
+            print(line, end="", flush=True)
+            lines.append(line)
+    print()
+    return None if process.returncode else "".join(lines)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
+    parser.add_argument("--chart", type=Path, default=ROOT / "docs/speed.svg")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - SECTIONS.keys():
+        parser.error(f"There is no section {min(unknown)!r}. Choose from {', '.join(SECTIONS)}.")
+    failed = []
+    for section in arguments.sections or SECTIONS:
+        print(f"## {section}\n")
+        outputs = {command: run(command) for command in SECTIONS[section]}
+        failed += [command for command, output in outputs.items() if output is None]
+        if section == "headline" and all(outputs.values()):
+            chart.draw("".join(outputs.values()), arguments.chart)
+            print(f"Drew {arguments.chart}.\n")
+    if failed:
+        raise SystemExit("\n".join(["Not measured, since these failed:", *failed]))
+
+
+if __name__ == "__main__":
+    main()
