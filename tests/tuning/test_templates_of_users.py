@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from functools import partial
@@ -9,6 +10,7 @@ from tuning_cases import lines, scaled
 
 import tilewright as tw
 from tilewright import te
+from tilewright.tuner import lab
 
 
 def matmul(knob, rows=67):
@@ -96,3 +98,20 @@ def test_a_script_without_a_main_guard_runs_once_and_needs_no_dask(tmp_path):
 def test_mistakes(tmp_path, template, message):
     with pytest.raises(tw.Error, match=message):
         tw.tune(template, records=tmp_path / "records")
+
+
+def test_slow_imports_do_not_count_against_a_trial(tmp_path, monkeypatch):
+    (tmp_path / "slow_helper.py").write_text(
+        f"import os, time\ntime.sleep(0 if os.getpid() == {os.getpid()} else 4)\nSIZE = 100"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    import slow_helper
+
+    def template(knob):
+        if knob("step", ["first", "crash", "last"]) == "crash":
+            os._exit(1)  # so that the next trial has a new process
+        return scaled(slow_helper.SIZE)
+
+    monkeypatch.setattr(lab, "_MOST_BUILDERS", 1)
+    tuning = tw.tune(template, records=tmp_path / "records", tuner="gridsearch", timeout=3)
+    assert tuning.failures == 1

@@ -7,6 +7,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from queue import LifoQueue
 from typing import Any, Protocol, TypeVar
@@ -17,7 +18,7 @@ from tilewright.runtime.host import usable_cpus
 from tilewright.tuner import bench
 from tilewright.tuner.bench import Effort
 from tilewright.tuner.tasks import Candidate, Task
-from tilewright.tuner.worker import Failed, Worker
+from tilewright.tuner.worker import STARTING_SECONDS, Failed, Worker
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -49,12 +50,17 @@ class Workers:
         for worker in self._all:
             self._idle.put(worker)
 
-    def call(self, limit: float, function: Callable[..., T], *arguments: Any) -> T:
+    @contextmanager
+    def idle_worker(self) -> Iterator[Worker]:
         worker = self._idle.get()
         try:
-            return worker.call(limit, function, *arguments)
+            yield worker
         finally:
             self._idle.put(worker)
+
+    def call(self, limit: float, function: Callable[..., T], *arguments: Any) -> T:
+        with self.idle_worker() as worker:
+            return worker.call(limit, function, *arguments)
 
     def close(self) -> None:
         for worker in self._all:
@@ -139,7 +145,9 @@ class Lab:
         if candidate := self._built.get((task, request.config)):
             return candidate
         limit = self._build_timeout * (_PATIENCE_WITH_DEFAULT if is_default else 1)
-        candidate = self.builders.call(limit, bench.build, task, request.config, self.options)
+        with self.builders.idle_worker() as worker:
+            worker.call(STARTING_SECONDS, task.import_modules)
+            candidate = worker.call(limit, bench.build, task, request.config, self.options)
         if is_default:
             self._built[task, task.default] = candidate
         return candidate

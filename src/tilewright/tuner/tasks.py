@@ -80,6 +80,9 @@ class Task(ABC):
     @abstractmethod
     def build(self, config: Config, options: Options) -> Candidate: ...
 
+    def import_modules(self) -> None:  # noqa: B027
+        """Keeps what a new process must load for it out of a trial's time limit."""
+
     def pack(
         self, config: Config, operand: Operand, options: Options, values: Callable[[Operand], Array]
     ) -> Array:
@@ -243,6 +246,9 @@ class TemplateTask(Task):
             number, position = divmod(number, len(values))
             settings[name] = values[position]
         return Config.of(self.title, settings)
+
+    def import_modules(self) -> None:
+        pickle.loads(self.function)
 
     def build(self, config: Config, options: Options) -> Candidate:
         instance = templates.instantiate(pickle.loads(self.function), dict(config.knobs))

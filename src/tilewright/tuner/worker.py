@@ -24,7 +24,7 @@ from tilewright.records.entries import Failure, Fault
 
 T = TypeVar("T")
 
-_STARTING_SECONDS = 120
+STARTING_SECONDS = 120
 _MOST_KEPT_LINES = 200
 _WINDOWS_EXITS = {
     3: "abort",
@@ -87,7 +87,7 @@ class Worker:
             target=_collect, args=(process.stderr, self._output), daemon=True
         )
         self._listener.start()
-        self._exchange(_STARTING_SECONDS, _warm_up, ())
+        self._exchange(STARTING_SECONDS, _warm_up, ())
 
     def _stop(self) -> None:
         if process := self._process:
