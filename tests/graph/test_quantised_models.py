@@ -114,3 +114,21 @@ def test_a_portable_model_has_code_with_and_without_each_extension(tmp_path):
     (actual,) = tw.load(tmp_path / "model.tw").run(net.feed).values()
     left, right = net.feed["x0"], onnx.numpy_helper.to_array(net.constants[0])
     np.testing.assert_array_equal(actual, np.int32(left) @ np.int32(right))
+
+
+def test_softmax_and_where_of_onnx_runtimes_domain():
+    net, own = Net(), {"domain": "com.microsoft"}
+    x, y = (net.input(codes(net, "uint8", 3, 4, 9)) for _ in range(2))
+    first, second = (x, 0.03, np.uint8(120)), (y, 0.02, np.uint8(7))
+    model = net.model(
+        net.QLinearWhere(
+            net.input(net.normal(4, 9) > 0), *first, *second, 0.04, np.uint8(90), **own
+        ),
+        *(
+            net.QLinearSoftmax(*first, 1 / 256, np.uint8(0), axis=1, opset=opset, **own)
+            for opset in (11, 13)
+        ),
+    )
+    expected = reference(model, net.feed)
+    for name, actual in tw.compile(model).run(net.feed).items():
+        np.testing.assert_allclose(np.int32(actual), expected[name], rtol=0, atol=1)

@@ -86,6 +86,7 @@ def test_dequantised_weights_stay_packed(tmp_path, is_transposed, dtype, block, 
     ("attributes", "cause"),
     [
         ({"N": 41}, "cannot reshape"),
+        ({"N": 40.0}, "must be of type int"),
         ({"K": 90}, "96 and 90"),
         ({"weight_prepacked": 1}, "prepacked"),
     ],
@@ -94,4 +95,12 @@ def test_attributes_that_do_not_fit_are_refused(attributes, cause):
     net = Net()
     y, _ = n_bits(net, net.input(net.normal(3, 96)), 96, 40, 4, 32, "none", **attributes)
     with pytest.raises(tw.Error, match=cause):
+        tw.compile(net.model(y))
+
+
+def test_weights_that_are_left_out_are_refused():
+    net = Net()
+    y, _ = n_bits(net, net.input(net.normal(3, 96)), 96, 40, 4, 32, "none")
+    net.nodes[-1].input[1] = ""
+    with pytest.raises(tw.Error, match="may not be left out"):
         tw.compile(net.model(y))

@@ -42,9 +42,8 @@ class Product:
         if workload.operator is windows.convolution:
             return cls._of_convolution(workload, left, workload.words(right, 1))
         if workload.operator is coded_matmul:
-            right = workload.inlined(
-                decoded_weights(right, *tables, block=workload.attributes["block"])
-            )
+            (zeros, scales), block = tables, workload.attributes["block"]
+            right = workload.inlined(decoded_weights(right, zeros, scales, block))
         right = workload.words(right, -2)
         *outer, columns = workload.anchor.shape
         depth = left.shape[-1]

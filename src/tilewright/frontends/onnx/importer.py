@@ -166,6 +166,15 @@ def _check_signature(
     for name, parameter in parameters.items():
         if parameter.kind is parameter.VAR_POSITIONAL and None in arguments.get(name, ()):
             raise Error("none of its inputs may be left out")
+        # ONNX's checker knows only the standard operators.
+        is_single = parameter.kind is not parameter.VAR_POSITIONAL and name in arguments
+        if is_single and parameter.annotation is Node and arguments[name] is None:
+            raise Error(f"its input {name!r} may not be left out")
+        if is_single and parameter.annotation in (int, float, str):
+            if not isinstance(arguments[name], parameter.annotation):
+                raise Error(
+                    f"its attribute {name!r} must be of type {parameter.annotation.__name__}"
+                )
 
 
 def _half_results(node: OnnxNode, operands: Sequence[Node | None]) -> dict[int, str]:

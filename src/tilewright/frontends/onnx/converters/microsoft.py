@@ -1,6 +1,6 @@
 """The operators of ONNX Runtime's own domain that its quantisers write."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from tilewright.frontends.onnx.converters.quantisation import (
     quantised,
     requantised,
 )
-from tilewright.frontends.onnx.registry import converts, find_converter
+from tilewright.frontends.onnx.registry import AnyConvert, converts, find_converter
 from tilewright.graph.ir import Node, constant
 from tilewright.operators import movement
 from tilewright.operators.elementwise import add, multiply
@@ -26,7 +26,7 @@ Integers = Sequence[int] | None
 _OPSET = 19
 
 
-def _converts(name: str) -> Any:
+def _converts(name: str) -> Callable[[AnyConvert], AnyConvert]:
     return converts(f"com.microsoft.{name}", since=1, keeps_types=True)
 
 
@@ -38,7 +38,7 @@ def _standard(name: str, build: Builder, *inputs: Node, opset: int = _OPSET, **m
     return result
 
 
-def _like(build: Builder, x: Node, real: Node, scale: Node, zero: Node | None) -> Node:
+def _like(build: Builder, x: Node, real: Node, scale: Node, zero: Node | None = None) -> Node:
     """Quantised to the type of `x`."""
     return quantised(build, real, scale, zero or build.scalar(0, x.dtype))
 
@@ -60,13 +60,13 @@ def _binary(
     return _like(build, left, real, scale, zero)
 
 
-def _through(name: str, build: Builder, operands: Sequence[Any], **attributes: Any) -> Node:
+def _through(name: str, build: Builder, operands: Sequence[Node], **attributes: Any) -> Node:
     """`operands` are the input with its scale and zero point, and then the output's two."""
     if len(operands) not in (4, 5):
         raise Error(f"it needs 4 or 5 inputs, not {len(operands)}")
-    x, x_scale, x_zero, scale, zero = (*operands, None)[:5]
+    x, x_scale, x_zero, scale, *zero = operands
     real = _standard(name, build, dequantised(build, x, x_scale, x_zero), **attributes)
-    return _like(build, x, real, scale, zero)
+    return _like(build, x, real, scale, *zero)
 
 
 for _name in ("Add", "Mul"):
