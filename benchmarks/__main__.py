@@ -28,7 +28,7 @@ SECTIONS = {
         "-m benchmarks.chain",
     ],
     "tuning": [
-        "-m benchmarks.tuning cnns transformers minilm-int8",
+        "-m benchmarks.tuning",
         "-m benchmarks.tuning resnet18 minilm --poor",
         "-m benchmarks.searches",
     ],

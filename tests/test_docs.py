@@ -2,6 +2,10 @@ import re
 import runpy
 from pathlib import Path
 
+import numpy as np
+from models import reference
+from quantised_models import float_network
+
 from tilewright.frontends.relay.converters import CONVERTERS
 
 ROOT = Path(__file__).parent.parent
@@ -36,3 +40,14 @@ def test_every_relay_operator_is_listed():
     for name in CONVERTERS:
         word = name.rpartition(".")[2]
         assert f"`{re.sub('[123]d', 'Nd', word) if name.startswith('nn.') else word}`" in page
+
+
+def test_the_quantising_recipes_run_as_printed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    original, feed = float_network(tmp_path)
+    (exact,) = reference(original.rename("model.onnx"), feed).values()
+    page, names = (ROOT / "docs/precision.md").read_text(encoding="utf-8"), {"feeds": [feed]}
+    for recipe in re.findall(r"```python\n(.*?)```", page, re.DOTALL)[:3]:
+        exec(recipe, names)
+        (actual,) = names.pop("outputs").values()
+        assert 1e-4 < np.linalg.norm(actual - exact) / np.linalg.norm(exact) < 0.2
