@@ -95,6 +95,7 @@ def test_pooling_takes_the_codes_only_if_scale_and_zero_point_stay(scale, zero):
     assert ("quantise" in operators) == ((scale, zero) != (0.1, 7))
 
 
+@pytest.mark.filterwarnings("ignore:.*no bf16 instructions")
 def test_a_portable_model_has_code_with_and_without_each_extension(tmp_path):
     net = Net()
     integers = net.MatMulInteger(net.input(codes(net, "uint8", 3, 8)), codes(net, "int8", 8, 5))

@@ -52,9 +52,10 @@ def _compile_portable(model: Model, options: Options, records: PathLike | None) 
     """The result runs the code that suits this CPU, and carries the rest along."""
     variants = compile_variants(model, options, portable_machines(options.machine), records)
     fitting = (pair for pair in variants if host.features() >= set(pair[1].platform.features))
-    options, program = next(fitting, variants[-1])
+    own, program = next(fitting, variants[-1])
+    replace(options, machine=own.machine).warn_of_missing_precision()
     siblings = tuple(other for _, other in variants if other is not program)
-    return _runnable(model, options, replace(program, siblings=siblings))
+    return _runnable(model, own, replace(program, siblings=siblings))
 
 
 def compile_variants(
