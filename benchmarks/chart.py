@@ -15,9 +15,11 @@ def ratios(report):
     precision = None
     for line in report.splitlines():
         if row := re.match(r"\| (.+?) \|.*? ([\d.]+)x \|", line):
-            is_generation = row[1] in _COLOURS
-            name = "distilgpt2, generating" if is_generation else row[1]
-            yield name, row[1] if is_generation else precision, float(row[2])
+            weights, comma, setting = row[1].partition(",")
+            if weights in _COLOURS:
+                yield f"distilgpt2, generating{comma}{setting}", weights, float(row[2])
+            else:
+                yield row[1], precision, float(row[2])
         elif title := re.search(r"threads, (\w+), milliseconds", line):
             precision = title[1]
 

@@ -3,6 +3,7 @@
 Weights are the published ones from the Hugging Face hub, where it has them, and else seeded.
 """
 
+import logging
 import shutil
 import sys
 from pathlib import Path
@@ -164,7 +165,8 @@ def export(name, batch, path):
         source = zoo.model_path(zoo.INT8[name], batch)
         quantise.statically(source, partial, reduce_range=name.endswith("int7"))
     elif name in zoo.QUANTISED:
-        quantise.weights_only(zoo.model_path(zoo.QUANTISED[name]), partial)
+        level = 4 if name.endswith("level4") else None
+        quantise.weights_only(zoo.model_path(zoo.QUANTISED[name]), partial, accuracy_level=level)
     elif name in zoo.CLASSICS:
         onnx.save(classics.with_random_weights(name), partial, format="protobuf")
     elif name == zoo.DECODER:
@@ -175,4 +177,5 @@ def export(name, batch, path):
 
 
 if __name__ == "__main__":
+    logging.disable(logging.INFO)  # importing the quantiser turns on a line for each node
     export(*sys.argv[1:])

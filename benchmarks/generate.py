@@ -9,6 +9,11 @@ import numpy as np
 from benchmarks import engines, turns, zoo
 
 PROMPT_LENGTH = 16
+MODELS = {
+    "float32": zoo.DECODER,
+    "4 bits": f"{zoo.DECODER}-int4",
+    "4 bits, accuracy_level=4": f"{zoo.DECODER}-int4-level4",
+}
 
 
 def generate(run, prompt, count):
@@ -38,10 +43,13 @@ def main():
         f"{arguments.threads} threads, tokens a second.\n"
     )
     print("| Weights | Tilewright | ONNX Runtime | Ratio |\n|---|--:|--:|--:|")
-    for title, name in (("float32", zoo.DECODER), ("4 bits", f"{zoo.DECODER}-int4")):
+    for title, name in MODELS.items():
         settings = zoo.model_path(name), arguments.threads, arguments.tokens
         jobs = [partial(job, e, *settings) for e in (engines.tilewright, engines.onnxruntime)]
-        (actual, expected), times = turns.race(jobs, arguments.turns)
+        (actual, theirs), times = turns.race(jobs, arguments.turns)
+        # With rounded inputs the peer writes other tokens, so those of the row before still count.
+        if "accuracy_level" not in title:
+            expected = theirs
         if actual != expected:
             raise SystemExit(f"The tokens differ:\n{actual}\n{expected}")
         rates = " | ".join(f"{arguments.tokens / statistics.median(t):.1f}" for t in times)

@@ -37,8 +37,9 @@ def statically(source, path, *, reduce_range):
         path.write_bytes(result.read_bytes())
 
 
-def weights_only(source, path):
-    quantiser = MatMulNBitsQuantizer(_with_plain_matmuls(onnx.load(source)), block_size=32)
+def weights_only(source, path, *, accuracy_level):
+    model = _with_plain_matmuls(onnx.load(source))
+    quantiser = MatMulNBitsQuantizer(model, block_size=32, accuracy_level=accuracy_level)
     quantiser.process()
     onnx.save(quantiser.model.model, path, format="protobuf")
 

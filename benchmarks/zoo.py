@@ -29,7 +29,8 @@ DECODER = "distilgpt2_cached"  # with a key/value cache
 MINILM_FILES = {"minilm": "onnx/model.onnx", "minilm-int8": "onnx/model_quantized.onnx"}
 # Each with the model that it was made from. int7 has 8-bit tensors, and weights of half the range.
 INT8 = {"minilm-int8": "minilm", "resnet50-int8": "resnet50", "resnet50-int7": "resnet50"}
-QUANTISED = INT8 | {f"{DECODER}-int4": DECODER}
+# level4 has accuracy_level=4, which allows an engine to round the inputs to 8 bits.
+QUANTISED = INT8 | {f"{DECODER}-int4": DECODER, f"{DECODER}-int4-level4": DECODER}
 
 _LENGTHS = {"minilm": 128, "minilm-int8": 128, "bert": 128, "distilgpt2": 64, "tagger": 64}
 _SHARED_VOCABULARY = 30_000

@@ -79,7 +79,7 @@ def profile_table(executable: Executable, arrays: Sequence[Argument]) -> str:
         f"{console.tabulated(header, rows, numeric=range(4))}\n"
         f"Medians of {len(runs)} runs. The measured float32 peak is {peak / 1e9:.0f} GFLOP/s on "
         f"{place}.\nOperations are counted as the direct method does them, "
-        "so Winograd can pass 100%."
+        "so Winograd can pass 100%, as can int8 and bf16."
     )
 
 
