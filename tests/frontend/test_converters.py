@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from models import Net
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from tilewright.frontends.onnx.registry import CONVERTERS
 
@@ -117,8 +118,9 @@ def test_converter(operator, operands, opset, attributes, is_constant):
 
 
 def test_no_converter_is_misnamed_or_hidden_by_another():
+    contributed = {f"{schema.domain}.{schema.name}" for schema in get_all_operator_schema()}
     for operator, converters in CONVERTERS.items():
-        assert onnx.defs.has(operator), operator
+        assert onnx.defs.has(operator) or operator in contributed, operator
         assert len({converter.since for converter in converters}) == len(converters), operator
 
 
