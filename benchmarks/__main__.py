@@ -13,6 +13,8 @@ from pathlib import Path
 from benchmarks import chart
 
 ROOT = Path(__file__).parent.parent
+# The intel-opencl-rt wheel does not register its driver.
+INTEL_OPENCL = shlex.quote(str(Path(sys.prefix, "lib/libintelocl.so")))
 # Each command is Python's arguments, after any settings of the environment.
 SECTIONS = {
     "headline": ["-m benchmarks.speed", "-m benchmarks.precisions", "-m benchmarks.generate"],
@@ -42,7 +44,7 @@ SECTIONS = {
         "-m tilewright tvm examples/tvm/gemm.py",
         "-m tilewright tvm examples/tvm/tune_x86.py",
     ],
-    "opencl": ["-m benchmarks.opencl --device 'Intel(R) OpenCL'"],
+    "opencl": [f"OCL_ICD_VENDORS={INTEL_OPENCL} -m benchmarks.opencl --device 'Intel(R) OpenCL'"],
     "tutorial": ["examples/matmul.py"],
 }
 
@@ -50,7 +52,7 @@ SECTIONS = {
 def run(command):
     """Its output, which is also shown as it comes, or None if it fails."""
     words = shlex.split(command)
-    settings = dict([words.pop(0).split("=")] if "=" in words[0] else [])
+    settings = dict([words.pop(0).split("=", 1)] if "=" in words[0] else [])
     print(f"`{command}`\n", flush=True)
     lines = []
     with subprocess.Popen(
