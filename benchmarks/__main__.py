@@ -1,6 +1,6 @@
 """Every figure in the docs, and the README's chart: `python -m benchmarks [SECTION ...]`.
 
-All sections together take about two hours, most of it for tuning.
+All sections together take about 80 minutes, most of it for tuning.
 """
 
 import argparse

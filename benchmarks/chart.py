@@ -26,7 +26,7 @@ def ratios(report):
 
 def draw(report, path):
     rows, machine = list(ratios(report)), Machine("llvm")
-    figure = Figure(figsize=(7, 1.3 + 0.27 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(8, 1.3 + 0.27 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for precision, colour in _COLOURS.items():
         if own := [(number, row[2]) for number, row in enumerate(rows) if row[1] == precision]:
