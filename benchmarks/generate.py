@@ -9,10 +9,13 @@ import numpy as np
 from benchmarks import engines, turns, zoo
 
 PROMPT_LENGTH = 16
+INT4 = f"{zoo.DECODER}-int4"
+# Each row's model, and the one on which ONNX Runtime writes the right tokens.
+# With accuracy_level=4 it rounds its inputs, and writes others.
 MODELS = {
-    "float32": zoo.DECODER,
-    "4 bits": f"{zoo.DECODER}-int4",
-    "4 bits, accuracy_level=4": f"{zoo.DECODER}-int4-level4",
+    "float32": (zoo.DECODER, zoo.DECODER),
+    "4 bits": (INT4, INT4),
+    "4 bits, accuracy_level=4": (f"{INT4}-level4", INT4),
 }
 
 
@@ -43,13 +46,12 @@ def main():
         f"{arguments.threads} threads, tokens a second.\n"
     )
     print("| Weights | Tilewright | ONNX Runtime | Ratio |\n|---|--:|--:|--:|")
-    for title, name in MODELS.items():
+    peer_tokens = {}
+    for title, (name, reference) in MODELS.items():
         settings = zoo.model_path(name), arguments.threads, arguments.tokens
         jobs = [partial(job, e, *settings) for e in (engines.tilewright, engines.onnxruntime)]
-        (actual, theirs), times = turns.race(jobs, arguments.turns)
-        # With rounded inputs the peer writes other tokens, so those of the row before still count.
-        if "accuracy_level" not in title:
-            expected = theirs
+        (actual, peer_tokens[name]), times = turns.race(jobs, arguments.turns)
+        expected = peer_tokens[reference]
         if actual != expected:
             raise SystemExit(f"The tokens differ:\n{actual}\n{expected}")
         rates = " | ".join(f"{arguments.tokens / statistics.median(t):.1f}" for t in times)
