@@ -11,8 +11,8 @@ from tilewright.kernels.tiles import even_step, typical
 from tilewright.kernels.workload import Template, Workload
 from tilewright.loops import index
 from tilewright.loops.arithmetic import cast
-from tilewright.loops.elementary import nearest_integer
 from tilewright.loops.expr import Expr
+from tilewright.loops.rounding import nearest_integer
 from tilewright.operators import windows
 from tilewright.schedule.schedule import Schedule
 from tilewright.tensors.tensor import Reduction, Tensor, compute, reduce

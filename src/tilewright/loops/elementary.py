@@ -20,10 +20,9 @@ from tilewright.loops.arithmetic import (
 from tilewright.loops.expr import Call, Expr
 from tilewright.loops.halves import narrowed, widened
 from tilewright.loops.rewrite import rewriter
+from tilewright.loops.rounding import ROUNDER, nearest_code
 from tilewright.loops.stmt import Stmt, map_expressions
 
-# Adding this rounds a float to an integer, and leaves that integer in the low bits.
-ROUNDER = 1.5 * 2**23
 _LOG_2_HIGH, _LOG_2_LOW = 0.693359375, -2.12194440e-4
 # Subnormal results are flushed to zero, since producing them costs x86 over a hundred cycles.
 _EXP_LEAST, _EXP_MOST = -87.3365, 88.72283
@@ -39,11 +38,6 @@ _LOG2_ERFC_OVER_X = (
     0.00044550764, -4.5358596e-05,
 )  # fmt: skip
 _ERF_SATURATES = 4.0
-
-
-def nearest_integer(x: Expr) -> Expr:
-    """For float32 below 2 ** 22 in magnitude, where this is far cheaper than a saturating cast."""
-    return reinterpret(x + ROUNDER, "int32") - reinterpret(constant(ROUNDER, "float32"), "int32")
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -103,8 +97,11 @@ _APPROXIMATIONS: dict[str, Callable[[Expr], Expr]] = {
 }
 
 
-def approximate_functions(statement: Stmt, halves: Sequence[str] = HALVES) -> Stmt:
-    """Also spells out the conversions of `halves`, the 16-bit floats that the target lacks."""
+def approximate_functions(
+    statement: Stmt, halves: Sequence[str] = HALVES, *, packs_bytes: bool = False
+) -> Stmt:
+    """Also spells out the conversions that the target lacks: those of `halves`, which are 16-bit
+    floats, and unless it `packs_bytes`, `nearest_byte`."""
 
     def approximate(value: Expr) -> Expr:
         if isinstance(value, Call) and value.function == "cast":
@@ -112,6 +109,8 @@ def approximate_functions(statement: Stmt, halves: Sequence[str] = HALVES) -> St
             if source.dtype in halves:
                 return widened(source)
             return narrowed(source, value.dtype) if value.dtype in halves else value
+        if isinstance(value, Call) and value.function == "nearest_byte":
+            return value if packs_bytes else nearest_code(*value.operands)
         if isinstance(value, Call) and value.dtype == "float32":
             if approximation := _APPROXIMATIONS.get(value.function):
                 return approximation(*value.operands)

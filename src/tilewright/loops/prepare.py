@@ -16,7 +16,8 @@ def prepare(function: Function, machine: Machine, has_words: bool = False) -> Fu
     # Flattening comes first: it cancels the divisions of fused loops once, not in every copy.
     function = place_temporaries(flatten_buffers(function))
     body = read_whole_words(function.body) if has_words else function.body
-    body = expand_loops(approximate_functions(body), machine)
+    body = approximate_functions(body, packs_bytes=machine.vector_unit.architecture == "x86_64")
+    body = expand_loops(body, machine)
     function = replace(function, body=promote_accumulators(body))
     verify(function)
     return function

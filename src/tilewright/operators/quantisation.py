@@ -3,9 +3,9 @@
 from tilewright import dtypes
 from tilewright.errors import Error
 from tilewright.loops import arithmetic, index
-from tilewright.loops.arithmetic import bitwise, cast, select
-from tilewright.loops.elementary import ROUNDER, nearest_integer
-from tilewright.loops.expr import Expr, Size
+from tilewright.loops.arithmetic import bitwise, cast
+from tilewright.loops.expr import Call, Expr, Size
+from tilewright.loops.rounding import ROUNDER, clamped_steps, nearest_code
 from tilewright.operators.elementwise import lift
 from tilewright.operators.operator import Kind, operator, replace_at
 from tilewright.operators.reductions import matmul
@@ -24,25 +24,19 @@ def _dequantise(steps: Expr, scale: Expr) -> Expr:
     return cast(steps, scale.dtype) * scale
 
 
-def _clamped(steps: Expr, zero: Expr) -> Expr:
-    """To the steps that have a code. NaN gives the least, as it does in ONNX Runtime."""
-    limits = (arithmetic.constant(limit, steps.dtype) for limit in dtypes.value_range(zero.dtype))
-    least, greatest = (limit - cast(zero, steps.dtype) for limit in limits)
-    steps = select(steps > least, steps, least)
-    return select(steps < greatest, steps, greatest)
-
-
 def _quantise(steps: Expr, zero: Expr) -> Expr:
     """Rounding comes before the zero point, whose parity would otherwise decide the ties."""
-    if steps.dtype == "float32" and dtypes.byte_width(zero.dtype) <= 2:
-        return cast(nearest_integer(_clamped(steps, zero)) + cast(zero, "int32"), zero.dtype)
+    if steps.dtype == "float32" and zero.dtype in BYTES:
+        return Call("nearest_byte", (steps, zero), zero.dtype)
+    if steps.dtype == "float32" and dtypes.byte_width(zero.dtype) == 2:
+        return nearest_code(steps, zero)
     whole = arithmetic.real_function("round", steps)
     return cast(whole + cast(zero, steps.dtype), zero.dtype)
 
 
 def _whole_steps(steps: Expr, zero: Expr) -> Expr:
     """What quantising to bytes and centring leave of float32, without leaving that type."""
-    return _clamped(steps, zero) + ROUNDER - ROUNDER
+    return clamped_steps(steps, zero) + ROUNDER - ROUNDER
 
 
 def _flip_sign(codes: Expr) -> Expr:

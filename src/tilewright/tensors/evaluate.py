@@ -22,6 +22,7 @@ from tilewright.errors import Error
 from tilewright.loops import index
 from tilewright.loops.expr import Call, Const, Expr, Load, Sum
 from tilewright.loops.rewrite import is_select, loads_in, substitution
+from tilewright.loops.rounding import nearest_code
 from tilewright.tensors.tensor import Axis, Operation, Tensor, identity_of, in_dependency_order
 
 Array = NDArray[Any]
@@ -191,6 +192,8 @@ class _Grid:
             if np.any(self.is_wanted & ((position < 0) | (position >= size))):
                 raise Error(f"an index is out of range for an axis of size {size}")
             return position
+        if expression.function == "nearest_byte":
+            return self.value(nearest_code(*expression.operands))
         if expression.function == "bitcast":
             return operands[0].view(dtypes.to_numpy(expression.dtype))
         return _FUNCTIONS[expression.function](*operands)

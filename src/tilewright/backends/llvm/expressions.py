@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from tilewright import dtypes
 from tilewright.backends.llvm.dots import SPELLINGS, translate_dot
 from tilewright.backends.llvm.operations import convert, intrinsic, translate_call
+from tilewright.backends.llvm.packing import translate_nearest_byte
 from tilewright.backends.llvm.text import (
     ModuleText,
     Value,
@@ -170,6 +171,9 @@ class ExpressionWriter(Writer):
         operands = self._uniform([self.value(operand, guard) for operand in expression.operands])
         if expression.function in SPELLINGS:
             return translate_dot(self, expression.function, operands, self.machine.lanes(WORD))
+        if expression.function == "nearest_byte":
+            steps, zero = operands
+            return translate_nearest_byte(self, steps, zero, self.machine.lanes(steps.dtype))
         return translate_call(self, expression, operands)
 
     def _checked(self, call: Call, guard: Expr) -> Value:
