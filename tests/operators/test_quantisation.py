@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from models import Net, assert_same, reference
+from models import Net, assert_same, reference, runnable_targets
 from onnx.reference import ReferenceEvaluator
 
 import tilewright as tw
@@ -58,6 +58,21 @@ def test_ties_round_to_even_before_the_zero_point_and_overflow_saturates(source)
     module = tw.compile(net.model(net.QuantizeLinear(x, 2.0, np.int8(1))))
     (actual,) = module.run(net.feed).values()
     assert actual.tolist() == [1, 3, 3, 1, -1, 127, 127, -128]
+
+
+@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_every_lane_gets_its_own_zero_point_and_saturates(target, dtype):
+    net, expected, limits = Net(21), {}, np.iinfo(dtype)
+    extremes = [np.nan, np.inf, 2.0**15, 2.0**16, 2.0**31, 2.0**32, 3e38, 255.5, 256, 0]
+    for width in (1, 3, 16, 37, 64, 117, 200):
+        x = np.float32(net.random.integers(-600, 600, (41, width)) / 2)
+        x[:20] = np.concatenate([extremes, np.negative(extremes)])[:, None]
+        x, zeros = net.random.permuted(x, axis=0), codes(net, dtype, width)
+        y = net.QuantizeLinear(net.input(x), np.ones(width, "float32"), zeros)
+        exact = np.nan_to_num(np.rint(np.float64(x)) + zeros, nan=limits.min)
+        expected[y] = exact.clip(limits.min, limits.max).astype(dtype)
+    assert_same(tw.compile(net.model(*expected), target=target).run(net.feed), expected)
 
 
 @pytest.mark.parametrize("values", [[-1.5, 0.2, 7], [1, 2, 3], [-4, -1], [0, 0]])

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from tilewright import dtypes
+from tilewright.kernels.padding import share_of_taps, skipping_axes, tests_for_data
 from tilewright.kernels.pointwise import is_at_most
 from tilewright.kernels.tiles import (
     TYPICAL_BATCH,
@@ -25,7 +26,7 @@ from tilewright.kernels.tiles import (
 )
 from tilewright.kernels.workload import Template, Traits, Workload
 from tilewright.loops import index
-from tilewright.loops.expr import Expr
+from tilewright.loops.expr import Expr, Size
 from tilewright.operators.movement import transpose
 from tilewright.operators.windows import Window
 from tilewright.schedule.schedule import Schedule
@@ -72,6 +73,7 @@ class DirectConvolution(Template):
             run=run,
             depth=depth,
             spare=workload.multiplier.spare_registers,
+            share=lambda pixels: share_of_taps(workload, pixels, rows),
         )
         unroll_kw = inputs * window.shape[-1] <= 32
         panel_bytes = depth * tile.columns * dtypes.byte_width(workload.anchor.dtype)
@@ -97,7 +99,9 @@ class DirectConvolution(Template):
         rows, band = batch * math.prod(sizes), self.tile_oh * sizes[-1]
         tasks = -(-rows // band) * (-(-channels // self.tile_oc) if self.is_panel_major else 1)
         tile = RegisterTile(self.tile_ow, self.tile_oc)
-        return product_traits(tile, (rows, depth, max(outputs, 1)), band, tasks, workload) | {
+        traits = product_traits(tile, (rows, depth, max(outputs, 1)), band, tasks, workload)
+        return traits | {
+            "cycles": traits["cycles"] * share_of_taps(workload, self.tile_ow, self.tile_oh),
             "depth_step": self.tile_ic or depth,
             "straddles_rows": 1 + (self.tile_oh > 1 and sizes[-1] % self.tile_ow > 0),
         }
@@ -129,11 +133,14 @@ class DirectConvolution(Template):
         staged = transpose.formula(padded, order=order)
         taps, channel = window.taps(), reduce_axis(inputs, "ic")
 
-        def element(image: Expr, *i: Expr) -> Reduction:
-            *layer, band, group, pixel, column = i
+        def tapped(*i: Expr) -> list[Size]:
+            *layer, band, _, pixel, _ = i
             row, x = index.unravel(pixel, (band_rows, width))
-            position = [*layer, band * band_rows + row, x][-rank:]
-            place = (image, *window.source(position, taps), group * inputs + channel)
+            return window.source([*layer, band * band_rows + row, x][-rank:], taps)
+
+        def element(image: Expr, *i: Expr) -> Reduction:
+            *_, group, _, column = i
+            place = (image, *tapped(*i), group * inputs + channel)
             factor = panels[(group, column // panel_width, *taps, channel, column % panel_width)]
             return multiplier.sum(staged[[place[axis] for axis in order]], factor, [*taps, channel])
 
@@ -161,6 +168,7 @@ class DirectConvolution(Template):
         else:
             task = stage.fuse(*stage.leaves[: len(pixels) + 2])
         stage.parallel(task)
+        skipped = skipping_axes(workload, self.tile_ow, self.tile_oh)
         schedule_tiles(
             schedule,
             output,
@@ -172,8 +180,9 @@ class DirectConvolution(Template):
             depth_step=self.tile_ic,
             panels=panels if self.is_panel_major else None,
             panel_loop=task,
-            unrolled=[taps[-1]] if self.unroll_kw else [],
+            unrolled=[taps[-1]] if self.unroll_kw or skipped == rank else [],
         )
+        schedule[sums].needed_where = tests_for_data(workload, tapped(*sums.op.axis[1:])[:skipped])
 
         schedule[padded].compute_inline()
         copy = schedule[staged]

@@ -68,26 +68,31 @@ def best_register_tile(
     run: int | None = None,
     depth: int = 1,
     spare: int = 0,
+    share: Callable[[int], float] = lambda _: 1.0,
 ) -> RegisterTile:
     """The tile that a model of the multiply-add and load units finds fastest for this product.
 
     Rows are `stride` elements apart. If that holds only within each `run` of them, a tile that may
     straddle two runs works out every row's address, which counts where the `depth` is small.
-    The multiply-add itself takes `spare` registers.
+    The multiply-add itself takes `spare` registers. Tiles of a height do its `share` of the terms.
     """
     unit, vectors = machine.vector_unit, -(-typical(columns) // lanes)
     shares_sets = stride * unit.vector_bytes // lanes % _CACHE_WAY_BYTES == 0
     most_rows = min(typical(rows), _CACHE_WAYS - 1 if shares_sets else _MOST_ROWS)
+    heights = [*range(1, most_rows + 1)]
+    if run and most_rows < run <= _MOST_TRIED_ROWS and share(run) < 1 and not shares_sets:
+        heights.append(run)  # whose rows share one address
     spare += unit.registers > 16
     candidates = [
         (height, width)
         for width in range(1, min(vectors, 8) + 1)
-        for height in range(1, min(most_rows, unit.tallest_tile(width, spare)) + 1)
+        for height in heights
+        if height <= unit.tallest_tile(width, spare)
     ]
 
     def cycles(tile: tuple[int, int]) -> float:
         addressing = _ADDRESS_CYCLES / depth if run and run % tile[0] else 0
-        total = _tile_cycles(typical(rows), vectors, *tile, unit, addressing)
+        total = _tile_cycles(typical(rows), vectors, *tile, unit, addressing) * share(tile[0])
         # A remainder costs code, and unbalances the threads.
         return total * (1.01 if typical(rows) % tile[0] else 1) * (1.04 if vectors % tile[1] else 1)
 

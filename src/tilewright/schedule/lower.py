@@ -228,7 +228,8 @@ class _Builder:
     def enter(self, nest: Nest, scope: _Scope, initialising: bool) -> Stmt:
         """The body of the loop that has just been opened."""
         # Guards come first, or a position beyond the end would pass for the last tile.
-        return branch(arithmetic.all_of(nest.new_guards()), self.peel(nest, scope, initialising))
+        tests = nest.new_guards() + ([] if initialising else nest.new_needs())
+        return branch(arithmetic.all_of(tests), self.peel(nest, scope, initialising))
 
     def peel(self, nest: Nest, scope: _Scope, initialising: bool) -> Stmt:
         if split := next(nest.tails_to_peel(), None):

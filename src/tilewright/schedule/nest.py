@@ -12,6 +12,7 @@ from functools import cached_property
 
 from tilewright.loops import index
 from tilewright.loops.expr import Expr, Size, Var
+from tilewright.loops.rewrite import substitute
 from tilewright.loops.stmt import BOUND_KINDS
 from tilewright.schedule.regions import Box, Span
 from tilewright.schedule.stage import Fuse, Split, Stage, split_step
@@ -130,6 +131,15 @@ class Nest:
             if self.tree.last(axis) == self.depth - 1
         ]
 
+    def new_needs(self) -> list[Expr]:
+        """Those of the stage's `needed_where` that the loop just opened has made decidable."""
+        if not self.tree.stage.needed_where:
+            return []
+        newest = self.tree.stage.leaves[self.depth - 1]
+        values = {axis: value for axis, value in self.values.items() if axis is not newest}
+        known = Position(replace(self, depth=self.depth - 1, values=values)).needs()
+        return [test for need, test in Position(self).needs().items() if need not in known]
+
     def may_overrun(self, split: Split) -> bool:
         return split.inner not in self.tiles and self.leftover(split) != 0
 
@@ -178,6 +188,13 @@ class Position:
     def pending_guards(self) -> list[Expr]:
         """The guards that lie further in."""
         return [test for axis, test in self.guards() if self.tree.last(axis) >= self.nest.depth]
+
+    def needs(self) -> dict[Expr, Expr]:
+        """The stage's `needed_where` that no free loop affects, each in terms of the open ones."""
+        axes = self.axes()
+        tests = {need: substitute(need, axes) for need in self.tree.stage.needed_where}
+        free = set(self.free.values())
+        return {need: test for need, test in tests.items() if free.isdisjoint(test.variables)}
 
     def _is_free(self, axis: Axis) -> bool:
         return self.tree.first(axis) >= self.nest.depth

@@ -12,7 +12,7 @@ from typing import NoReturn
 from tilewright.errors import ScheduleError
 from tilewright.instructions import DOT_PRODUCTS, DotProduct
 from tilewright.loops import index
-from tilewright.loops.expr import Size
+from tilewright.loops.expr import Expr, Size
 from tilewright.loops.stmt import BOUND_KINDS, THREAD_KINDS, LoopKind
 from tilewright.tensors.tensor import Axis, Operation, Tensor
 
@@ -76,6 +76,8 @@ class Stage:
         self.dot_products: dict[Axis, DotProduct] = {}
         self.prefetches: list[PrefetchRequest] = []
         self.alignments: dict[int, tuple[int, int]] = {}
+        # Tests of the formula's axes. A term that fails one adds nothing, and is skipped.
+        self.needed_where: list[Expr] = []
         self.attachment: tuple[Stage, Axis] | None = None
         self.is_inlined = False
         self.scope = "global"
