@@ -16,19 +16,25 @@ from tilewright.operators.windows import Window
 
 # Skipping along a row takes a copy of the innermost loop for each tap.
 _MOST_UNROLLED_TAPS = 7
+# Where more of the taps than this meet data, the tests cost more than they save.
+_MOST_SHARE = 0.98
 
 
 def skipping_axes(workload: Workload, tile_pixels: int, band_rows: int) -> int:
     """Along how many spatial axes, from the first, such a tile skips taps."""
     window: Window = workload.attributes["window"]
     width, rank = workload.anchor.shape[-2], len(window.shape)
-    if workload.attributes.get("fill", 0):
+    straddles_rows = band_rows > 1 and not index.divides(tile_pixels, width)
+    if straddles_rows or workload.attributes.get("fill", 0):
         return 0
-    if band_rows > 1 and not index.divides(tile_pixels, width):
-        return 0
-    is_padded = window.padding[-1] != (0, 0)
     is_whole_row = tile_pixels == width and window.shape[-1] <= _MOST_UNROLLED_TAPS
-    return rank if is_whole_row and is_padded else rank - 1
+    axes = rank if is_whole_row and window.padding[-1] != (0, 0) else rank - 1
+    return axes if _share_with_data(workload, axes) <= _MOST_SHARE else 0
+
+
+def share_of_taps(workload: Workload, tile_pixels: int, band_rows: int) -> float:
+    """The share that such a tile does not skip."""
+    return _share_with_data(workload, skipping_axes(workload, tile_pixels, band_rows))
 
 
 def tests_for_data(workload: Workload, place: Sequence[Size]) -> list[Expr]:
@@ -41,8 +47,7 @@ def tests_for_data(workload: Workload, place: Sequence[Size]) -> list[Expr]:
     ]
 
 
-def share_of_taps(workload: Workload, tile_pixels: int, band_rows: int) -> float:
-    """The share that such a tile does not skip."""
+def _share_with_data(workload: Workload, axes: int) -> float:
     window: Window = workload.attributes["window"]
 
     def share_along(axis: int) -> float:
@@ -58,4 +63,4 @@ def share_of_taps(workload: Workload, tile_pixels: int, band_rows: int) -> float
         )
         return max(sum(map(len, runs)), 1) / (typical(count) * len(starts))
 
-    return math.prod(map(share_along, range(skipping_axes(workload, tile_pixels, band_rows))))
+    return math.prod(map(share_along, range(axes)))

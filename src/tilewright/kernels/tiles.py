@@ -92,7 +92,9 @@ def best_register_tile(
 
     def cycles(tile: tuple[int, int]) -> float:
         addressing = _ADDRESS_CYCLES / depth if run and run % tile[0] else 0
-        total = _tile_cycles(typical(rows), vectors, *tile, unit, addressing) * share(tile[0])
+        total = _tile_cycles(typical(rows), vectors, *tile, unit, addressing)
+        # A tile of one vector waits for its loads, which costs more than it can skip.
+        total *= share(tile[0]) if tile[1] > 1 else 1
         # A remainder costs code, and unbalances the threads.
         return total * (1.01 if typical(rows) % tile[0] else 1) * (1.04 if vectors % tile[1] else 1)
 
