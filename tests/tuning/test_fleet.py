@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,8 @@ from tuning_cases import has_trials, have_ended, lines, scaled, small_network, w
 
 import tilewright as tw
 from tilewright import tvm
-from tilewright.tuner import fleet
+from tilewright.tuner import driver, fleet
+from tilewright.tuner.session import Limits
 from tilewright.tuner.worker import Failed
 
 COMMAND = [sys.executable, "-m", "tilewright"]
@@ -52,7 +54,9 @@ def cluster(tmp_path_factory):
         yield cluster
 
 
-def test_two_workers_tune_a_model_and_one_is_killed(cluster, tmp_path, capfd):
+def test_two_workers_tune_a_model_and_one_is_killed(cluster, tmp_path, capfd, monkeypatch):
+    # A count of trials ends the search, since start-up may use up any budget on a busy machine.
+    monkeypatch.setattr(driver, "Job", partial(driver.Job, limits=Limits(48), is_timed=False))
     (net, model), records = small_network(), tmp_path / "records"
     workers = [cluster.worker("pair"), cluster.worker("pair")]
     with ThreadPoolExecutor(1) as background:
@@ -66,7 +70,7 @@ def test_two_workers_tune_a_model_and_one_is_killed(cluster, tmp_path, capfd):
         tuning = tuning.result()
     wait_until(have_ended(children))
     trials, tasks = lines(records, "trial"), lines(records, "task")
-    assert tuning.failures == 0 and len(trials) == tuning.trials + len(tasks) > 5
+    assert tuning.failures == 0 and len(trials) - len(tasks) == tuning.trials >= 48
     module = tw.compile(model, records=records, threads=1)
     assert "matched 3 of 3" in capfd.readouterr().err
     assert_same(module.run(net.feed), reference(model, net.feed))
