@@ -40,6 +40,36 @@ def test_integer_products_are_exact(monkeypatch, cpu, left, right, bound):
     assert_same(tw.compile(model, target=emulate(cpu, monkeypatch)).run(feed), expected)
 
 
+@pytest.mark.parametrize("cpu", ["haswell", "alderlake"])
+@pytest.mark.parametrize("is_open", [False, True])
+@pytest.mark.parametrize(
+    ("channels", "taps", "options"),
+    [
+        (3, (7, 7), {"strides": [2, 2], "pads": [3] * 4}),
+        (1, (3, 2), {"strides": [3, 1], "dilations": [2, 3], "pads": [5, 0, 1, 2]}),
+        (1, (6, 1), {}),
+    ],
+)
+def test_an_image_fills_its_words_from_several_rows(
+    monkeypatch, cpu, is_open, channels, taps, options
+):
+    net = Net()
+    image, weights = (
+        codes(net, "uint8", 2, channels, 37, 41),
+        codes(net, "int8", 19, channels, *taps),
+    )
+    x = net.input(image, ("n", channels, "h", "w") if is_open else None)
+    y = net.ConvInteger(x, weights, np.uint8(130), **options)
+    exact = Net()
+    z = exact.Conv(exact.input(np.float32(image) - 130), np.float32(weights), **options)
+    model, target = net.model(y), emulate(cpu, monkeypatch)
+    actual = tw.compile(model, target=target).run(net.feed)[y]
+    np.testing.assert_array_equal(actual, reference(exact.model(z), exact.feed)[z])
+    settings = Options(Machine(target), dumps={"te": []})
+    compile_model(model, settings)
+    assert "stacked" in "".join(settings.dumps["te"])
+
+
 @pytest.mark.parametrize("opt_level", [0, 3])
 def test_integer_products_are_exact_on_this_cpu(opt_level):
     model, feed, expected = integer_model("int8", "uint8")

@@ -10,6 +10,7 @@ from itertools import product
 from tilewright import dtypes
 from tilewright.kernels.padding import share_of_taps, skipping_axes, tests_for_data
 from tilewright.kernels.pointwise import is_at_most
+from tilewright.kernels.stacking import gains_by_stacking, stacked_rows
 from tilewright.kernels.tiles import (
     TYPICAL_BATCH,
     WANTED_TASKS,
@@ -107,10 +108,15 @@ class DirectConvolution(Template):
         }
 
     def schedule(self, workload: Workload) -> Schedule:
-        source, multiplier = workload.operands[0], workload.multiplier
+        (source, weight), multiplier = workload.operands, workload.multiplier
         window: Window = workload.attributes["window"]
+        # A few channels, as in an image, are copied plane by plane, so that the copy is vectorised.
+        is_planar = is_at_most(source.shape[-1], workload.lanes // 2)
+        skipped = skipping_axes(workload, self.tile_ow, self.tile_oh)
+        if is_planar and gains_by_stacking(workload):
+            (source, weight, window), skipped = stacked_rows(workload), 0
         groups, rank = workload.attributes["groups"], len(window.shape)
-        data, weight = workload.words(source, -1, groups), workload.words(workload.operands[1], 1)
+        data, weight = workload.words(source, -1, groups), workload.words(weight, 1)
         batch, *sizes, channels = workload.anchor.shape
         # A 1-D convolution has a single row, and a 3-D one has layers of rows.
         *layers, height, width = [1] * (rank == 1) + sizes
@@ -127,8 +133,6 @@ class DirectConvolution(Template):
             )
         )
         padded = window.padded(data, multiplier.repeated(workload.attributes.get("fill", 0)))
-        # A few channels, as in an image, are copied plane by plane, so that the copy is vectorised.
-        is_planar = is_at_most(source.shape[-1], workload.lanes // 2)
         order = (0, rank + 1, *range(1, rank + 1)) if is_planar else tuple(range(rank + 2))
         staged = transpose.formula(padded, order=order)
         taps, channel = window.taps(), reduce_axis(inputs, "ic")
@@ -168,7 +172,6 @@ class DirectConvolution(Template):
         else:
             task = stage.fuse(*stage.leaves[: len(pixels) + 2])
         stage.parallel(task)
-        skipped = skipping_axes(workload, self.tile_ow, self.tile_oh)
         schedule_tiles(
             schedule,
             output,
