@@ -7,7 +7,6 @@ from functools import partial
 from graphlib import CycleError, TopologicalSorter
 
 import numpy as np
-import onnx
 
 from tilewright import dtypes
 from tilewright.errors import Error
@@ -20,6 +19,7 @@ from tilewright.frontends.onnx.functions import (
     refuse_recursion,
     standard_function,
 )
+from tilewright.frontends.onnx.halves import half_results
 from tilewright.frontends.onnx.model import OnnxGraph, OnnxModel, OnnxNode
 from tilewright.frontends.onnx.registry import Converter, find_converter
 from tilewright.frontends.onnx.tensors import NARROW_BITS
@@ -110,16 +110,17 @@ class _Importer:
             for key, value in node.attributes.items()
         }
         _check_signature(converter, operands, attributes)
-        build, halves = self.build, {} if converter.keeps_types else _half_results(node, operands)
-        if halves and node.operator not in _JUMPING:
-            operands = [x and self.unrounded.get(x, x) for x in operands]
+        build, given = self.build, operands
         if not converter.keeps_types:
+            if node.operator not in _JUMPING:
+                operands = [x and self.unrounded.get(x, x) for x in operands]
             operands = [
                 cast(build, x, "float32") if x and x.dtype in dtypes.HALVES else x for x in operands
             ]
         found = converter.convert(build, *operands, **attributes)
         results = [found] if isinstance(found, Node) else list(found)
-        for number in halves.keys() & range(len(results)):
+        halves = {} if converter.keeps_types else half_results(node, given, results)
+        for number in halves:
             wide, results[number] = results[number], cast(build, results[number], halves[number])
             if wide.dtype == "float32":
                 self.unrounded[results[number]] = wide
@@ -175,21 +176,6 @@ def _check_signature(
                 raise Error(
                     f"its attribute {name!r} must be of type {parameter.annotation.__name__}"
                 )
-
-
-def _half_results(node: OnnxNode, operands: Sequence[Node | None]) -> dict[int, str]:
-    """The outputs that share a 16-bit float type with an input, and that type."""
-    if not any(x and x.dtype in dtypes.HALVES for x in operands):
-        return {}
-    schema = onnx.defs.get_schema(node.operator, node.opset)
-
-    def type_names(formals: Sequence[onnx.defs.OpSchema.FormalParameter], count: int) -> list[str]:
-        return [formals[min(number, len(formals) - 1)].type_str for number in range(count)]
-
-    pairs = zip(type_names(schema.inputs, len(operands)), operands, strict=True)
-    halves = {name: x.dtype for name, x in pairs if x and x.dtype in dtypes.HALVES}
-    names = enumerate(type_names(schema.outputs, len(node.outputs)))
-    return {number: halves[name] for number, name in names if name in halves}
 
 
 def needed_nodes(graph: OnnxGraph) -> list[OnnxNode]:

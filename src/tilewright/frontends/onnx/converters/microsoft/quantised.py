@@ -1,6 +1,6 @@
 """The operators of ONNX Runtime's own domain that its quantisers write."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,13 +9,13 @@ import numpy as np
 from tilewright.errors import Error
 from tilewright.frontends.builder import Builder
 from tilewright.frontends.onnx.converters.elementwise import cast
+from tilewright.frontends.onnx.converters.microsoft.domain import converts_microsoft, standard
 from tilewright.frontends.onnx.converters.quantisation import (
     dequantised,
     integer_matmul,
     quantised,
     requantised,
 )
-from tilewright.frontends.onnx.registry import AnyConvert, converts, find_converter
 from tilewright.graph.ir import Node, constant
 from tilewright.operators import movement
 from tilewright.operators.elementwise import add, multiply
@@ -23,19 +23,7 @@ from tilewright.operators.quantisation import coded_matmul, dequantise, unpack_c
 
 Integers = Sequence[int] | None
 
-_OPSET = 19
-
-
-def _converts(name: str) -> Callable[[AnyConvert], AnyConvert]:
-    return converts(f"com.microsoft.{name}", since=1, keeps_types=True)
-
-
-def _standard(name: str, build: Builder, *inputs: Node, opset: int = _OPSET, **more: Any) -> Node:
-    converter = find_converter(name, opset)
-    assert converter is not None
-    result = converter.convert(build, *inputs, **more)
-    assert isinstance(result, Node)
-    return result
+_converts = partial(converts_microsoft, keeps_types=True)
 
 
 def _like(build: Builder, x: Node, real: Node, scale: Node, zero: Node | None = None) -> Node:
@@ -56,7 +44,7 @@ def _binary(
     zero: Node | None = None,
 ) -> Node:
     first = dequantised(build, left, left_scale, left_zero)
-    real = _standard(name, build, first, dequantised(build, right, right_scale, right_zero))
+    real = standard(name, build, first, dequantised(build, right, right_scale, right_zero))
     return _like(build, left, real, scale, zero)
 
 
@@ -65,7 +53,7 @@ def _through(name: str, build: Builder, operands: Sequence[Node], **attributes: 
     if len(operands) not in (4, 5):
         raise Error(f"it needs 4 or 5 inputs, not {len(operands)}")
     x, x_scale, x_zero, scale, *zero = operands
-    real = _standard(name, build, dequantised(build, x, x_scale, x_zero), **attributes)
+    real = standard(name, build, dequantised(build, x, x_scale, x_zero), **attributes)
     return _like(build, x, real, scale, *zero)
 
 
@@ -130,7 +118,7 @@ def _concatenate(build: Builder, scale: Node, zero: Node, *parts: Node, axis: in
     if not parts or len(parts) % 3:
         raise Error("each of its tensors needs a scale and a zero point")
     reals = (dequantised(build, *parts[start : start + 3]) for start in range(0, len(parts), 3))
-    return quantised(build, _standard("Concat", build, *reals, axis=axis), scale, zero)
+    return quantised(build, standard("Concat", build, *reals, axis=axis), scale, zero)
 
 
 @_converts("QLinearWhere")
@@ -138,7 +126,7 @@ def _where(build: Builder, condition: Node, *operands: Node) -> Node:
     if len(operands) != 8:
         raise Error(f"it needs 9 inputs, not {len(operands) + 1}")
     sides = dequantised(build, *operands[:3]), dequantised(build, *operands[3:6])
-    return quantised(build, _standard("Where", build, condition, *sides), *operands[6:])
+    return quantised(build, standard("Where", build, condition, *sides), *operands[6:])
 
 
 @_converts("QGemm")

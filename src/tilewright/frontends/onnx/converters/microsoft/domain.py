@@ -1,0 +1,26 @@
+"""What the converters of this domain share."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tilewright.frontends.builder import Builder
+from tilewright.frontends.onnx.registry import AnyConvert, converts, find_converter
+from tilewright.graph.ir import Node
+
+_OPSET = 19
+
+
+def converts_microsoft(
+    *names: str, keeps_types: bool = False
+) -> Callable[[AnyConvert], AnyConvert]:
+    operators = (f"com.microsoft.{name}" for name in names)
+    return converts(*operators, since=1, keeps_types=keeps_types)
+
+
+def standard(name: str, build: Builder, *inputs: Node, opset: int = _OPSET, **more: Any) -> Node:
+    """The result of one of ONNX's own operators."""
+    converter = find_converter(name, opset)
+    assert converter is not None
+    result = converter.convert(build, *inputs, **more)
+    assert isinstance(result, Node)
+    return result

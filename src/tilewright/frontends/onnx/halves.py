@@ -1,0 +1,29 @@
+"""Arithmetic on 16-bit floats goes on in float32, which is faster and closer to the truth."""
+
+from collections.abc import Sequence
+
+import onnx
+
+from tilewright import dtypes
+from tilewright.frontends.onnx.model import OnnxNode
+from tilewright.graph.ir import Node
+
+
+def half_results(
+    node: OnnxNode, operands: Sequence[Node | None], results: Sequence[Node]
+) -> dict[int, str]:
+    """The outputs that share a 16-bit float type with an input, and that type."""
+    halves = [x.dtype for x in operands if x and x.dtype in dtypes.HALVES]
+    if not halves:
+        return {}
+    if not onnx.defs.has(node.operator, node.opset):  # no schema tells, so all floats do
+        return {n: halves[0] for n, result in enumerate(results) if result.dtype == "float32"}
+    schema = onnx.defs.get_schema(node.operator, node.opset)
+
+    def type_names(formals: Sequence[onnx.defs.OpSchema.FormalParameter], count: int) -> list[str]:
+        return [formals[min(number, len(formals) - 1)].type_str for number in range(count)]
+
+    pairs = zip(type_names(schema.inputs, len(operands)), operands, strict=True)
+    by_name = {name: x.dtype for name, x in pairs if x and x.dtype in dtypes.HALVES}
+    names = enumerate(type_names(schema.outputs, min(len(node.outputs), len(results))))
+    return {number: by_name[name] for number, name in names if name in by_name}
