@@ -23,6 +23,7 @@ SECTIONS = {
         "-m benchmarks.speed cnns --turns 20 --batch 8",
         "-m benchmarks.speed classics others --turns 20",
     ],
+    "optimised": ["-m benchmarks.optimised"],
     "sizes": ["-m benchmarks.lengths"],
     "startup": [
         "-m benchmarks.startup resnet50",

@@ -4,6 +4,8 @@
 only the engine that it measures.
 """
 
+from benchmarks.turns import Unsupported
+
 
 def tilewright(path, threads, shapes, **options):
     import tilewright as tw
@@ -28,7 +30,12 @@ def openvino(path, threads, shapes, precision="f32"):
     import openvino
 
     core = openvino.Core()
-    model = core.read_model(path)
+    try:
+        model = core.read_model(path)
+    except RuntimeError as error:
+        if "OpConversionFailure" not in str(error):
+            raise
+        raise Unsupported(f"OpenVINO cannot read {path.name}, and is left out.") from error
     if shapes:
         model.reshape(shapes)
     settings = {

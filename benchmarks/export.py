@@ -12,6 +12,7 @@ import onnx
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
+from onnxruntime.transformers.optimizer import optimize_model
 from safetensors.torch import load_file
 from torch import nn
 
@@ -156,11 +157,20 @@ def export_decoder(path):
     )
 
 
+def optimise(source, path):
+    """The optimiser reads the number of heads and their width from the graph."""
+    onnx.save(optimize_model(str(source)).model, path, format="protobuf")
+
+
 def export(name, batch, path):
     torch.manual_seed(0)
     partial = Path(path).with_suffix(".partial")
     if name in zoo.MINILM_FILES:
         shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", zoo.MINILM_FILES[name]), partial)
+    elif name == "minilm-optimised":
+        optimise(zoo.model_path("minilm"), partial)
+    elif name == "minilm-optimised-int8":
+        quantise.dynamically(zoo.model_path("minilm-optimised"), partial)
     elif name in zoo.INT8:
         source = zoo.model_path(zoo.INT8[name], batch)
         quantise.statically(source, partial, reduce_range=name.endswith("int7"))

@@ -15,6 +15,15 @@ from tilewright.target import Machine
 MOST_ERROR_RATIO = 3
 
 
+def checked_errors(results, original, feed):
+    """Of our result and of a peer's."""
+    exact = engines.onnxruntime(original, 1, None)(feed)
+    ours, theirs = (turns.error(result, exact) for result in results)
+    if not ours <= MOST_ERROR_RATIO * theirs:
+        raise SystemExit(f"The result is off by {ours:.1e}, and the peer's by {theirs:.1e}.")
+    return ours, theirs
+
+
 def race(name, contenders, arguments):
     """Ours comes first, and the peer that sets the standard of accuracy second. The results are the
     times of each, with ours in float32 last, and the errors of the first two."""
@@ -23,11 +32,7 @@ def race(name, contenders, arguments):
     pairs = [*((engine, zoo.model_path(name)) for engine in contenders), (plain, original)]
     jobs = [partial(job, engine, path, arguments.threads, feed) for engine, path in pairs]
     results, times = turns.race(jobs, arguments.turns)
-    exact = engines.onnxruntime(original, 1, None)(feed)
-    ours, theirs = (turns.error(result, exact) for result in results[:2])
-    if not ours <= MOST_ERROR_RATIO * theirs:
-        raise SystemExit(f"The result is off by {ours:.1e}, and the peer's by {theirs:.1e}.")
-    return times, (ours, theirs)
+    return times, checked_errors(results[:2], original, feed)
 
 
 def table(precision, names, contenders, titles, arguments):
@@ -40,7 +45,7 @@ def table(precision, names, contenders, titles, arguments):
         (ours, *peers, plain), errors = race(name, contenders, arguments)
         ratios.append(min(turns.speedup(ours, peer) for peer in peers))
         cells = [
-            *(f"{statistics.median(times) * 1000:.2f}" for times in (ours, *peers)),
+            *map(turns.milliseconds, (ours, *peers)),
             *(f"{ratio:.2f}x" for ratio in (ratios[-1], turns.speedup(ours, plain))),
             *(f"{error:.1e}" for error in errors),
         ]

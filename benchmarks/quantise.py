@@ -37,6 +37,15 @@ def statically(source, path, *, reduce_range):
         path.write_bytes(result.read_bytes())
 
 
+def dynamically(source, path):
+    """ONNX cannot infer the types of what ONNX Runtime's own operators give."""
+    with TemporaryDirectory() as folder:
+        result = Path(folder, "model.onnx")
+        options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+        quantization.quantize_dynamic(source, result, extra_options=options)
+        path.write_bytes(result.read_bytes())
+
+
 def weights_only(source, path, *, accuracy_level):
     model = _with_plain_matmuls(onnx.load(source))
     quantiser = MatMulNBitsQuantizer(model, block_size=32, accuracy_level=accuracy_level)

@@ -35,7 +35,7 @@ def main():
         results, (ours, *peers) = turns.race(jobs, arguments.turns)
         error = turns.checked_error(results[0], results[1])
         ratios.append(min(turns.speedup(ours, peer) for peer in compress(peers, rivals)))
-        times = " | ".join(f"{statistics.median(t) * 1000:.2f}" for t in (ours, *peers))
+        times = " | ".join(map(turns.milliseconds, (ours, *peers)))
         print(f"| {name} | {times} | {ratios[-1]:.2f}x | {error:.0e} |", flush=True)
     print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}x")
 

@@ -4,8 +4,10 @@ Each stays loaded in its own process and is suspended while another runs, since 
 pools slow each other down. They take short turns, and ratios are formed turn by turn.
 """
 
+import math
 import multiprocessing
 import statistics
+import sys
 import time
 
 import numpy as np
@@ -15,8 +17,15 @@ TURNS, TURN_SECONDS = 40, 0.1
 MOST_ERROR = 1e-4
 
 
+class Unsupported(Exception):
+    """A peer lacks an operator of the model."""
+
+
 def race(jobs, turns=TURNS):
-    """A job builds a function of no arguments. Gives each one's result, and its time by turn."""
+    """A job builds a function of no arguments. Gives each one's result, and its time by turn.
+
+    A job that raises Unsupported has no result, and takes for ever.
+    """
     context = multiprocessing.get_context("spawn")
     workers, results = [], []
     try:
@@ -37,6 +46,11 @@ def race(jobs, turns=TURNS):
 
 def speedup(ours, theirs):
     return statistics.median(theirs / ours)
+
+
+def milliseconds(times):
+    median = statistics.median(times)
+    return "unsupported" if math.isinf(median) else f"{median * 1000:.2f}"
 
 
 def error(actual, expected):
@@ -61,7 +75,13 @@ def _turn(process, connection):
 
 
 def _serve(job, connection):
-    run = job()
+    try:
+        run = job()
+    except Unsupported as reason:
+        print(reason, file=sys.stderr, flush=True)
+        connection.send(None)
+        while connection.recv():
+            connection.send(math.inf)
     connection.send(run())
     while True:
         duration = connection.recv()

@@ -27,25 +27,33 @@ OTHERS = ("unet", "tagger", "detector")
 GROUPS = {"cnns": CNNS, "transformers": TRANSFORMERS, "classics": CLASSICS, "others": OTHERS}
 DECODER = "distilgpt2_cached"  # with a key/value cache
 MINILM_FILES = {"minilm": "onnx/model.onnx", "minilm-int8": "onnx/model_quantized.onnx"}
+# After ONNX Runtime's optimiser, and then its dynamic quantiser. Each with its plain counterpart.
+OPTIMISED = {"minilm-optimised": "minilm", "minilm-optimised-int8": "minilm-int8"}
 # Each with the model that it was made from. int7 has 8-bit tensors, and weights of half the range.
 INT8 = {"minilm-int8": "minilm", "resnet50-int8": "resnet50", "resnet50-int7": "resnet50"}
 # level4 has accuracy_level=4, which allows an engine to round the inputs to 8 bits.
 QUANTISED = INT8 | {f"{DECODER}-int4": DECODER, f"{DECODER}-int4-level4": DECODER}
+QUANTISED |= {"minilm-optimised-int8": "minilm-optimised"}
 
-_LENGTHS = {"minilm": 128, "minilm-int8": 128, "bert": 128, "distilgpt2": 64, "tagger": 64}
+_MINILMS = (*MINILM_FILES, *OPTIMISED)
+_LENGTHS = dict.fromkeys((*_MINILMS, "bert"), 128) | {"distilgpt2": 64, "tagger": 64}
 _SHARED_VOCABULARY = 30_000
 
 
 def model_path(name, batch=1):
     """`batch` is a number, or "open". minilm is the hub's own file, whose sizes are all open."""
-    batch = "open" if name in MINILM_FILES else batch
+    batch = "open" if name in _MINILMS else batch
     path = FOLDER / f"{name}-{batch}.onnx"
     if not path.exists():
-        FOLDER.mkdir(exist_ok=True)
-        # In a process of its own, so that torch's threads and memory stay out of any measurement.
-        command = [sys.executable, "-m", "benchmarks.export", name, str(batch), path]
-        subprocess.run(command, check=True, cwd=FOLDER.parent.parent, stdout=sys.stderr)
+        make("benchmarks.export", name, str(batch), path)
     return path
+
+
+def make(script, *arguments):
+    """In a process of its own, so that torch's threads and memory stay out of any measurement."""
+    FOLDER.mkdir(exist_ok=True)
+    command = [sys.executable, "-m", script, *arguments]
+    subprocess.run(command, check=True, cwd=FOLDER.parent.parent, stdout=sys.stderr)
 
 
 def sample_inputs(name, batch=1, length=None):
@@ -54,9 +62,9 @@ def sample_inputs(name, batch=1, length=None):
         return {"pixel_values": random.standard_normal((batch, 3, 224, 224), np.float32)}
     tokens = random.integers(_SHARED_VOCABULARY, size=(batch, length or _LENGTHS[name]))
     feed = {"input_ids": tokens}
-    if name in (*MINILM_FILES, "bert"):
+    if name in (*_MINILMS, "bert"):
         feed["attention_mask"] = np.ones_like(tokens)
-    if name in MINILM_FILES:
+    if name in _MINILMS:
         feed["token_type_ids"] = np.zeros_like(tokens)
     return feed
 

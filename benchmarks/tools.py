@@ -1,0 +1,99 @@
+"""Makes a folder of deployed files with their tool: `python -m benchmarks.tools NAME FOLDER`."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from huggingface_hub import hf_hub_download
+
+from benchmarks import zoo
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# These tools get an environment each, since they need other versions than the benchmarks do.
+REQUIREMENTS = {
+    "optimum": ["optimum-onnx[onnxruntime]", "accelerate", "torch==2.13.0", "transformers==4.57.*"],
+    "ultralytics": ["onnxruntime", "onnxslim", "torch==2.13.0", "ultralytics-opencv-headless"],
+}
+_YOLO = """
+import torch, ultralytics
+torch.manual_seed(0)
+detector = ultralytics.YOLO("yolo11n.yaml")
+# One pass in training mode sets the statistics. Without it, the image hardly reaches the output.
+for part in detector.model.modules():
+    if isinstance(part, torch.nn.BatchNorm2d):
+        part.momentum = None
+with torch.no_grad():
+    detector.model.train()(torch.rand(4, 3, 256, 256))
+detector.export(format="onnx", dynamic=True)
+"""
+
+
+def python_with(tool):
+    """The interpreter of a tool's own environment, which is made on first use."""
+    folder = zoo.FOLDER.resolve() / "environments" / tool
+    python = Path(sysconfig.get_path("scripts", "venv", {"base": folder}), "python")
+    if not (finished := folder / "finished").exists():
+        venv.create(folder, clear=True, with_pip=True)
+        install = [python, "-m", "pip", "install", "--quiet", "--no-compile"]
+        subprocess.run([*install, *REQUIREMENTS[tool]], check=True)
+        finished.touch()
+    return python
+
+
+def genai(precision, folder):
+    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
+    with TemporaryDirectory() as cache:
+        options = ["-m", SMOLLM, "-p", precision, "-e", "cpu", "-o", folder, "-c", cache]
+        subprocess.run([*builder, *options, "--extra_options", "hf_token=false"], check=True)
+
+
+def optimum(model, folder):
+    command = [python_with("optimum"), "-m", "optimum.commands.optimum_cli", "export", "onnx"]
+    subprocess.run([*command, "--model", model, folder], check=True)
+
+
+def piper(folder):
+    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    shutil.copyfile(hf_hub_download("rhasspy/piper-voices", voice), folder / "model.onnx")
+
+
+def kokoro(folder):
+    for file in ("model.onnx", "model_quantized.onnx"):
+        source = hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", f"onnx/{file}")
+        shutil.copyfile(source, folder / file)
+
+
+def yolo(folder):
+    """The weights are seeded. Offline, the tool sends no analytics and installs nothing."""
+    settings = os.environ | {"YOLO_OFFLINE": "true", "YOLO_CONFIG_DIR": str(folder)}
+    subprocess.run([python_with("ultralytics"), "-c", _YOLO], check=True, cwd=folder, env=settings)
+
+
+TOOLS = {
+    "genai-fp32": partial(genai, "fp32"),
+    "genai-int4": partial(genai, "int4"),
+    "smollm": partial(optimum, SMOLLM),
+    "t5": partial(optimum, "google-t5/t5-small"),
+    "wav2vec2": partial(optimum, "facebook/wav2vec2-base-960h"),
+    "piper": piper,
+    "kokoro": kokoro,
+    "yolo": yolo,
+}
+
+
+def make(name, folder):
+    """The folder appears only when it is whole."""
+    with TemporaryDirectory(dir=folder.parent, suffix=".partial") as parent:
+        (unfinished := Path(parent, name)).mkdir()
+        TOOLS[name](unfinished)
+        unfinished.rename(folder)
+
+
+if __name__ == "__main__":
+    make(sys.argv[1], Path(sys.argv[2]).resolve())
