@@ -118,7 +118,7 @@ def test_converter(operator, operands, opset, attributes, is_constant):
 
 
 def test_no_converter_is_misnamed_or_hidden_by_another():
-    contributed = {f"{schema.domain}.{schema.name}" for schema in get_all_operator_schema()}
+    contributed = {f"{s.domain}.{s.name}".lstrip(".") for s in get_all_operator_schema()}
     for operator, converters in CONVERTERS.items():
         assert onnx.defs.has(operator) or operator in contributed, operator
         assert len({converter.since for converter in converters}) == len(converters), operator

@@ -4,17 +4,10 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from models import Net, assert_close, runnable_targets, steps
+from contributed import packed, templates, weight_bytes
+from models import Net, assert_close, runnable_targets
 
 import tilewright as tw
-
-
-def packed(values, bits):
-    """Along the last axis, from the lowest bits of each byte on."""
-    count = 8 // bits
-    whole = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -values.shape[-1] % count)])
-    parts = whole.reshape(*values.shape[:-1], -1, count)
-    return (parts << bits * np.arange(count)).sum(axis=-1).astype("uint8")
 
 
 def n_bits(net, x, depth, columns, bits, block, zeros, **more):
@@ -78,8 +71,8 @@ def test_dequantised_weights_stay_packed(tmp_path, is_transposed, dtype, block, 
     module = tw.compile(tmp_path / "m.onnx")
     zeros, scales = (np.repeat(x, block, 0)[:depth] if block else x for x in (zeros, scales))
     assert_close(module.run(net.feed)[y], np.float32(rows @ ((codes - zeros) * scales)))
-    assert [step.template.split("(")[0] for step in steps(module)] == ["CodedMatmul"]
-    assert sum(map(len, module._compiled.program.weights)) < bytes_per_weight * codes.size
+    assert templates(module) == ["CodedMatmul"]
+    assert weight_bytes(module) < bytes_per_weight * codes.size
 
 
 @pytest.mark.parametrize(
@@ -104,3 +97,13 @@ def test_weights_that_are_left_out_are_refused():
     net.nodes[-1].input[1] = ""
     with pytest.raises(tw.Error, match="may not be left out"):
         tw.compile(net.model(y))
+
+
+@pytest.mark.parametrize(("depth", "is_regular"), [(96, True), (75, True), (96, False)])
+def test_rows_may_be_in_any_group(depth, is_regular):
+    """ONNX Runtime ignores packed zero points beside a g_idx, so these are floats."""
+    net = Net()
+    groups = np.arange(depth) // 32 if is_regular else net.random.integers(3, size=depth)
+    y, _ = n_bits(net, net.input(net.normal(3, depth)), depth, 40, 4, 32, "float")
+    net.nodes[-1].input[4] = net.constant(np.int32(net.random.permutation(groups)))
+    assert ("CodedMatmul" in templates(net.check(y))) == is_regular

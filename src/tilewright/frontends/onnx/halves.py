@@ -8,6 +8,15 @@ from tilewright import dtypes
 from tilewright.frontends.onnx.model import OnnxNode
 from tilewright.graph.ir import Node
 
+# Where ONNX has no schema, every float result is a half if an input is. These are the exceptions,
+# whose statistics stay in float32: the outputs that have an input's type, and that input.
+_TYPE_SOURCES = {
+    "LayerNormalization": {0: 1},
+    "SimplifiedLayerNormalization": {0: 1},
+    "com.microsoft.SkipLayerNormalization": {0: 0, 3: 0},
+    "com.microsoft.SkipSimplifiedLayerNormalization": {0: 0, 3: 0},
+}
+
 
 def half_results(
     node: OnnxNode, operands: Sequence[Node | None], results: Sequence[Node]
@@ -16,7 +25,10 @@ def half_results(
     halves = [x.dtype for x in operands if x and x.dtype in dtypes.HALVES]
     if not halves:
         return {}
-    if not onnx.defs.has(node.operator, node.opset):  # no schema tells, so all floats do
+    if not onnx.defs.has(node.operator, node.opset):
+        if sources := _TYPE_SOURCES.get(node.operator):
+            found = {n: operands[source] for n, source in sources.items() if n < len(results)}
+            return {number: x.dtype for number, x in found.items() if x and x.dtype in halves}
         return {n: halves[0] for n, result in enumerate(results) if result.dtype == "float32"}
     schema = onnx.defs.get_schema(node.operator, node.opset)
 

@@ -17,6 +17,8 @@ from tilewright.graph.ir import Node
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29
+# As `since`: wherever ONNX lacks an operator that ONNX Runtime has in the standard domain.
+UNOFFICIAL = 0
 
 Convert = Callable[..., Node | Sequence[Node]]
 # An attribute that is a graph arrives as a function from its inputs to its outputs.
@@ -55,10 +57,11 @@ def converts(
 
 @cache
 def find_converter(operator: str, opset: int) -> Converter | None:
+    by_opset = {converter.since: converter for converter in CONVERTERS.get(operator, ())}
     if "." in operator:  # of another domain, whose operators ONNX has no schemas for
-        return next((c for c in CONVERTERS.get(operator, ()) if c.since == opset), None)
-    if operator not in CONVERTERS or not onnx.defs.has(operator, opset):
-        return None
+        return by_opset.get(opset)
+    if not onnx.defs.has(operator, opset):
+        return by_opset.get(UNOFFICIAL)
     version = onnx.defs.get_schema(operator, opset).since_version
     if version > NEWEST_OPSET:
         return None
@@ -66,5 +69,5 @@ def find_converter(operator: str, opset: int) -> Converter | None:
     if onnx.defs.has(operator, OLDEST_OPSET):
         if version == onnx.defs.get_schema(operator, OLDEST_OPSET).since_version:
             opset = max(opset, OLDEST_OPSET)
-    fitting = (converter for converter in CONVERTERS[operator] if converter.since <= opset)
-    return max(fitting, key=lambda converter: converter.since, default=None)
+    fitting = [since for since in by_opset if UNOFFICIAL < since <= opset]
+    return by_opset[max(fitting)] if fitting else None

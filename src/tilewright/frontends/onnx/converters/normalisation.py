@@ -13,7 +13,7 @@ from tilewright.frontends.onnx.converters.reductions import (
     position_of_extreme,
     positions_along,
 )
-from tilewright.frontends.onnx.registry import converts
+from tilewright.frontends.onnx.registry import UNOFFICIAL, converts
 from tilewright.frontends.onnx.tensors import dtype_name
 from tilewright.graph.ir import Node
 from tilewright.loops import index
@@ -73,7 +73,8 @@ def _stashed(build: Builder, x: Node, stash_type: int) -> Node:
 
 
 @converts("LayerNormalization")
-def _layer_norm(
+@converts("LayerNormalization", since=UNOFFICIAL)
+def layer_norm(
     build: Builder,
     x: Node,
     scale: Node,
@@ -83,6 +84,7 @@ def _layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> list[Node]:
+    """The result, the mean, and the factor by which deviations from that were multiplied."""
     wide = _stashed(build, x, stash_type)
     normal = _over_trailing_axes(reductions.layer_norm, build, wide, axis, epsilon=epsilon)
     scaled = build(multiply, cast(build, normal, x.dtype), scale)
@@ -90,12 +92,13 @@ def _layer_norm(
     if build.output_count == 1:
         return [result]
     centre, variance = _moments(build, wide, tuple(range(axis % x.rank, x.rank)))
-    factor = build(divide, 1, build(sqrt, build(add, variance, epsilon)))
-    return [result, *(cast(build, value, dtype_name(stash_type)) for value in (centre, factor))]
+    statistics = centre, _inverse_root(build, variance, epsilon)
+    return [result, *(cast(build, value, dtype_name(stash_type)) for value in statistics)]
 
 
 @converts("RMSNormalization")
-def _rms_norm(
+@converts("SimplifiedLayerNormalization", since=UNOFFICIAL)
+def rms_norm(
     build: Builder,
     x: Node,
     scale: Node,
@@ -103,10 +106,19 @@ def _rms_norm(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> Node:
+) -> list[Node]:
+    """The result, and the factor by which `x` was multiplied."""
     wide = _stashed(build, x, stash_type)
     normal = _over_trailing_axes(reductions.rms_norm, build, wide, axis, epsilon=epsilon)
-    return build(multiply, cast(build, normal, scale.dtype), scale)
+    result = build(multiply, cast(build, normal, scale.dtype), scale)
+    if build.output_count == 1:
+        return [result]
+    power = mean(build, build(multiply, wide, wide), tuple(range(axis % x.rank, x.rank)))
+    return [result, cast(build, _inverse_root(build, power, epsilon), dtype_name(stash_type))]
+
+
+def _inverse_root(build: Builder, power: Node, epsilon: float) -> Node:
+    return build(divide, 1, build(sqrt, build(add, power, epsilon)))
 
 
 def _per_channel(build: Builder, values: Node, x: Node) -> Node:

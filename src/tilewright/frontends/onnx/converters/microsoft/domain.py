@@ -1,13 +1,16 @@
 """What the converters of this domain share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.frontends.builder import Builder
 from tilewright.frontends.onnx.registry import AnyConvert, converts, find_converter
 from tilewright.graph.ir import Node
+from tilewright.operators.elementwise import add
 
-_OPSET = 19
+Integers = Sequence[int] | None
+
+_OPSET = 21
 
 
 def converts_microsoft(
@@ -17,10 +20,15 @@ def converts_microsoft(
     return converts(*operators, since=1, keeps_types=keeps_types)
 
 
-def standard(name: str, build: Builder, *inputs: Node, opset: int = _OPSET, **more: Any) -> Node:
-    """The result of one of ONNX's own operators."""
+def standard(
+    name: str, build: Builder, *inputs: Node | None, opset: int = _OPSET, **more: Any
+) -> Node:
+    """The first result of one of ONNX's own operators."""
     converter = find_converter(name, opset)
     assert converter is not None
     result = converter.convert(build, *inputs, **more)
-    assert isinstance(result, Node)
-    return result
+    return result if isinstance(result, Node) else result[0]
+
+
+def biased(build: Builder, x: Node, bias: Node | None) -> Node:
+    return x if bias is None else build(add, x, bias)

@@ -4,24 +4,22 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from tilewright.errors import Error
 from tilewright.frontends.builder import Builder
-from tilewright.frontends.onnx.converters.elementwise import cast
-from tilewright.frontends.onnx.converters.microsoft.domain import converts_microsoft, standard
+from tilewright.frontends.onnx.converters.microsoft.domain import (
+    Integers,
+    converts_microsoft,
+    standard,
+)
 from tilewright.frontends.onnx.converters.quantisation import (
     dequantised,
     integer_matmul,
     quantised,
     requantised,
 )
-from tilewright.graph.ir import Node, constant
-from tilewright.operators import movement
+from tilewright.graph.ir import Node
 from tilewright.operators.elementwise import add, multiply
-from tilewright.operators.quantisation import coded_matmul, dequantise, unpack_codes
-
-Integers = Sequence[int] | None
+from tilewright.operators.quantisation import dequantise
 
 _converts = partial(converts_microsoft, keeps_types=True)
 
@@ -157,57 +155,3 @@ def _gemm(
     if scale is None:
         return build(dequantise, sums, factor)
     return requantised(build, sums, factor, scale, zero or build.scalar(0, left.dtype))
-
-
-@_converts("MatMulNBits")
-def _coded_matmul(
-    build: Builder,
-    x: Node,
-    packed: Node,
-    scales: Node,
-    zeros: Node | None = None,
-    groups: Node | None = None,
-    bias: Node | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,  # the least precision that it allows, and float32 is the most
-) -> Node:
-    if groups is not None:
-        raise Error("its rows are in blocks by g_idx. Quantise without reordering the rows")
-    if bits not in (2, 4, 8) or block_size < 8 or block_size % 8 or min(K, N) < 1:
-        raise Error("it needs 2, 4 or 8 bits, blocks of a multiple of 8, and a positive K and N")
-    if not x.rank:
-        raise Error("it cannot multiply a scalar")
-    blocks = -(-K // block_size)
-    scales = build.reshape(scales, (N, blocks))
-
-    def unpacked(data: Node, count: int, length: int) -> Node:
-        """The first `count` of each column's codes, which take `length` bytes."""
-        if data.dtype != "uint8":
-            raise Error(f"its packed weights must be uint8, not {data.dtype}")
-        codes = build(unpack_codes, build.reshape(data, (N, length)), bits=bits)
-        codes = build.reshape(codes, (N, length * 8 // bits))
-        return build(movement.slice_, codes, starts=(0, 0), steps=(1, 1), sizes=(N, count))
-
-    if zeros is None:
-        zeros = constant(np.broadcast_to(np.float32(2 ** (bits - 1)), (N, blocks)))
-    elif zeros.dtype == "uint8":
-        zeros = unpacked(zeros, blocks, -(-blocks * bits // 8))
-    tables = (
-        cast(build, build.reshape(table, (N, blocks)), "float32") for table in (zeros, scales)
-    )
-    weights = unpacked(packed, K, blocks * block_size * bits // 8), *tables
-    rows = build.assume_shape(cast(build, x, "float32"), (*x.shape[:-1], K))
-    result = build(
-        coded_matmul,
-        build.reshape(rows, (1, K)) if x.rank == 1 else rows,
-        *(build.transpose(table, (1, 0)) for table in weights),
-        block=block_size,
-        bits=max(bits, 4),
-    )
-    result = build.reshape(result, (*x.shape[:-1], N))
-    result = result if bias is None else build(add, result, cast(build, bias, "float32"))
-    return cast(build, result, x.dtype)

@@ -1,0 +1,96 @@
+"""Products with weights that are stored as codes of a few bits."""
+
+import numpy as np
+
+from tilewright.errors import Error
+from tilewright.frontends.builder import Builder
+from tilewright.frontends.onnx.converters.elementwise import cast
+from tilewright.frontends.onnx.converters.indexing import take
+from tilewright.frontends.onnx.converters.microsoft.domain import biased, converts_microsoft
+from tilewright.frontends.onnx.converters.products import matmul
+from tilewright.graph.ir import Node, constant
+from tilewright.loops import index
+from tilewright.loops.expr import Size
+from tilewright.operators import movement
+from tilewright.operators.elementwise import multiply, subtract
+from tilewright.operators.quantisation import coded_matmul, unpack_codes
+
+
+def unpacked(build: Builder, data: Node, bits: int, count: Size) -> Node:
+    """The first `count` of the codes that the last axis holds, from each byte's lowest bits on."""
+    if data.dtype != "uint8":
+        raise Error(f"its packed codes must be uint8, not {data.dtype}")
+    *outer, length = data.shape
+    codes = build(unpack_codes, data, bits=bits)
+    codes = build.reshape(codes, (*outer, index.plain(length * (8 // bits))))
+    return take(build, codes, len(outer), 0, count)
+
+
+@converts_microsoft("MatMulNBits", keeps_types=True)
+def _coded_matmul(
+    build: Builder,
+    x: Node,
+    packed: Node,
+    scales: Node,
+    zeros: Node | None = None,
+    groups: Node | None = None,
+    bias: Node | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,  # the least precision that it allows, and float32 is the most
+    weight_prepacked: int = 0,
+) -> Node:
+    if weight_prepacked:
+        raise Error("its weights are prepacked for a GPU. Quantise the model for a CPU")
+    if bits not in (2, 4, 8) or block_size < 8 or block_size % 8 or min(K, N) < 1:
+        raise Error("it needs 2, 4 or 8 bits, blocks of a multiple of 8, and a positive K and N")
+    if not x.rank:
+        raise Error("it cannot multiply a scalar")
+    blocks = -(-K // block_size)
+    scales = build.reshape(scales, (N, blocks))
+    if zeros is None:
+        zeros = constant(np.broadcast_to(np.float32(2 ** (bits - 1)), (N, blocks)))
+    elif zeros.dtype == "uint8":
+        zeros = unpacked(build, build.reshape(zeros, (N, -(-blocks * bits // 8))), bits, blocks)
+    tables = [cast(build, build.reshape(t, (N, blocks)), "float32") for t in (zeros, scales)]
+    codes = unpacked(build, build.reshape(packed, (N, blocks * block_size * bits // 8)), bits, K)
+    rows = build.assume_shape(cast(build, x, "float32"), (*x.shape[:-1], K))
+    rows = build.reshape(rows, (1, K)) if x.rank == 1 else rows
+
+    def product(rows: Node, codes: Node) -> Node:
+        weights = (build.transpose(table, (1, 0)) for table in (codes, *tables))
+        return build(coded_matmul, rows, *weights, block=block_size, bits=max(bits, 4))
+
+    groups = groups and _per_row(build, groups, K)
+    if groups is None:
+        result = product(rows, codes)
+    elif order := _order_of_blocks(build, groups, block_size):
+        result = product(
+            *(build(movement.gather, n, order, axis=n.rank - 1) for n in (rows, codes))
+        )
+    else:
+        zeros, scales = (build(movement.gather, t, groups, axis=1) for t in tables)
+        weights = build(multiply, build(subtract, cast(build, codes, "float32"), zeros), scales)
+        result = matmul(build, rows, build.transpose(weights, (1, 0)))
+    result = build.reshape(result, (*x.shape[:-1], N))
+    return cast(build, biased(build, result, bias and cast(build, bias, "float32")), x.dtype)
+
+
+def _per_row(build: Builder, groups: Node, depth: int) -> Node:
+    """The list may be padded to whole blocks."""
+    if groups.rank != 1:
+        raise Error("its g_idx must have one axis")
+    build.require(index.of(groups.size) >= depth, f"a g_idx for each of its {depth} rows")
+    return take(build, groups, 0, 0, depth)
+
+
+def _order_of_blocks(build: Builder, groups: Node, block: int) -> Node | None:
+    """An order of the rows in which each group is one block, if the groups' sizes allow that."""
+    if (numbers := build.folded(groups)) is None:
+        return None
+    order = np.argsort(numbers, kind="stable")
+    is_regular = np.array_equal(numbers[order], np.arange(len(order)) // block)
+    return constant(order, build.name) if is_regular else None
