@@ -10,7 +10,7 @@ from tilewright import dtypes, te
 from tilewright.loops import arithmetic
 from tilewright.tensors.evaluate import evaluate
 
-COMPUTED = [dtype for dtype in dtypes.STORABLE if dtype not in dtypes.HALVES]
+COMPUTED = [dtype for dtype in dtypes.ORDINARY if dtype not in dtypes.HALVES]
 NUMBERS = COMPUTED[1:]
 INTEGERS = dtypes.SIGNED + dtypes.UNSIGNED
 ways = pytest.mark.parametrize("way", ["scalar", "vector", "folded"])

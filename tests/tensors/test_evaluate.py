@@ -47,7 +47,7 @@ def test_formula(name, slab, monkeypatch):
     np.testing.assert_array_equal(out, expected)
 
 
-@pytest.mark.parametrize("dtype", dtypes.STORABLE)
+@pytest.mark.parametrize("dtype", dtypes.ORDINARY)
 def test_reductions_fold_and_compile_alike(dtype):
     values = (np.arange(21).reshape(3, 7) % 9 + 2).astype(dtypes.to_numpy(dtype))
     values[1, 3] = np.nan if dtypes.is_float(dtype) else 0

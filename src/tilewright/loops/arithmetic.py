@@ -50,12 +50,14 @@ def cast(value: Operand, dtype: str) -> Expr:
     value = expression(value)
     if value.dtype == dtype:
         return value
-    if isinstance(value, Const) and value.dtype in dtypes.HALVES:
-        return cast(constant(value.value, "float32"), dtype)
-    if value.dtype == "float64" and dtype in dtypes.HALVES:
-        return Call("cast", (_rounded_to_odd(value),), dtype)
-    if "float32" not in (dtype, value.dtype) and {dtype, value.dtype} & set(dtypes.HALVES):
-        return Call("cast", (Call("cast", (value,), "float32"),), dtype)
+    if (working := dtypes.working_type(value.dtype)) != value.dtype:
+        if isinstance(value, Const):
+            return cast(constant(value.value, working), dtype)
+        return cast(Call("cast", (value,), working), dtype)
+    if (working := dtypes.working_type(dtype)) != dtype:
+        if value.dtype == "float64" and working == "float32":
+            return Call("cast", (float32_for_rounding(value),), dtype)
+        return Call("cast", (cast(value, working),), dtype)
     if isinstance(value, Const) and value.dtype in (INDEX, BOOL):
         return constant(np.int64(value.value), dtype)
     is_widened_index = isinstance(value, Call) and value.function == "cast"
@@ -68,8 +70,11 @@ def cast(value: Operand, dtype: str) -> Expr:
     return Call("cast", (value,), dtype)
 
 
-def _rounded_to_odd(value: Expr) -> Expr:
-    """A float32 whose last bit marks it as inexact, so a second rounding meets no false tie."""
+def float32_for_rounding(value: Expr) -> Expr:
+    """Its last bit marks it as inexact, so that a second rounding meets no false tie."""
+    if value.dtype == "float32" or dtypes.byte_width(value.dtype) < 4:
+        return cast(value, "float32")
+    value = cast(value, "float64")
     near = cast(value, "float32")
     bits, back = reinterpret(near, "uint32"), cast(near, "float64")
     truncated = select(absolute(value) < absolute(back), bits - 1, bits)
@@ -80,9 +85,18 @@ def reinterpret(value: Expr, dtype: str) -> Expr:
     return Call("bitcast", (value,), dtype)
 
 
+def refuse_tiny(*types: str) -> None:
+    for dtype in types:
+        if dtype in dtypes.TINY:
+            working = dtypes.working_type(dtype)
+            raise Error(f"{dtype} has no arithmetic. Cast it to {working}, or dequantise it.")
+
+
 def unify(*values: Operand) -> list[Expr]:
     """Bring operands to one type. Python numbers and indices adapt to the data beside them."""
     found = {value.dtype for value in values if isinstance(value, Expr)}
+    if not found.isdisjoint(dtypes.TINY):
+        refuse_tiny(*sorted(found))
     if not found.isdisjoint(dtypes.HALVES):
         return unify(
             *(cast(v, "float32") if getattr(v, "dtype", "") in dtypes.HALVES else v for v in values)
@@ -216,7 +230,11 @@ def _connect(function: str, conditions: Iterable[Operand], neutral: Const) -> Ex
 
 def select(condition: Operand, when_true: Operand, when_false: Operand) -> Expr:
     condition = cast(condition, BOOL)
-    first, second = unify(when_true, when_false)
+    found = {side.dtype for side in (when_true, when_false) if isinstance(side, Expr)}
+    if len(found) == 1 and (dtype := found.pop()) in dtypes.TINY:  # choosing is no arithmetic
+        first, second = cast(when_true, dtype), cast(when_false, dtype)
+    else:
+        first, second = unify(when_true, when_false)
     if isinstance(condition, Const) or first is second:
         return second if condition is FALSE else first
     return Call("select", (condition, first, second), first.dtype)

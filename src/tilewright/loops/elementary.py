@@ -6,7 +6,7 @@ The coefficients are weighted minimax fits. docs/accuracy.md states the error bo
 import math
 from collections.abc import Callable, Sequence
 
-from tilewright.dtypes import HALVES
+from tilewright.dtypes import HALVES, TINY
 from tilewright.loops.arithmetic import (
     absolute,
     constant,
@@ -22,6 +22,7 @@ from tilewright.loops.halves import narrowed, widened
 from tilewright.loops.rewrite import rewriter
 from tilewright.loops.rounding import ROUNDER, nearest_code
 from tilewright.loops.stmt import Stmt, map_expressions
+from tilewright.loops.tiny import spelled_out
 
 _LOG_2_HIGH, _LOG_2_LOW = 0.693359375, -2.12194440e-4
 # Subnormal results are flushed to zero, since producing them costs x86 over a hundred cycles.
@@ -100,12 +101,14 @@ _APPROXIMATIONS: dict[str, Callable[[Expr], Expr]] = {
 def approximate_functions(
     statement: Stmt, halves: Sequence[str] = HALVES, *, packs_bytes: bool = False
 ) -> Stmt:
-    """Also spells out the conversions that the target lacks: those of `halves`, which are 16-bit
-    floats, and unless it `packs_bytes`, `nearest_byte`."""
+    """Also spells out the conversions that the target lacks: those of the tiny types, those of
+    `halves`, which are 16-bit floats, and unless it `packs_bytes`, `nearest_byte`."""
 
     def approximate(value: Expr) -> Expr:
         if isinstance(value, Call) and value.function == "cast":
             (source,) = value.operands
+            if source.dtype in TINY or value.dtype in TINY:
+                return spelled_out(source, value.dtype)
             if source.dtype in halves:
                 return widened(source)
             return narrowed(source, value.dtype) if value.dtype in halves else value

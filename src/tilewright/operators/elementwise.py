@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tilewright import dtypes
-from tilewright.loops import arithmetic
+from tilewright.loops import arithmetic, tiny
 from tilewright.loops.arithmetic import real_function, select
 from tilewright.loops.expr import Expr
 from tilewright.operators.operator import (
@@ -62,6 +62,7 @@ logical_or = lift("logical_or", lambda *values: arithmetic.any_of(values))
 logical_not = lift("logical_not", arithmetic.logical_not)
 where = lift("where", select, same_type_from=1)
 cast = lift("cast", arithmetic.cast)
+cast_to_tiny = lift("cast_to_tiny", tiny.converted)
 
 sqrt = _real("sqrt")
 floor = _real("floor")

@@ -23,6 +23,7 @@ from tilewright.loops import index
 from tilewright.loops.expr import Call, Const, Expr, Load, Sum
 from tilewright.loops.rewrite import is_select, loads_in, substitution
 from tilewright.loops.rounding import nearest_code
+from tilewright.loops.tiny import spelled_out
 from tilewright.tensors.tensor import Axis, Operation, Tensor, identity_of, in_dependency_order
 
 Array = NDArray[Any]
@@ -186,6 +187,9 @@ class _Grid:
             return sum(map(np.multiply, operands, expression.coefficients), expression.constant)
         assert isinstance(expression, Call)
         if expression.function == "cast":
+            (source,) = expression.operands
+            if source.dtype in dtypes.TINY or expression.dtype in dtypes.TINY:
+                return self.value(spelled_out(source, expression.dtype))
             return _convert(operands[0], expression.dtype)
         if expression.function == "checked":
             position, size, _ = operands
@@ -218,12 +222,12 @@ class _Grid:
             if all(isinstance(step, int) for row in steps for step in row):
                 first = substitution({axis: axis.start for axis in self.axes})
                 starts: Any = (*(slice(int(first(i).low), None) for i in load.operands), ...)
-                corner = array[starts]
+                corner = array[starts].view(f"u{array.itemsize}")  # as_strided fails on float8_e5m2
                 shape = [
                     size if any(row) else 1 for size, row in zip(self.shape, steps, strict=True)
                 ]
                 strides = [sum(map(int.__mul__, row, array.strides)) for row in steps]
-                return as_strided(corner, shape, strides, writeable=False)
+                return as_strided(corner, shape, strides, writeable=False).view(array.dtype)
         # Positions outside the array lie on the side of a select that is not chosen.
         bounded = zip(load.operands, array.shape, strict=True)
         return array[tuple(np.clip(self.value(i), 0, size - 1) for i, size in bounded)]

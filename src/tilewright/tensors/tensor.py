@@ -134,6 +134,8 @@ def define(name: str, axes: Sequence[Axis], formula: Operand | Reduction) -> Ten
         body.dtype == BOOL and reduction and reduction.kind in ("sum", "prod")
     ):
         body = arithmetic.cast(body, "int32")
+    if reduction:
+        arithmetic.refuse_tiny(body.dtype)
     tensor = Tensor(name, tuple(axis.size for axis in axes), body.dtype)
     reducer, reduce_axes = (reduction.kind, reduction.axes) if reduction else (None, ())
     reducer = reducer if reduce_axes else None

@@ -20,11 +20,12 @@ from tilewright.loops.expr import Buffer, Call, Const, Expr, Load, Sum, Var
 from tilewright.loops.rewrite import adds_checks, is_inside, select_sides
 from tilewright.runtime.abi import CODES_PER_STEP
 
-# How elements are stored. A bool is a byte, and a 16-bit float is its bits.
+# How elements are stored. A bool is a byte, and a type without arithmetic is its bits.
 C_TYPES = {
     **{f"int{8 << n}": name for n, name in enumerate(("signed char", "short", "int", "int64"))},
     **{f"uint{8 << n}": name for n, name in enumerate(("uchar", "ushort", "uint", "uint64"))},
     **dict.fromkeys(dtypes.HALVES, "ushort"),
+    **dict.fromkeys(dtypes.TINY, "uchar"),
     BOOL: "uchar",
     INDEX: "int64",
     "float32": "float",
@@ -109,10 +110,9 @@ class ExpressionWriter:
         number, dtype = constant.value, constant.dtype
         if dtype == BOOL:
             return "true" if number else "false"
-        if dtype in dtypes.HALVES or not math.isfinite(number):
-            unsigned = f"uint{8 * dtypes.byte_width(dtype)}"
-            bits = np.array(number, dtypes.to_numpy(dtype)).view(unsigned).item()
-            return self._reinterpreted(self._literal(Const(bits, unsigned)), dtype)
+        if dtype in dtypes.HALVES or dtype in dtypes.TINY or not math.isfinite(number):
+            bits = Const(dtypes.bits_of(number, dtype), f"uint{8 * dtypes.byte_width(dtype)}")
+            return self._reinterpreted(self._literal(bits), dtype)
         if dtypes.is_float(dtype):
             text = f"{np.float32(number)}f" if dtype == "float32" else repr(float(number))
         elif c_type(constant) == "int" and abs(number) <= _INT_LIMIT:

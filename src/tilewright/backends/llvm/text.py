@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-import numpy as np
-
 from tilewright import dtypes
 from tilewright.dtypes import BOOL, INDEX
 
@@ -51,8 +49,8 @@ class Value:
 
 
 def literal(value: Any, dtype: str = INDEX, lanes: int | None = None) -> Value:
-    if dtype in dtypes.HALVES:  # these travel as their bits
-        value = np.array(value, dtypes.to_numpy(dtype)).view(np.uint16)
+    if dtype in dtypes.HALVES or dtype in dtypes.TINY:  # these travel as their bits
+        value = dtypes.bits_of(value, dtype)
     name = f"0x{struct.pack('>d', value).hex()}" if dtypes.is_float(dtype) else str(int(value))
     return Value(name if lanes is None else f"splat ({scalar_type(dtype)} {name})", dtype, lanes)
 

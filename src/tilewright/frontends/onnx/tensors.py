@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -12,7 +13,7 @@ from tilewright import dtypes
 from tilewright.errors import Error
 from tilewright.runtime.memory import Array, check_fits
 
-NARROW_BITS = {"int4": 4, "uint4": 4, "int2": 2, "uint2": 2}
+NARROW_BITS = dtypes.TINY_INTEGERS
 
 
 def dtype_name(element_type: int) -> str:
@@ -33,12 +34,17 @@ def read_tensor(
             return _map_external(tensor, folder)
         if raw_data is not None:
             dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
-            if dtype.name in dtypes.STORABLE and min(tensor.dims, default=0) >= 0:
+            is_plain = dtype.name in dtypes.STORABLE and _bit_width(dtype) >= 8
+            if is_plain and min(tensor.dims, default=0) >= 0:
                 return np.frombuffer(raw_data, dtype).reshape(tensor.dims)
-            tensor.raw_data = bytes(raw_data)  # ONNX's own reader unpacks the narrow types
+            tensor.raw_data = bytes(raw_data)  # ONNX's own reader unpacks fewer bits than 8
         return numpy_helper.to_array(tensor)
     except (KeyError, TypeError, ValueError) as error:
         raise Error(f"The tensor {tensor.name!r} is damaged: {error}") from None
+
+
+def _bit_width(dtype: np.dtype[Any]) -> int:
+    return dtypes.TINY.get(dtype.name, 8 * dtype.itemsize)
 
 
 def read_sparse_tensor(sparse: onnx.SparseTensorProto, folder: Path | None) -> Array:
@@ -70,7 +76,7 @@ def _map_external(tensor: onnx.TensorProto, folder: Path | None) -> Array:
         raise Error(f"{subject}, outside the model's folder. ONNX does not allow that.")
     path, offset = folder / location, int(fields.get("offset", 0))
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
-    length = -(-math.prod(tensor.dims) * NARROW_BITS.get(dtype.name, 8 * dtype.itemsize) // 8)
+    length = -(-math.prod(tensor.dims) * _bit_width(dtype) // 8)
     if int(fields.get("length", length)) != length:
         raise ValueError(f"it has {fields['length']} bytes, where its shape needs {length}")
     if length == 0:
@@ -81,7 +87,7 @@ def _map_external(tensor: onnx.TensorProto, folder: Path | None) -> Array:
         content = _mapped(path)[offset : offset + length]
     except OSError as error:
         raise Error(f"{subject}, but {path}: {error.strerror}. Put it beside the model.") from None
-    if dtype.name in NARROW_BITS:
+    if _bit_width(dtype) < 8:
         outline = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
         return read_tensor(outline, None, content.data)
     return content.view(dtype).reshape(tensor.dims)

@@ -18,7 +18,7 @@ _CPU = 1
 _TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4}
 _TYPES = {
     (_TYPE_CODES[name.rstrip("0123456789")], 8 * dtypes.byte_width(name.removeprefix("b"))): name
-    for name in dtypes.STORABLE
+    for name in dtypes.ORDINARY
     if name != dtypes.BOOL
 } | {(_TYPE_CODES["uint"], 1): dtypes.BOOL}
 _MOST_RANK = 32
@@ -113,6 +113,8 @@ def encode_params(params: Mapping[str, Any]) -> bytes:
 
 def encode_tensor(array: Array) -> bytes:
     dtype = dtypes.canonical(array.dtype)
+    if dtype in dtypes.TINY:
+        raise Error(f"TVM's files cannot hold {dtype}. Convert it to {dtypes.working_type(dtype)}.")
     code, bits = next(key for key, name in _TYPES.items() if name == dtype)
     head = struct.pack(_TENSOR_HEAD, _TENSOR_MAGIC, 0, _CPU, 0, array.ndim, code, bits, 1)
     sizes = struct.pack(f"<{array.ndim + 1}q", *array.shape, array.nbytes)

@@ -298,8 +298,8 @@ class _Reader:
 
     def _dtype(self, token: Token) -> str:
         name = self._at(token)
-        if name not in dtypes.STORABLE:
-            advice = did_you_mean(name.lower(), dtypes.STORABLE)
+        if name not in dtypes.ORDINARY:
+            advice = did_you_mean(name.lower(), dtypes.ORDINARY)
             raise Error(f"The type {name} is not supported.{advice}")
         return name
 

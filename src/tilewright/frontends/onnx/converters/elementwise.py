@@ -9,6 +9,7 @@ from tilewright.frontends.builder import Builder
 from tilewright.frontends.onnx.registry import converts
 from tilewright.frontends.onnx.tensors import dtype_name
 from tilewright.graph.ir import Node
+from tilewright.loops.tiny import ROUNDINGS
 from tilewright.operators import elementwise, movement
 from tilewright.operators.elementwise import (
     add,
@@ -47,7 +48,6 @@ _DIRECT = {
     "Exp": elementwise.exp,
     "Expm1": elementwise.expm1,
     "Floor": elementwise.floor,
-    "IsNaN": elementwise.is_nan,
     "Less": elementwise.less,
     "LessOrEqual": elementwise.less_equal,
     "Log": elementwise.log,
@@ -92,17 +92,31 @@ def cast(build: Builder, x: Node, dtype: str) -> Node:
     return x if x.dtype == dtype else build(elementwise.cast, x, dtype=dtypes.canonical(dtype))
 
 
+def converted(build: Builder, x: Node, dtype: str, saturate: int, round_mode: str = "up") -> Node:
+    """A cast by ONNX's rules for the tiny types."""
+    if dtype not in dtypes.TINY or x.dtype == dtype:
+        return cast(build, x, dtype)
+    if round_mode not in ROUNDINGS:
+        raise Error(f"round_mode={round_mode!r} is not among {', '.join(ROUNDINGS)}")
+    rules = {"saturate": bool(saturate), "rounding": round_mode}
+    return build(elementwise.cast_to_tiny, x, dtype=dtype, **rules)
+
+
+def widened(build: Builder, x: Node) -> Node:
+    """The same values, in a type that has arithmetic."""
+    return cast(build, x, dtypes.working_type(x.dtype))
+
+
 @converts("Cast", keeps_types=True)
 def _cast(build: Builder, x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node:
-    # The last two attributes apply only to 8-bit floats, which are refused.
-    return cast(build, x, dtype_name(to))
+    return converted(build, x, dtype_name(to), saturate, round_mode)
 
 
 @converts("CastLike", keeps_types=True)
 def _cast_like(
     build: Builder, x: Node, like: Node, *, saturate: int = 1, round_mode: str = "up"
 ) -> Node:
-    return cast(build, x, like.dtype)
+    return converted(build, x, like.dtype, saturate, round_mode)
 
 
 @converts("Greater")
@@ -140,10 +154,16 @@ def _power(build: Builder, x: Node, exponent: Node) -> Node:
     return build(elementwise.power if is_plain else elementwise.mixed_power, x, exponent)
 
 
+@converts("IsNaN")
+def _is_nan(build: Builder, x: Node) -> Node:
+    return build(elementwise.is_nan, widened(build, x))
+
+
 @converts("IsInf")
 def _is_infinite(
     build: Builder, x: Node, *, detect_negative: int = 1, detect_positive: int = 1
 ) -> Node:
+    x = widened(build, x)
     if not dtypes.is_float(x.dtype):
         raise Error(f"it needs floats, not {x.dtype}")
     if detect_negative and detect_positive:
@@ -167,12 +187,13 @@ def _bit_shift(build: Builder, x: Node, amount: Node, *, direction: str) -> Node
 
 @converts("BitCast", keeps_types=True)
 def _bit_cast(build: Builder, x: Node, *, to: int) -> Node:
-    dtype = dtype_name(to)
-    if dtypes.byte_width(dtype) != dtypes.byte_width(x.dtype):
+    dtype = dtypes.canonical(dtype_name(to))
+    if dtypes.bit_width(dtype) != dtypes.bit_width(x.dtype):
         raise Error(f"{x.dtype} and {dtype} differ in width")
-    if dtype == x.dtype or dtypes.BOOL in (dtype, x.dtype):  # a bool holds only 0 or 1
-        return cast(build, x, dtype)
-    return build(elementwise.reinterpret, x, dtype=dtype)
+    x = cast(build, x, "uint8") if x.dtype == dtypes.BOOL else x
+    if dtype == dtypes.BOOL:  # which holds only 0 or 1
+        return cast(build, build(elementwise.reinterpret, x, dtype="uint8"), dtype)
+    return x if dtype == x.dtype else build(elementwise.reinterpret, x, dtype=dtype)
 
 
 @converts("Clip")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tilewright import dtypes
 from tilewright.errors import Error
 from tilewright.frontends.builder import Builder, normal_axis
-from tilewright.frontends.onnx.converters.elementwise import cast
+from tilewright.frontends.onnx.converters.elementwise import cast, converted, widened
 from tilewright.frontends.onnx.converters.products import matmul
 from tilewright.frontends.onnx.converters.reductions import reduce
 from tilewright.frontends.onnx.converters.windows import convolve
@@ -54,9 +54,13 @@ def _rounded_to(build: Builder, x: Node, dtype: str) -> Node:
 
 
 def _saturated(build: Builder, steps: Node, zero: Node | None, dtype: str) -> Node:
-    if not dtypes.is_integer(dtype):
-        raise Error(f"it quantises to integers, not to {dtype}")
-    return build(quantise, steps, zero or build.scalar(0, dtype))
+    if not dtypes.is_integer(dtypes.working_type(dtype)):
+        raise Error(f"it cannot quantise to {dtype}")
+    codes = build(quantise, steps, zero or build.scalar(0, dtypes.working_type(dtype)))
+    if dtype in dtypes.TINY_INTEGERS:
+        least, greatest = dtypes.value_range(dtype)
+        codes = build(minimum, build(maximum, codes, least), greatest)
+    return cast(build, codes, dtype)
 
 
 def _centred(build: Builder, x: Node, zero: Node | None) -> Node:
@@ -84,16 +88,22 @@ def quantised(
     block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
-    saturate: int = 1,  # concerns only 8-bit floats, which are refused
+    saturate: int = 1,
 ) -> Node:
     dtype = dtype_name(output_dtype) if output_dtype else zero.dtype if zero else "uint8"
     if zero and zero.dtype != dtype:
         raise Error(f"its zero point is {zero.dtype}, but its output_dtype is {dtype}")
+    scale = widened(build, scale) if scale.dtype in dtypes.TINY else scale
     working = dtype_name(precision) if precision else scale.dtype
     working = "float64" if dtypes.is_integer(working) else working
     scale = _spread(build, _rounded_to(build, scale, working), x, axis, block_size)
     steps = _rounded_to(build, build(divide, _rounded_to(build, x, working), scale), working)
-    return _saturated(build, steps, zero and _spread(build, zero, x, axis, block_size), dtype)
+    zero = zero and _spread(build, widened(build, zero), x, axis, block_size)
+    if dtype not in dtypes.TINY_FLOATS:
+        return _saturated(build, steps, zero, dtype)
+    if zero:  # adding 0 would turn -0 into 0, which subtracting it does not
+        steps = build(subtract, steps, build(subtract, 0, cast(build, zero, steps.dtype)))
+    return converted(build, steps, dtype, saturate)
 
 
 @converts("DequantizeLinear", keeps_types=True)
@@ -107,11 +117,20 @@ def dequantised(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Node:
-    steps = _centred(build, x, zero and _spread(build, zero, x, axis, block_size))
+    dtype = dtype_name(output_dtype) if output_dtype else scale.dtype
+    if dtype in dtypes.TINY:
+        raise Error(f"its result cannot be {dtype}. Give it another type with output_dtype")
+    # Before they are spread, so that constants fold to the bytes that the passes look for.
+    codes, zero = widened(build, x), zero and widened(build, zero)
+    zero = zero and _spread(build, zero, x, axis, block_size)
+    if x.dtype in dtypes.TINY_FLOATS:
+        steps = build(subtract, codes, zero) if zero else codes
+    else:
+        steps = _centred(build, codes, zero)
     factor = _spread(build, cast(build, scale, "float32"), x, axis, block_size)
     # Not through the builder, which would fold small weights to floats before a pass saw them.
     result = apply(dequantise, *build.broadcastable([steps, factor]), name=build.name)
-    return cast(build, result, dtype_name(output_dtype) if output_dtype else scale.dtype)
+    return cast(build, result, dtype)
 
 
 @converts("DynamicQuantizeLinear")
