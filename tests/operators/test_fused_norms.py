@@ -1,5 +1,6 @@
 """The norms, look-ups and activations that ONNX Runtime's optimiser writes."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from contributed import MICROSOFT, check_saved, packed, weight_bytes
@@ -139,3 +140,25 @@ def test_a_table_of_bytes_stays_packed(tmp_path, bits, has_zeros, dtype):
     )
     module = check_saved(net, [y], tmp_path, {ids: np.int64([[7]])})
     assert weight_bytes(module) < codes.size * (bits + 2) / 8
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gather_axis", "quantize_axis", "table"),
+    [
+        (ml_dtypes.int4, 0, 2, (20, 3, 3)),
+        (ml_dtypes.uint4, 1, 0, (2, 3, 35)),
+        (ml_dtypes.uint4, -1, -1, (20, 3, 3)),
+        (ml_dtypes.float8_e4m3fn, 0, 2, (1, 3, 3)),
+        (ml_dtypes.float4_e2m1fn, 0, 2, (20, 1, 3)),
+    ],
+)
+def test_a_table_of_narrow_numbers_along_any_axes(
+    tmp_path, dtype, gather_axis, quantize_axis, table
+):
+    net = Net(23)
+    codes, zeros = (net.normal(*shape, scale=3).astype(dtype) for shape in ((20, 3, 35), table))
+    ids = net.input(np.int32([[0, 2, -1], [17, 34, -3]]), ("batch", "length"))
+    operands = codes, ids, net.normal(*table), zeros if "int" in zeros.dtype.name else None
+    axes = {"gather_axis": gather_axis, "quantize_axis": quantize_axis}
+    y = net.GatherBlockQuantized(*operands, block_size=16, **axes, **MICROSOFT)
+    check_saved(net, [y], tmp_path)

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.instructions import WORD
+from tilewright.kernels.grouped_matmul import chosen_groups
 from tilewright.kernels.pointwise import is_at_most
 from tilewright.kernels.tiles import even_step, pack_panels, typical
 from tilewright.kernels.workload import Template, Workload
@@ -20,6 +21,7 @@ from tilewright.loops import arithmetic, index
 from tilewright.loops.arithmetic import bitwise, cast, choose, select
 from tilewright.loops.expr import Expr
 from tilewright.loops.words import WORD_BITS, word_of
+from tilewright.operators.experts import grouped_coded_matmul
 from tilewright.schedule.schedule import Schedule
 from tilewright.tensors.tensor import Reduction, Tensor, compute, reduce, reduce_axis
 
@@ -47,27 +49,34 @@ class CodedMatmul(Template):
                 yield cls(rows, vectors * workload.lanes)
 
     def schedule(self, workload: Workload) -> Schedule:
-        left, codes, zeros, scales = workload.operands
+        left, codes, zeros, scales, *groups = workload.operands
         block, bits = workload.attributes["block"], workload.attributes["bits"]
-        rows, (depth, columns), width = _rows(workload), codes.shape, self.tile_columns
+        rows, (*stack, depth, columns), width = _rows(workload), codes.shape, self.tile_columns
         parts = WORD_BITS // bits
-        blocks, words = scales.shape[0], -(-min(block, typical(depth)) // parts)
+        blocks, words = scales.shape[-2], -(-min(block, typical(depth)) // parts)
+        chosen = [chosen_groups(workload, table, *stack) for table in groups]
+
+        def matrix_of(row: Expr) -> list[Expr]:
+            return [table[row] for table in chosen]
 
         def in_block(number: Expr, at: Expr, value: Expr) -> Expr:
             return select((at < block) & (number * block + at < depth), value, 0)
 
-        def word(number: Expr, position: Expr, column: Expr) -> Expr:
+        def word(*i: Expr) -> Expr:
+            *matrix, number, position, column = i
             places = [position * parts + part for part in range(parts)]
-            return word_of([in_block(number, k, codes[number * block + k, column]) for k in places])
+            own = [codes[(*matrix, number * block + k, column)] for k in places]
+            return word_of([in_block(number, *pair) for pair in zip(places, own, strict=True)])
 
         def factor(row: Expr, number: Expr, at: Expr) -> Expr:
-            position = (*index.unravel(row, left.shape[:-1]), number * block + at)
-            return in_block(number, at, left[position])
+            # The choices of a row, which follow its own axes in the result, share its factors.
+            place = index.unravel(row, workload.anchor.shape[:-1])[: left.ndim - 1]
+            return in_block(number, at, left[(*place, number * block + at)])
 
         def panels(table: Tensor) -> Tensor:
-            return workload.prepared(pack_panels((), (blocks,), columns, width, table))
+            return workload.prepared(pack_panels(tuple(stack), (blocks,), columns, width, table))
 
-        packed = workload.prepared(pack_panels((), (blocks, words), columns, width, word))
+        packed = workload.prepared(pack_panels(tuple(stack), (blocks, words), columns, width, word))
         zeros, scales = panels(zeros), panels(scales)
         factors = workload.inlined(compute((rows, blocks, words * parts), factor, "factors"))
         divisors = [2.0 ** -(bits * part) for part in range(parts - 1)] + [1.0]
@@ -83,13 +92,14 @@ class CodedMatmul(Template):
 
         def of_block(number: Expr, row: Expr, column: Expr) -> Reduction:
             position, part = reduce_axis(words, "word"), reduce_axis(parts, "part")
-            code = _code(packed[column // width, number, position, column % width], part, bits)
+            place = *matrix_of(row), column // width, number, position, column % width
+            code = _code(packed[place], part, bits)
             term = scaled[row, number, position * parts + part] * code
             return reduce("sum", term, [position, part])
 
         def total(row: Expr, column: Expr) -> Reduction:
             number = reduce_axis(blocks, "block")
-            place = column // width, number, column % width
+            place = *matrix_of(row), column // width, number, column % width
             steps = arithmetic.multiply_add(
                 -totals[row, number], zeros[place], partial[number, row, column]
             )
@@ -117,7 +127,8 @@ class CodedMatmul(Template):
             schedule[tensor].vectorize(column)
         position, part = partial.op.reduce_axis
         schedule[partial].unroll(part)
-        stage.prefetch(packed, panel, 1, spread=position)
+        if not groups:
+            stage.prefetch(packed, panel, 1, spread=position)
         return schedule
 
 
@@ -135,4 +146,6 @@ def _rows(workload: Workload) -> Expr | int:
 
 def _tallest(workload: Workload, vectors: int) -> int:
     """The words stay in registers too, beside their current codes."""
+    if workload.operator is grouped_coded_matmul:  # whose rows share no weights
+        return 1
     return max(1, workload.machine.vector_unit.tallest_tile(vectors, vectors + _SPARE_REGISTERS))

@@ -5,10 +5,11 @@ from tilewright.kernels.channelwise import Channelwise
 from tilewright.kernels.coded_matmul import CodedMatmul
 from tilewright.kernels.convolution import DirectConvolution
 from tilewright.kernels.general import Pointwise, Reduce, Rows, Stages
+from tilewright.kernels.grouped_matmul import GroupedMatmul
 from tilewright.kernels.matmul import Matmul
 from tilewright.kernels.winograd import Winograd
 from tilewright.kernels.workload import Template, Workload
-from tilewright.operators import attention, quantisation, reductions, windows
+from tilewright.operators import attention, experts, quantisation, reductions, windows
 from tilewright.operators.operator import Kind
 
 
@@ -22,8 +23,10 @@ def default_template(workload: Workload, *, allow_winograd: bool) -> Template:
             return Channelwise.default(workload)
         case reductions.matmul:
             return Matmul.default(workload)
-        case quantisation.coded_matmul:
+        case quantisation.coded_matmul | experts.grouped_coded_matmul:
             return CodedMatmul.default(workload)
+        case experts.grouped_matmul if workload.is_constant(workload.operands[1]):
+            return GroupedMatmul()
         case attention.attention:
             return Attention.default(workload)
         case reductions.reduce:

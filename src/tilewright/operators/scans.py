@@ -106,3 +106,32 @@ def determinant(code: Code, x: Tensor) -> Filled:
                     code.store(rows[i, j], rows[i, j] - factor * pivot_row[j])
         code.store(result[matrix], product)
     return result
+
+
+@routine
+def inverse(code: Code, x: Tensor) -> Filled:
+    """Of each of a stack of matrices, by Gauss-Jordan elimination beside an identity in float64."""
+    count, size, _ = x.shape
+    result, width = Filled(x.shape, x.dtype), index.plain(2 * size)
+    with code.loop(count, shared_if_large(x.shape)) as matrix:
+        rows = code.array((size, width), "float64", "rows")
+        pivot_row = code.array((width,), "float64", "pivot_row")
+        with code.loop(size) as i, code.loop(size, LoopKind.VECTOR) as j:
+            code.store(rows[i, j], x[matrix, i, j])
+            code.store(rows[i, size + j], index.equal(i, j))
+        with code.loop(size) as k:
+            best = code.variable(k, "best")
+            with code.count(k + 1, size) as i, code.when(abs(rows[i, k]) > abs(rows[best, k])):
+                code.store(best, i)
+            pivot = code.variable(rows[best, k], "pivot")
+            with code.loop(width, LoopKind.VECTOR) as j:
+                code.store(pivot_row[j], rows[best, j] / pivot)
+                code.store(rows[best, j], rows[k, j])
+            with code.loop(size) as i:
+                factor = code.variable(rows[i, k])
+                with code.loop(width, LoopKind.VECTOR) as j:
+                    reduced = rows[i, j] - factor * pivot_row[j]
+                    code.store(rows[i, j], select(index.equal(i, k), pivot_row[j], reduced))
+        with code.loop(size) as i, code.loop(size, LoopKind.VECTOR) as j:
+            code.store(result[matrix, i, j], rows[i, size + j])
+    return result

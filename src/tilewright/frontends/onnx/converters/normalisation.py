@@ -60,7 +60,7 @@ def _flattening_hardmax(build: Builder, x: Node, *, axis: int = 1) -> Node:
     return build.reshape(_hardmax(build, _as_rows(build, x, axis)), x.shape)
 
 
-def _moments(build: Builder, x: Node, axes: tuple[int, ...]) -> tuple[Node, Node]:
+def moments(build: Builder, x: Node, axes: tuple[int, ...]) -> tuple[Node, Node]:
     """The mean and the variance, in two passes so that a large mean does not cancel."""
     centre = mean(build, x, axes)
     deviation = build(subtract, x, centre)
@@ -91,7 +91,7 @@ def layer_norm(
     result = scaled if bias is None else build(add, scaled, bias)
     if build.output_count == 1:
         return [result]
-    centre, variance = _moments(build, wide, tuple(range(axis % x.rank, x.rank)))
+    centre, variance = moments(build, wide, tuple(range(axis % x.rank, x.rank)))
     statistics = centre, _inverse_root(build, variance, epsilon)
     return [result, *(cast(build, value, dtype_name(stash_type)) for value in statistics)]
 
@@ -166,11 +166,11 @@ def _trainable_batch_norm(
 ) -> list[Node]:
     if not training_mode:
         return [_batch_norm(build, x, scale, bias, centre, variance, epsilon=epsilon)]
-    moments = _moments(build, x, tuple(axis for axis in range(x.rank) if axis != 1))
-    spread = build(sqrt, build(add, moments[1], epsilon))
-    normal = build(divide, build(subtract, x, moments[0]), spread)
+    found = moments(build, x, tuple(axis for axis in range(x.rank) if axis != 1))
+    spread = build(sqrt, build(add, found[1], epsilon))
+    normal = build(divide, build(subtract, x, found[0]), spread)
     results = [_scaled_per_channel(build, normal, scale, bias)]
-    for old, current in zip((centre, variance), moments, strict=True):
+    for old, current in zip((centre, variance), found, strict=True):
         new = cast(build, build.reshape(current, (current.size,)), old.dtype)
         new = build(multiply, build.assume_shape(new, old.shape), 1 - momentum)
         results.append(build(add, build(multiply, old, momentum), new))
@@ -217,7 +217,7 @@ def _group_norm(
 def _mean_variance_norm(
     build: Builder, x: Node, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
 ) -> Node:
-    centre, variance = _moments(build, x, tuple(sorted(normal_axes(axes or range(x.rank), x.rank))))
+    centre, variance = moments(build, x, tuple(sorted(normal_axes(axes or range(x.rank), x.rank))))
     return build(divide, build(subtract, x, centre), build(add, build(sqrt, variance), epsilon))
 
 

@@ -7,6 +7,11 @@ from typing import Any
 
 from tilewright.errors import Error
 from tilewright.frontends.builder import Builder
+from tilewright.frontends.onnx.converters.activations import (
+    Activation,
+    default_parameters,
+    named_activation,
+)
 from tilewright.frontends.onnx.converters.control import reversed_along, row_at, sequence_lengths
 from tilewright.frontends.onnx.converters.indexing import concatenate, take
 from tilewright.frontends.onnx.converters.products import matmul
@@ -16,61 +21,15 @@ from tilewright.frontends.regions import Iteration, loop
 from tilewright.graph.ir import Node
 from tilewright.graph.sizes import tensor_of_sizes
 from tilewright.loops.expr import Shape, Size
-from tilewright.operators import elementwise, movement
+from tilewright.operators import movement
 from tilewright.operators.elementwise import add, less, maximum, minimum, multiply, subtract, where
 
-Activation = Callable[[Node], Node]
+# From rows, the matrix of one direction and its number, to their product.
+Product = Callable[[Node, Node, int], Node]
 # From one step's projected input and the state, to the next state. The hidden state comes first.
 Step = Callable[..., Sequence[Node]]
 
 _REVERSALS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-
-
-def _affine(build: Builder, x: Node, alpha: float, beta: float) -> Node:
-    return build(add, build(multiply, x, alpha), beta)
-
-
-def _hard_sigmoid(build: Builder, x: Node, alpha: float, beta: float) -> Node:
-    return build(minimum, build(maximum, _affine(build, x, alpha, beta), 0), 1)
-
-
-def _scaled_tanh(build: Builder, x: Node, alpha: float, beta: float) -> Node:
-    return build(multiply, build(elementwise.tanh, build(multiply, x, beta)), alpha)
-
-
-def _thresholded_relu(build: Builder, x: Node, alpha: float) -> Node:
-    return build(where, build(less, alpha, x), x, 0)
-
-
-def _elu(build: Builder, x: Node, alpha: float) -> Node:
-    return build(
-        where, build(less, x, 0), _affine(build, build(elementwise.exp, x), alpha, -alpha), x
-    )
-
-
-def _softsign(build: Builder, x: Node) -> Node:
-    return build(elementwise.divide, x, build(add, build(elementwise.absolute, x), 1))
-
-
-def _softplus(build: Builder, x: Node) -> Node:
-    decay = build(elementwise.exp, build(elementwise.negate, build(elementwise.absolute, x)))
-    return build(add, build(maximum, x, 0), build(elementwise.log, build(add, decay, 1)))
-
-
-# Each function, with the defaults of the alpha and the beta that it takes.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Node], tuple[float, ...]]] = {
-    "relu": (lambda build, x: build(elementwise.relu, x), ()),
-    "tanh": (lambda build, x: build(elementwise.tanh, x), ()),
-    "sigmoid": (lambda build, x: build(elementwise.sigmoid, x), ()),
-    "leakyrelu": (lambda build, x, alpha: build(elementwise.leaky_relu, x, alpha), (0.01,)),
-    "affine": (_affine, (1.0, 0.0)),
-    "hardsigmoid": (_hard_sigmoid, (0.2, 0.5)),
-    "scaledtanh": (_scaled_tanh, (1.0, 1.0)),
-    "thresholdedrelu": (_thresholded_relu, (1.0,)),
-    "elu": (_elu, (1.0,)),
-    "softsign": (_softsign, ()),
-    "softplus": (_softplus, ()),
-}
 
 
 def _activations(
@@ -78,15 +37,10 @@ def _activations(
 ) -> list[Activation]:
     """Alphas and betas go, in order, to the functions that take one."""
     supplies = iter(alphas), iter(betas)
-
-    def activation(name: str) -> Activation:
-        if name.lower() not in _ACTIVATIONS:
-            raise Error(f"the activation {name!r} is unknown")
-        function, defaults = _ACTIVATIONS[name.lower()]
-        parameters = list(map(next, supplies, defaults))
-        return lambda x: function(build, x, *parameters)
-
-    return list(map(activation, names))
+    return [
+        named_activation(build, name, *map(next, supplies, default_parameters(name)))
+        for name in names
+    ]
 
 
 @dataclass(frozen=True)
@@ -115,6 +69,10 @@ class _Cell:
         return self.activations[number](x)
 
 
+def _plain_product(build: Builder) -> Product:
+    return lambda rows, matrix, _: matmul(build, rows, matrix)
+
+
 def _layer(
     build: Builder,
     prepare: Callable[[_Cell], tuple[Node, Step]],
@@ -126,6 +84,7 @@ def _layer(
     bias: Node | None,
     lengths: Node | None,
     *initial: Node | None,
+    project: Product | None = None,
     activations: Sequence[str] = (),
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
@@ -135,6 +94,7 @@ def _layer(
     layout: int = 0,
 ) -> list[Node]:
     """`prepare` gives the bias to add to the projected inputs, and the step."""
+    project = project or _plain_product(build)
     if direction not in _REVERSALS or layout not in (0, 1):
         raise Error(f"direction={direction!r} with layout={layout} is unknown")
     if x.rank != 3 or recurrence.rank != 3:
@@ -172,7 +132,7 @@ def _layer(
         own = functions[number * each :][:each]
         cell = _Cell(build, number, hidden, feedback, next(biases), next(biases), own, clip)
         offset, step = prepare(cell)
-        projected = build.move_axis(build(add, matmul(build, x, projection), offset), layout, 0)
+        projected = build.move_axis(build(add, project(x, projection, number), offset), layout, 0)
         start = [row_at(build, state, number, layout) for state in states]
         results.append(_run(build, step, projected, start, lengths, is_reversed))
     outputs, *finals = (
@@ -276,7 +236,7 @@ def _gru(
 
 
 @converts("LSTM")
-def _lstm(
+def lstm(
     build: Builder,
     x: Node,
     weights: Node,
@@ -288,12 +248,16 @@ def _lstm(
     peepholes: Node | None = None,
     *,
     input_forget: int = 0,
+    feed_back: Product | None = None,
     **attributes: Any,
 ) -> list[Node]:
+    """A quantised layer has its own ways to `project` the input and `feed_back` the state."""
+    product = feed_back or _plain_product(build)
+
     def step(
         cell: _Cell, peep: Node | None, projected: Node, hidden: Node, memory: Node
     ) -> list[Node]:
-        totals = build(add, matmul(build, hidden, cell.recurrence), projected)
+        totals = build(add, product(hidden, cell.recurrence, cell.number), projected)
 
         def gate(number: int, seen: Node) -> Node:
             total = cell.gates(totals, number)

@@ -2,15 +2,12 @@
 
 from tilewright.errors import Error
 from tilewright.frontends.builder import Builder
+from tilewright.frontends.onnx.converters.activations import swish
 from tilewright.frontends.onnx.converters.indexing import take
 from tilewright.frontends.onnx.converters.microsoft.domain import biased, converts_microsoft
 from tilewright.graph.ir import Node
 from tilewright.loops import index
-from tilewright.operators.elementwise import add, gelu, gelu_tanh, multiply, sigmoid
-
-
-def swish(build: Builder, x: Node, alpha: float = 1.0) -> Node:
-    return build(multiply, x, build(sigmoid, x if alpha == 1 else build(multiply, x, alpha)))
+from tilewright.operators.elementwise import add, gelu, gelu_tanh, multiply
 
 
 def halves(build: Builder, x: Node) -> tuple[Node, Node]:

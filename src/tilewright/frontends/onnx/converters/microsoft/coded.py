@@ -15,6 +15,14 @@ from tilewright.operators import movement
 from tilewright.operators.elementwise import multiply, subtract
 from tilewright.operators.quantisation import coded_matmul, unpack_codes
 
+# What each code stands for in bitsandbytes' two types, FP4 and NF4.
+_FP4 = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
+_NF4 = (
+    *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+)
+_LEVELS = np.array([(*_FP4, *-_FP4), _NF4], np.float32)
+
 
 def unpacked(build: Builder, data: Node, bits: int, count: Size) -> Node:
     """The first `count` of the codes that the last axis holds, from each byte's lowest bits on."""
@@ -94,3 +102,32 @@ def _order_of_blocks(build: Builder, groups: Node, block: int) -> Node | None:
     order = np.argsort(numbers, kind="stable")
     is_regular = np.array_equal(numbers[order], np.arange(len(order)) // block)
     return constant(order, build.name) if is_regular else None
+
+
+@converts_microsoft("MatMulBnb4")
+def _matmul_by_levels(
+    build: Builder,
+    x: Node,
+    packed: Node,
+    scales: Node,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+    training_mode: int = 0,  # only keeps ONNX Runtime from tuning
+) -> Node:
+    """The levels are not evenly spaced, as the coded kernel needs, so the weights are expanded."""
+    if quant_type not in (0, 1) or min(K, N, block_size) < 1:
+        raise Error("it needs a quant_type of 0 or 1, and a positive K, N and block_size")
+    count, blocks = N * K, -(-N * K // block_size)
+    pairs = unpacked(build, build.reshape(packed, (-(-count // 2), 1)), 4, 2)
+    high_first = build.reshape(take(build, pairs, 1, 1, 2, step=-1), (pairs.size,))
+    padding = ((0, blocks * block_size - pairs.size),)
+    codes = build(movement.pad, high_first, padding=padding, fill=0)
+    codes = build.reshape(codes, (blocks, block_size))
+    levels = build(movement.gather, constant(_LEVELS[quant_type]), codes, axis=0)
+    values = build(multiply, levels, build.reshape(scales, (blocks, 1)))
+    weights = build.reshape(take(build, build.reshape(values, (values.size,)), 0, 0, count), (N, K))
+    return matmul(build, x, build.transpose(weights, (1, 0)) if transB else weights)

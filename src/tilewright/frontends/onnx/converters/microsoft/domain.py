@@ -20,14 +20,18 @@ def converts_microsoft(
     return converts(*operators, since=1, keeps_types=keeps_types)
 
 
-def standard(
+def standard_results(
     name: str, build: Builder, *inputs: Node | None, opset: int = _OPSET, **more: Any
-) -> Node:
-    """The first result of one of ONNX's own operators."""
+) -> Sequence[Node]:
+    """The results of one of ONNX's own operators."""
     converter = find_converter(name, opset)
     assert converter is not None
-    result = converter.convert(build, *inputs, **more)
-    return result if isinstance(result, Node) else result[0]
+    found = converter.convert(build, *inputs, **more)
+    return [found] if isinstance(found, Node) else found
+
+
+def standard(name: str, build: Builder, *inputs: Node | None, **more: Any) -> Node:
+    return standard_results(name, build, *inputs, **more)[0]
 
 
 def biased(build: Builder, x: Node, bias: Node | None) -> Node:

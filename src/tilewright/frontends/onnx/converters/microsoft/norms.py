@@ -2,7 +2,7 @@
 
 from tilewright.errors import Error
 from tilewright.frontends.builder import Builder
-from tilewright.frontends.onnx.converters.microsoft.activations import swish
+from tilewright.frontends.onnx.converters.activations import swish
 from tilewright.frontends.onnx.converters.microsoft.domain import (
     biased,
     converts_microsoft,

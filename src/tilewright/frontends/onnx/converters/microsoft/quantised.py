@@ -46,13 +46,38 @@ def _binary(
     return _like(build, left, real, scale, zero)
 
 
-def _through(name: str, build: Builder, operands: Sequence[Node], **attributes: Any) -> Node:
+def _through(
+    name: str,
+    build: Builder,
+    operands: tuple[Node, Node, Node | None, Node, Node | None],
+    channels_last: int = 0,
+    **attributes: Any,
+) -> Node:
     """`operands` are the input with its scale and zero point, and then the output's two."""
-    if len(operands) not in (4, 5):
-        raise Error(f"it needs 4 or 5 inputs, not {len(operands)}")
-    x, x_scale, x_zero, scale, *zero = operands
-    real = standard(name, build, dequantised(build, x, x_scale, x_zero), **attributes)
-    return _like(build, x, real, scale, *zero)
+    x, x_scale, x_zero, scale, zero = operands
+    real = dequantised(build, _channels_first(build, x, channels_last), x_scale, x_zero)
+    y = _like(build, x, standard(name, build, real, **attributes), scale, zero)
+    return build.move_axis(y, 1, -1) if channels_last else y
+
+
+def _channels_first(build: Builder, x: Node, channels_last: int) -> Node:
+    if channels_last and x.rank < 3:
+        raise Error("its input needs a spatial axis")
+    return build.move_axis(x, -1, 1) if channels_last else x
+
+
+@_converts("QuantizeLinear")
+def _quantise(
+    build: Builder, x: Node, scale: Node, zero: Node | None = None, *, axis: int = 1
+) -> Node:
+    return quantised(build, x, scale, zero, axis=axis)
+
+
+@_converts("DequantizeLinear")
+def _dequantise(
+    build: Builder, x: Node, scale: Node, zero: Node | None = None, *, axis: int = 1
+) -> Node:
+    return dequantised(build, x, scale, zero, axis=axis)
 
 
 for _name in ("Add", "Mul"):
@@ -60,30 +85,97 @@ for _name in ("Add", "Mul"):
 
 
 @_converts("QLinearSigmoid")
-def _sigmoid(build: Builder, *operands: Node) -> Node:
-    return _through("Sigmoid", build, operands)
+def _sigmoid(
+    build: Builder,
+    x: Node,
+    x_scale: Node,
+    x_zero: Node | None,
+    scale: Node,
+    zero: Node | None = None,
+) -> Node:
+    return _through("Sigmoid", build, (x, x_scale, x_zero, scale, zero))
 
 
 @_converts("QLinearLeakyRelu")
-def _leaky_relu(build: Builder, *operands: Node, alpha: float = 0.01) -> Node:
-    return _through("LeakyRelu", build, operands, alpha=alpha)
+def _leaky_relu(
+    build: Builder,
+    x: Node,
+    x_scale: Node,
+    x_zero: Node | None,
+    scale: Node,
+    zero: Node | None = None,
+    *,
+    alpha: float = 0.01,
+) -> Node:
+    return _through("LeakyRelu", build, (x, x_scale, x_zero, scale, zero), alpha=alpha)
 
 
 @_converts("QLinearSoftmax")
-def _softmax(build: Builder, *operands: Node, opset: int, axis: int = -1) -> Node:
-    return _through("Softmax", build, operands, opset=13 if opset >= 13 else 11, axis=axis)
+def _softmax(
+    build: Builder,
+    x: Node,
+    x_scale: Node,
+    x_zero: Node | None,
+    scale: Node,
+    zero: Node | None = None,
+    *,
+    opset: int,
+    axis: int = -1,
+) -> Node:
+    return _through(
+        "Softmax",
+        build,
+        (x, x_scale, x_zero, scale, zero),
+        opset=13 if opset >= 13 else 11,
+        axis=axis,
+    )
+
+
+@_converts("QLinearReduceMean")
+def _mean(
+    build: Builder,
+    x: Node,
+    x_scale: Node,
+    x_zero: Node | None,
+    scale: Node,
+    zero: Node | None = None,
+    *,
+    axes: Sequence[int],
+    keepdims: int,
+) -> Node:
+    return _through(
+        "ReduceMean",
+        build,
+        (x, x_scale, x_zero, scale, zero),
+        opset=11,
+        axes=axes,
+        keepdims=keepdims,
+    )
 
 
 @_converts("QLinearGlobalAveragePool")
-def _global_average_pool(build: Builder, *operands: Node, channels_last: int = 0) -> Node:
-    _refuse_channels_last(channels_last)
-    return _through("GlobalAveragePool", build, operands)
+def _global_average_pool(
+    build: Builder,
+    x: Node,
+    x_scale: Node,
+    x_zero: Node | None,
+    scale: Node,
+    zero: Node | None = None,
+    *,
+    channels_last: int = 0,
+) -> Node:
+    return _through("GlobalAveragePool", build, (x, x_scale, x_zero, scale, zero), channels_last)
 
 
 @_converts("QLinearAveragePool")
 def _average_pool(
     build: Builder,
-    *operands: Node,
+    x: Node,
+    x_scale: Node,
+    x_zero: Node | None,
+    scale: Node,
+    zero: Node | None = None,
+    *,
     kernel_shape: Sequence[int],
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
@@ -92,11 +184,11 @@ def _average_pool(
     pads: Integers = None,
     strides: Integers = None,
 ) -> Node:
-    _refuse_channels_last(channels_last)
     return _through(
         "AveragePool",
         build,
-        operands,
+        (x, x_scale, x_zero, scale, zero),
+        channels_last,
         kernel_shape=kernel_shape,
         auto_pad=auto_pad,
         ceil_mode=ceil_mode,
@@ -106,9 +198,67 @@ def _average_pool(
     )
 
 
-def _refuse_channels_last(channels_last: int) -> None:
-    if channels_last:
-        raise Error("ONNX Runtime has optimised it for one CPU. Use the model from before that")
+@_converts("NhwcMaxPool")
+def _max_pool(
+    build: Builder,
+    x: Node,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Integers = None,
+    pads: Integers = None,
+    strides: Integers = None,
+) -> Node:
+    y = standard(
+        "MaxPool",
+        build,
+        _channels_first(build, x, channels_last=1),
+        kernel_shape=kernel_shape,
+        auto_pad=auto_pad,
+        ceil_mode=ceil_mode,
+        dilations=dilations,
+        pads=pads,
+        strides=strides,
+    )
+    return build.move_axis(y, 1, -1)
+
+
+@_converts("QLinearConv")
+def _convolution(
+    build: Builder,
+    x: Node,
+    x_scale: Node,
+    x_zero: Node,
+    weight: Node,
+    weight_scale: Node,
+    weight_zero: Node,
+    scale: Node,
+    zero: Node,
+    bias: Node | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    channels_last: int = 0,
+    dilations: Integers = None,
+    group: int = 1,
+    kernel_shape: Integers = None,
+    pads: Integers = None,
+    strides: Integers = None,
+) -> Node:
+    operands = x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero, bias
+    y = standard(
+        "QLinearConv",
+        build,
+        _channels_first(build, x, channels_last),
+        *operands,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    return build.move_axis(y, 1, -1) if channels_last else y
 
 
 @_converts("QLinearConcat")
