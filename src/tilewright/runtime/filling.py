@@ -7,7 +7,7 @@ from enum import StrEnum
 
 import numpy as np
 
-from tilewright import console
+from tilewright import console, dtypes
 from tilewright.errors import Error
 from tilewright.runtime.arguments import check_names
 from tilewright.runtime.memory import Array, new_array
@@ -68,7 +68,21 @@ def with_missing_filled(
                 array[...] = random.uniform(-1, 1, shape)
             filling = "random values" if mode is FillMode.RANDOM else mode
             console.note(f"Filling the input {replace(info, shape=array.shape)} with {filling}.")
+        elif dtypes.is_foreign(info.dtype):
+            inputs[info.name] = _as_declared(np.asarray(given[info.name]), info)
     return inputs
+
+
+def _as_declared(array: Array, info: TensorInfo) -> Array:
+    """An .npz file has no name for ml_dtypes' types. It holds their bytes, or a wider type."""
+    dtype, wide = dtypes.to_numpy(info.dtype), dtypes.working_type(info.dtype)
+    if array.dtype.name == f"void{8 * dtype.itemsize}":
+        return array.view(dtype)
+    if array.dtype != wide:
+        return array
+    if not np.array_equal((result := array.astype(dtype)).astype(wide), array, equal_nan=True):
+        raise Error(f"Input {info.name!r} has values that {dtype} cannot hold. Round them first.")
+    return result
 
 
 def stand_in_weights(expected: Iterable[TensorInfo]) -> dict[str, Array]:
