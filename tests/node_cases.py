@@ -1,6 +1,5 @@
 """The node cases that ship with ONNX, and how their results are judged."""
 
-import re
 import warnings
 from functools import cache
 from pathlib import Path
@@ -18,7 +17,7 @@ from tilewright import onnx_backend
 
 def listed(name):
     lines = (Path(__file__).parent / name).read_text(encoding="utf-8").splitlines()
-    return {line.split()[0] for line in lines if line and not line.startswith("#")}
+    return dict(line.split(maxsplit=1) for line in lines if line and not line.startswith("#"))
 
 
 @cache
@@ -27,7 +26,7 @@ def cases():
         return {case.name: case for case in load_model_tests(kind="node")}
 
 
-REFUSED = listed("conformance/refusals.txt")
+REFUSED = listed("conformance/refusals.txt")  # each with words that its error must contain
 
 
 def by_onnx_evaluator(model, feed):
@@ -43,14 +42,21 @@ def by_numpy_in_float64(_, feed):
     return [np.stack([signal.real, signal.imag], -1).astype(np.float32)]
 
 
-# Cases whose expected values are wrong, each with a source of the right ones.
+# Cases whose expected values we dispute, each with a source of the right ones. docs/accuracy.md
+# gives the reasons in full.
 MISTAKEN = {
     # The expansion of an older opset is given the result of the newest, which rounds less.
-    "test_logsoftmax_small_log_probability_float(32|64)_.*_expanded(_ver18)?": by_onnx_evaluator,
+    **{
+        f"test_logsoftmax_small_log_probability_{dtype}_axis_{axis}_{form}": by_onnx_evaluator
+        for dtype in ("float32", "float64")
+        for axis in (0, 1, -1)
+        for form in ("expanded", "expanded_ver18")
+    },
     # It counts, in the divisor, the overhang that ceil_mode adds to a node without padding.
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": by_onnx_runtime,
     # It expects its own rounding noise, where the true value is 0.
-    "test_dft_inverse(_opset19)?": by_numpy_in_float64,
+    "test_dft_inverse": by_numpy_in_float64,
+    "test_dft_inverse_opset19": by_numpy_in_float64,
 }
 
 
@@ -75,9 +81,8 @@ def check(case, as_constants=False, **options):
         feed = dict(zip((value.name for value in case.model.graph.input), inputs, strict=True))
         given, params = ([], feed) if as_constants else (inputs, None)
         results = onnx_backend.run_model(case.model, given, params=params, **options)
-        for pattern, correct in MISTAKEN.items():
-            if re.fullmatch(pattern, case.name):
-                stated, outputs = outputs, correct(case.model, feed)
-                with pytest.raises(AssertionError):
-                    assert_agree(outputs, stated, case)
+        if correct := MISTAKEN.get(case.name):
+            stated, outputs = outputs, correct(case.model, feed)
+            with pytest.raises(AssertionError):
+                assert_agree(outputs, stated, case)
         assert_agree(results, outputs, case)

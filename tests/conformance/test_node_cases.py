@@ -1,7 +1,9 @@
 """Each of ONNX's node cases passes, or is refused and listed in refusals.txt."""
 
+import re
+
 import pytest
-from node_cases import REFUSED, cases, check
+from node_cases import MISTAKEN, REFUSED, cases, check
 
 import tilewright as tw
 
@@ -11,7 +13,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:Compiling the model for each")
 @pytest.mark.parametrize("name", cases())
 def test_with_run_time_inputs(name):
     if name in REFUSED:
-        with pytest.raises(tw.Error):  # once it passes, take it off the list
+        # Once it passes, take it off the list.
+        with pytest.raises(tw.Error, match=re.escape(REFUSED[name])):
             check(cases()[name])
     else:
         check(cases()[name])
@@ -23,4 +26,10 @@ def test_with_constant_inputs(name):
 
 
 def test_the_list_of_refusals_only_shrinks():
-    assert len(REFUSED) <= 256
+    assert REFUSED.keys() <= cases().keys()
+    assert len(REFUSED) <= 92
+
+
+def test_fifteen_cases_are_disputed():
+    assert MISTAKEN.keys() <= cases().keys() - REFUSED.keys()
+    assert len(MISTAKEN) == 15
