@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tilewright import dtypes
 from tilewright.errors import Error
 from tilewright.files import reading, replacing
 from tilewright.runtime.memory import Array
@@ -20,7 +21,7 @@ def read_arrays(path: Path) -> dict[str, Array]:
         except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
             raise Error(
                 f"{path} is not a whole .npz file of numeric arrays ({error}). "
-                "Write it with numpy.savez(path, name=array)."
+                "Write it with numpy.savez(path, name=array), and a float8 array as float32."
             ) from None
 
 
@@ -28,5 +29,7 @@ def write_arrays(arrays: Mapping[str, Array], path: Path) -> None:
     # numpy.savez takes names as keywords, so it cannot store an output that is called "file".
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
+            if dtypes.is_foreign(array.dtype.name):  # NumPy could not read it back
+                array = array.astype(dtypes.working_type(array.dtype.name))
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)

@@ -1,6 +1,7 @@
 """Finds where a compiled model and a reference part."""
 
 import math
+import re
 import warnings
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
@@ -24,6 +25,8 @@ from tilewright.runtime.program import TensorInfo
 Arrays = Mapping[str, Array]
 
 _TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+# The types, in ONNX's spelling, that ONNX Runtime does not exchange with NumPy.
+_FOREIGN = re.compile(r"\((bfloat16|float[468]e\w+|u?int[24])\)")
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,8 @@ def difference(actual: Array, expected: Array, tolerance: float | None) -> Diffe
         ours, theirs = (f"{array.dtype}{list(array.shape)}" for array in (actual, expected))
         return Difference(False, f"{ours} against {theirs}")
     if actual.dtype.name not in _TOLERANCES:
-        count = int(np.count_nonzero(actual != expected))
+        both_nan = (actual != actual) & (expected != expected)
+        count = int(np.count_nonzero((actual != expected) & ~both_nan))
         return Difference(count == 0, f"{count} of {actual.size} elements differ")
     limit = _TOLERANCES[actual.dtype.name] if tolerance is None else tolerance
     if (error := relative_error(actual, expected)) == math.inf:
@@ -89,13 +93,15 @@ class Comparison:
             session = onnxruntime.InferenceSession(
                 proto.SerializeToString(), settings, ["CPUExecutionProvider"]
             )
-            values = session.run(None, dict(feed))
+            for value in (*session.get_inputs(), *session.get_outputs()[: len(declared)]):
+                if _FOREIGN.search(value.type):
+                    raise Error(f"it has no NumPy arrays for {value.name!r}, a {value.type}")
+            names = [o.name for o in session.get_outputs() if not _FOREIGN.search(o.type)]
+            values = session.run(names, dict(feed))
         except Exception as error:  # its exceptions have no other common base
             reason = str(error).splitlines()[0][:200].rstrip(".")
             raise Error(f"ONNX Runtime cannot run the model: {reason}.") from None
-        self._expected = dict(
-            zip((output.name for output in proto.graph.output), values, strict=True)
-        )
+        self._expected = dict(zip(names, values, strict=True))
 
     def differences(self, names: Sequence[str], feed: Arrays) -> dict[str, Difference]:
         """Only these become outputs, so that what leads up to them is fused as it usually is."""

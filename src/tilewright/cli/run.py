@@ -8,7 +8,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from tilewright import console
+from tilewright import console, dtypes
 from tilewright.cli import options, tvmc
 from tilewright.cli.arrays import read_arrays, write_arrays
 from tilewright.cli.sources import Source, refuse_overwriting
@@ -105,7 +105,7 @@ def _on_device(flags: options.Flags, file: Path) -> options.Flags:
 
 def print_largest(scores: Array, count: int) -> None:
     """One line for each row, where a row is the last axis that has more than one element."""
-    rows = np.atleast_2d(scores.squeeze())
+    rows = np.atleast_2d(scores.squeeze()).astype(dtypes.working_type(scores.dtype.name))
     rows = rows.reshape(-1 if rows.size else 0, rows.shape[-1])
     for row in rows[:_MOST_PRINTED_ROWS]:
         # Sorting the reversed row puts the first of equal values first.
