@@ -123,8 +123,8 @@ def _piper_feeds():
 
 
 def _kokoro_feeds():
-    """A seeded style stands in for a voice's file."""
-    style = 0.1 * np.random.default_rng(0).standard_normal((1, 256), np.float32)
+    """A seeded style stands in for a voice's file. Most other seeds are far louder than speech."""
+    style = 0.1 * np.random.default_rng(25).standard_normal((1, 256), np.float32)
     for count, speed in [(len(_KOKORO_PHONEMES), 1), (2, 1.3)]:
         tokens = np.array([[0, *_KOKORO_PHONEMES[:count], 0]])
         yield {"input_ids": tokens, "style": style, "speed": np.float32([speed])}

@@ -1,0 +1,40 @@
+"""What is asked of deployed files, and of their tiny twins."""
+
+import warnings
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+import tilewright as tw
+
+
+def saved_and_loaded(model):
+    """A loaded model cannot fall back on compiling for each shape."""
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        with warnings.catch_warnings(action="error"):
+            tw.compile(model).save(path := Path(folder, "model.tw"))
+        return tw.load(path)
+
+
+def relative_error(actual, expected):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected) if expected.size else 0
+
+
+def assert_outputs_match(actual, expected):
+    assert list(actual) == list(expected)
+    for name in expected:
+        assert relative_error(actual[name], expected[name]) <= 1e-4, name
+
+
+def assert_as_close(ours, theirs, exact):
+    """Each is a list of runs. One step that rounds the other way changes all that follow it, so a
+    single run may be further off than the peer's by chance."""
+    for name in theirs[0]:
+        our_errors, their_errors = (
+            np.array([relative_error(a[name], b[name]) for a, b in zip(runs, exact, strict=True)])
+            for runs in (ours, theirs)
+        )
+        assert our_errors.mean() <= 1.1 * their_errors.mean(), name
+        assert (our_errors <= 1.5 * their_errors).all(), name

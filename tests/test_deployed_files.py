@@ -1,0 +1,122 @@
+"""Files as their own tools write them: compiled with no options, saved, loaded and run."""
+
+import numpy as np
+import onnx
+import pytest
+from deployed_checks import assert_as_close, assert_outputs_match, relative_error, saved_and_loaded
+from models import reference
+
+from benchmarks import deployed
+
+pytestmark = pytest.mark.full
+
+VOICES = ("piper", "kokoro", "kokoro-int8")
+QUANTISED = [name for name, file in deployed.FILES.items() if file.original and name not in VOICES]
+
+
+@pytest.mark.parametrize("name", sorted(deployed.FILES.keys() - {*VOICES, *QUANTISED}))
+def test_a_float_file_matches_onnx_runtime(name):
+    path = deployed.model_path(name)
+    module = saved_and_loaded(path)
+    for feed in deployed.sample_feeds(name):
+        assert_outputs_match(module.run(feed), reference(path, feed))
+
+
+@pytest.mark.parametrize("name", QUANTISED)
+def test_a_quantised_file_is_as_close_to_its_original_as_in_onnx_runtime(name):
+    path, original = map(deployed.model_path, (name, deployed.FILES[name].original))
+    module, feeds = saved_and_loaded(path), deployed.sample_feeds(name)
+    assert_as_close(
+        [module.run(feed) for feed in feeds],
+        [reference(path, feed) for feed in feeds],
+        [reference(original, feed) for feed in feeds],
+    )
+
+
+@pytest.fixture(scope="module")
+def piper():
+    return saved_and_loaded(deployed.model_path("piper"))
+
+
+def test_piper_without_noise_matches_onnx_runtime(piper):
+    for feed, slowness in zip(deployed.sample_feeds("piper"), [1, 1.5, 0.8], strict=True):
+        feed["scales"] = np.float32([0, slowness, 0])
+        assert_outputs_match(piper.run(feed), reference(deployed.model_path("piper"), feed))
+
+
+def band_levels(sound):
+    """In decibels, for each of six octaves."""
+    power = np.abs(np.fft.rfft(sound)) ** 2 / len(sound) ** 2
+    octaves = np.split(power, len(power) >> np.arange(6, 0, -1))[1:]
+    return 10 * np.log10([octave.sum() for octave in octaves])
+
+
+def test_piper_speaks_with_its_noise_on(piper):
+    path, feed = deployed.model_path("piper"), deployed.sample_feeds("piper")[0]
+    ours = [piper.run(feed)["output"].ravel() for _ in range(6)]
+    theirs = [reference(path, feed)["output"].ravel() for _ in range(6)]
+    assert len({sound.tobytes() for sound in ours}) == len(ours)
+    for measure, margin in [(len, {"rel": 0.1}), (np.std, {"rel": 0.2}), (band_levels, {"abs": 3})]:
+        actual, expected = (np.mean([*map(measure, each)], axis=0) for each in (ours, theirs))
+        assert actual == pytest.approx(expected, **margin)
+
+
+@pytest.mark.parametrize("name", ["kokoro", "kokoro-int8"])
+def test_kokoro_speaks(name):
+    """The phases of silent frequencies are rounding errors, and they colour the whole sound. Two of
+    ONNX Runtime's own levels of optimisation differ by half of its amplitude."""
+    path = deployed.model_path(name)
+    module = saved_and_loaded(path)
+    for feed in deployed.sample_feeds(name):
+        actual, expected = module.run(feed)["waveform"], reference(path, feed)["waveform"]
+        # Quantisation may round a phoneme's duration the other way.
+        assert actual.size == pytest.approx(expected.size, rel=0 if name == "kokoro" else 0.1)
+        assert 1 / 4 < actual.std() / expected.std() < 4
+
+
+DURATIONS, ROUNDED_DURATIONS = "/encoder/Div_output_0", "/encoder/Round_output_0"
+MAGNITUDES = "/decoder/decoder/generator/Sqrt_output_0"
+MAGNITUDES_AND_PHASES = "/decoder/decoder/generator/Concat_3_output_0"
+
+
+def kokoro_with(name, outputs, inputs):
+    """With tensors from its inside as further outputs, or as inputs of the given ranks."""
+    model = onnx.load(deployed.model_path(name))
+    model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, outputs))
+    for tensor, rank in inputs.items():
+        (node,) = (node for node in model.graph.node if tensor in node.output)
+        model.graph.node.remove(node)
+        shape = [1, *[None] * (rank - 1)]
+        model.graph.input.append(
+            onnx.helper.make_tensor_value_info(tensor, onnx.TensorProto.FLOAT, shape)
+        )
+    return model
+
+
+@pytest.fixture(scope="module")
+def kokoro_runs():
+    """Feeds that also hold what is ill-conditioned, and the float file's results for each."""
+    given = [ROUNDED_DURATIONS, MAGNITUDES_AND_PHASES]
+    model, feeds = kokoro_with("kokoro", [DURATIONS, MAGNITUDES, *given], {}), []
+    results = [reference(model, feed) for feed in deployed.sample_feeds("kokoro")]
+    for feed, result in zip(deployed.sample_feeds("kokoro"), results, strict=True):
+        feeds.append(feed | {name: result.pop(name) for name in given})
+    return feeds, results
+
+
+def test_kokoro_matches_onnx_runtime_before_and_after_its_phases(kokoro_runs):
+    model = kokoro_with("kokoro", [DURATIONS, MAGNITUDES], {MAGNITUDES_AND_PHASES: 3})
+    module = saved_and_loaded(model)
+    for feed, result in zip(*kokoro_runs, strict=True):
+        actual = module.run({name: feed[name] for name in feed.keys() - {ROUNDED_DURATIONS}})
+        # These come from sines of thousands of radians, which magnify the pitch's error as much.
+        assert relative_error(actual.pop(MAGNITUDES), result[MAGNITUDES]) < 2e-2
+        assert_outputs_match(actual, {name: result[name] for name in ("waveform", DURATIONS)})
+
+
+def test_quantised_kokoro_is_as_close_to_its_original_as_in_onnx_runtime(kokoro_runs):
+    inputs = {ROUNDED_DURATIONS: 2, MAGNITUDES_AND_PHASES: 3}
+    model, (feeds, results) = kokoro_with("kokoro-int8", [DURATIONS], inputs), kokoro_runs
+    module = saved_and_loaded(model)
+    theirs = [reference(model, feed) for feed in feeds]
+    assert_as_close([module.run(feed) for feed in feeds], theirs, results)
