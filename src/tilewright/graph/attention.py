@@ -21,12 +21,13 @@ def recognise_attention(node: Node, rewriter: Rewriter) -> Node | None:
     if node.operator is not reductions.matmul or not dtypes.is_float(node.dtype):
         return None
     weights, values = node.inputs
-    softmax = _without_nan_guard(weights, rewriter)
-    if softmax.operator is not reductions.softmax or not rewriter.is_private(weights):
+    unguarded = _without_nan_guard(weights, rewriter)
+    if not (operands := _softmax_operands(unguarded, rewriter)) or not rewriter.is_private(weights):
         return None
-    path = _path_to_product(softmax.inputs[0], rewriter, _MOST_STEPS)
+    logits, *sinks = operands
+    path = _path_to_product(logits, rewriter, _MOST_STEPS)
     # Batch axes that only the values have would compute the same weights again and again.
-    if path is None or softmax.shape[:-1] != node.shape[:-1]:
+    if path is None or logits.shape[:-1] != node.shape[:-1]:
         return None
     (queries, query_scale), (keys, key_scale) = (_unscaled(x, rewriter) for x in path[0].inputs)
     scale = query_scale * key_scale
@@ -40,18 +41,20 @@ def recognise_attention(node: Node, rewriter: Rewriter) -> Node | None:
             scale *= factor
             continue
         extras += [source for source in dict.fromkeys(others) if source not in extras]
-        operands = tuple(None if x is before else extras.index(x) for x in step.inputs)
-        steps.append(Adjustment(step.operator, operands, tuple(step.attributes.items())))
+        numbers = tuple(None if x is before else extras.index(x) for x in step.inputs)
+        steps.append(Adjustment(step.operator, numbers, tuple(step.attributes.items())))
     return rewriter.apply(
         attention,
         queries,
         _flipped(keys, rewriter),
         values,
-        *(_flipped(extra, rewriter) for extra in extras),
+        *(_flipped(extra, rewriter) for extra in (*extras, *sinks)),
         scale=scale,
         steps=tuple(steps),
-        zeroes_nan=softmax is not weights,
+        zeroes_nan=unguarded is not weights,
         order=tuple(range(node.rank)),
+        # Tuning records are found by their attributes, so the usual case does not name this one.
+        **({"has_sink": True} if sinks else {}),
     )
 
 
@@ -74,6 +77,22 @@ def _without_nan_guard(node: Node, rewriter: Rewriter) -> Node:
         if is_guard and x.shape == node.shape and len(rewriter.users(x)) == 2:
             return x if rewriter.is_private(test) else node
     return node
+
+
+def _softmax_operands(node: Node, rewriter: Rewriter) -> tuple[Node, ...]:
+    """x, if the node is softmax(x), and also the sink if it is softmax([x, sink])[..., :-1]."""
+    if node.operator is reductions.softmax:
+        return node.inputs
+    if node.operator is not movement.slice_ or node.inputs[0].operator is not reductions.softmax:
+        return ()
+    (softmax,), attributes = node.inputs, node.attributes
+    (joined,) = softmax.inputs
+    if joined.operator is not movement.concatenate or joined.attributes["axis"] != node.rank - 1:
+        return ()
+    logits, *others = joined.inputs
+    is_prefix = set(attributes["starts"]) == {0} and set(attributes["steps"]) == {1}
+    fits = is_prefix and logits.shape == node.shape and [x.shape[-1] for x in others] == [1]
+    return joined.inputs if fits and all(map(rewriter.is_private, (softmax, joined))) else ()
 
 
 def _path_to_product(node: Node, rewriter: Rewriter, most_steps: int) -> list[Node] | None:

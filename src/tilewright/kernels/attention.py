@@ -6,7 +6,7 @@ tile, the softmax needs no sums across lanes, and keys and values are read where
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tilewright.kernels.tiles import (
@@ -100,8 +100,13 @@ class Attention(Template):
                 (*blocks, width), lambda *i: reduce(kind, source[(*i[:-1], key, i[-1])], key), name
             )
 
+        def sink(*i: Expr) -> Expr | None:
+            *outer, block, lane = i
+            return sink_of(workload, outer, block * width + lane)
+
         def power(*i: Expr) -> Expr:
-            return real_function("exp", logits[i] - peaks[(*i[:-2], i[-1])])
+            row = (*i[:-2], i[-1])
+            return relative_power(logits[i], peaks[row], sink(*row))
 
         def mixture(*i: Expr) -> Reduction:
             *outer, query, feature = i
@@ -124,8 +129,9 @@ class Attention(Template):
         powers = compute(logits.shape, power, "powers")
         weights = multiplier.words(powers, -2) if is_narrow else powers
         totals = over_keys("sum", powers, "totals")
-        # The greatest power is 1, so only an empty sum is less.
-        factors = compute(totals.shape, lambda *i: 1 / arithmetic.maximum(totals[i], 1), "factors")
+        factors = compute(
+            totals.shape, lambda *i: normaliser(totals[i], peaks[i], sink(*i)), "factors"
+        )
         sums = compute((*batch, count, features), mixture, "sums")
         output = workload.output(workload.anchor.shape, result)
 
@@ -152,6 +158,26 @@ class Attention(Template):
         copy = schedule[panel]
         copy.unroll(copy.split(panel.op.axis[-1], _UNROLLED_COPIES)[1])
         return schedule
+
+
+def sink_of(workload: Workload, outer: Sequence[Expr], query: Expr) -> Expr | None:
+    """The score of a query's sink. A query beyond the end is read as the last one."""
+    if not workload.attributes.get("has_sink"):
+        return None
+    sinks = workload.operands[-1]
+    return broadcast_load(sinks, (*outer, 0, index.minimum(query, sinks.shape[-1] - 1)))
+
+
+def relative_power(logit: Expr, peak: Expr, sink: Expr | None) -> Expr:
+    """Measured from the greatest score, it cannot overflow."""
+    return real_function("exp", logit - (peak if sink is None else arithmetic.maximum(peak, sink)))
+
+
+def normaliser(total: Expr, peak: Expr, sink: Expr | None) -> Expr:
+    """What turns a query's powers, which sum to `total`, into weights."""
+    if sink is not None:
+        total = total + relative_power(sink, peak, sink)
+    return 1 / arithmetic.maximum(total, 1)  # the greatest power is 1, so only an empty sum is less
 
 
 def _logits(workload: Workload, scores: Tensor, count: Size, scale: float | None) -> Tensor:

@@ -1,14 +1,15 @@
-"""Attention: softmax(adjusted(Q K')) V."""
+"""Attention, which is softmax(adjusted(Q K')) V, with its masks and its cache."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright.dtypes import INDEX
 from tilewright.loops import arithmetic
-from tilewright.loops.expr import Expr
+from tilewright.loops.expr import Expr, Size
 from tilewright.operators import elementwise, reductions
-from tilewright.operators.movement import transpose
-from tilewright.operators.operator import Kind, Operator, operator
+from tilewright.operators.movement import concatenate, transpose
+from tilewright.operators.operator import Kind, Operator, operator, replace_at, require_same_type
 from tilewright.tensors.tensor import Tensor, compute
 
 
@@ -48,11 +49,13 @@ def attention(
     steps: tuple[Adjustment, ...],
     zeroes_nan: bool,
     order: tuple[int, ...],
+    has_sink: bool = False,
 ) -> Tensor:
     """The first three are [..., position, feature], and the `extras` are [..., key, query].
 
     With `zeroes_nan`, a query whose weights are NaN, as when every key is masked, gives zeros.
     The result's axes are permuted by `order`, which leaves the last one in place.
+    With `has_sink`, the last extra is the score of one more key, whose value is zero.
     """
     if queries.dtype == "bfloat16":
         keys, values = (elementwise.cast.formula(x, dtype="float32") for x in (keys, values))
@@ -61,8 +64,47 @@ def attention(
         return queries[i] * scale
 
     scores = reductions.matmul.formula(keys, _flipped(compute(queries.shape, scaled)))
-    weights = reductions.softmax.formula(_flipped(adjusted(scores, extras, steps)[-1]))
+    logits = _flipped(adjusted(scores, extras, steps)[-1])
+    if has_sink:
+        every = concatenate.formula(logits, _flipped(extras[-1]), axis=logits.ndim - 1)
+        weights = compute(logits.shape, reductions.softmax.formula(every))
+    else:
+        weights = reductions.softmax.formula(logits)
     if zeroes_nan:
         zero = compute((), lambda: arithmetic.constant(0, weights.dtype))
         weights = elementwise.where.formula(elementwise.is_nan.formula(weights), zero, weights)
     return transpose.formula(reductions.matmul.formula(weights, values), order=order)
+
+
+def _keep_if_less(left: Expr, right: Expr, x: Expr, *, fill: float) -> Expr:
+    """A comparison and a choice in one step, so that no mask as large as the scores is stored."""
+    return arithmetic.select(left < right, x, fill)
+
+
+def _in_range(x: Expr, *, size: Size) -> Expr:
+    """`x`, which must be from 0 to below `size`, or the kernel fails."""
+    return arithmetic.cast(arithmetic.checked(arithmetic.cast(x, INDEX), size), x.dtype)
+
+
+keep_if_less = elementwise.lift("keep_if_less", _keep_if_less, same_type_from=2)
+in_range = elementwise.lift("in_range", _in_range)
+
+
+@operator(Kind.SELECTION)
+def update_cache(
+    past: Tensor, new: Tensor, starts: Tensor, stops: Tensor, *, length: Size
+) -> Tensor:
+    """Each sequence's past rows up to its start, then its new ones up to its stop, then zeros.
+
+    The axes are batch, head, row and feature. A negative start drops the first new rows.
+    """
+    require_same_type(past, new)
+
+    def element(batch: Expr, head: Expr, row: Expr, feature: Expr) -> Expr:
+        start, stop = (arithmetic.cast(bounds[batch], INDEX) for bounds in (starts, stops))
+        is_old = (row < start) & (row < past.shape[2])
+        is_new = (start <= row) & (row < stop) & (row - start < new.shape[2])
+        fresh = arithmetic.select(is_new, new[batch, head, row - start, feature], 0)
+        return arithmetic.select(is_old, past[batch, head, row, feature], fresh)
+
+    return compute(replace_at(past.shape, 2, length), element, "cache")

@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from itertools import product, starmap
 
 from tilewright import dtypes
+from tilewright.kernels.attention import normaliser, relative_power, sink_of
 from tilewright.kernels.gpu.binding import BLOCK_X, THREAD, VECTOR, keep_in_registers, share
 from tilewright.kernels.tiles import typical
 from tilewright.kernels.workload import Template, Workload
-from tilewright.loops import arithmetic, index
-from tilewright.loops.arithmetic import real_function, select
+from tilewright.loops import index
+from tilewright.loops.arithmetic import select
 from tilewright.loops.expr import Expr, Size
 from tilewright.loops.rewrite import load_rewriter
 from tilewright.operators.attention import adjusted
@@ -87,7 +88,8 @@ class Attention(Template):
             return reduce("max", lane_peaks[(*i, lane)], lane)
 
         def power(*i: Expr) -> Expr:
-            exact = real_function("exp", logit(second, *i) - peaks[i[:-1]])
+            sink = sink_of(workload, i[:-2], i[-2])
+            exact = relative_power(logit(second, *i), peaks[i[:-1]], sink)
             return select(i[-1] < length, exact, 0)
 
         def value(*i: Expr) -> Expr:
@@ -104,8 +106,7 @@ class Attention(Template):
         def result(*i: Expr) -> Expr:
             *row, feature = (i[axis] for axis in inverse_order(order))
             total = sums[(*row, feature // VECTOR, VECTOR)]
-            # The greatest power is 1, so only an empty sum is less.
-            factor = 1 / arithmetic.maximum(total, 1)
+            factor = normaliser(total, peaks[tuple(row)], sink_of(workload, row[:-1], row[-1]))
             mean = sums[(*row, feature // VECTOR, feature % VECTOR)] * factor
             return select((total != total) & workload.attributes["zeroes_nan"], 0, mean)
 

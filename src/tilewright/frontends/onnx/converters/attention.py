@@ -1,27 +1,28 @@
-"""Attention and rotary embeddings. Attention is spelled out, and a graph pass recognises it."""
+"""Attention and its pieces. It is spelled out, and a graph pass recognises it."""
 
 import math
-from functools import partial, reduce
+from functools import partial
 
 from tilewright.errors import Error
 from tilewright.frontends.builder import Builder
 from tilewright.frontends.onnx.converters.elementwise import cast
-from tilewright.frontends.onnx.converters.indexing import concatenate, take
+from tilewright.frontends.onnx.converters.indexing import concatenate
 from tilewright.frontends.onnx.converters.products import matmul
 from tilewright.frontends.onnx.converters.shapes import unsqueeze
 from tilewright.frontends.onnx.registry import converts
-from tilewright.graph.ir import Node
+from tilewright.graph.ir import SIZE_LIMIT, Node
 from tilewright.graph.sizes import tensor_of_sizes
 from tilewright.loops import index
 from tilewright.loops.expr import Size
 from tilewright.operators import elementwise, movement, reductions
-from tilewright.operators.elementwise import add, less_equal, multiply, subtract, where
+from tilewright.operators.attention import keep_if_less
+from tilewright.operators.elementwise import add, maximum, minimum, multiply, subtract, where
 
 _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
 _DOUBLE = 11  # ONNX's number for the type
 
 
-def _split_heads(build: Builder, x: Node, heads: int | None) -> Node:
+def split_heads(build: Builder, x: Node, heads: int | None) -> Node:
     """With the axes batch, head, token and feature."""
     if x.rank == 4:
         return x
@@ -34,14 +35,14 @@ def _split_heads(build: Builder, x: Node, heads: int | None) -> Node:
     return build.transpose(split, _SWAP_HEADS_AND_TOKENS)
 
 
-def _join_heads(build: Builder, x: Node) -> Node:
+def join_heads(build: Builder, x: Node) -> Node:
     batch, heads, length, width = x.shape
     return build.reshape(build.transpose(x, _SWAP_HEADS_AND_TOKENS), (batch, length, heads * width))
 
 
-def _repeat_heads(build: Builder, x: Node, heads: int) -> Node:
+def _repeat_heads(build: Builder, x: Node, heads: Size) -> Node:
     batch, own, *rest = x.shape
-    own = build.fixed(own, "number of heads")
+    own, heads = (build.fixed(count, "number of heads") for count in (own, heads))
     if own == heads:
         return x
     if own == 0 or heads % own:
@@ -51,24 +52,82 @@ def _repeat_heads(build: Builder, x: Node, heads: int) -> Node:
     return build.reshape(copies, (batch, heads, *rest))
 
 
-def _visible_keys(
-    build: Builder, scores: Node, past: Size, lengths: Node | None, before: int, after: int
-) -> list[Node]:
-    """Conditions on a query and a key. A reach `before` or `after` of -1 has no bound."""
-    queries, keys = (build(movement.positions, size=s, dtype="int64") for s in scores.shape[2:])
-    conditions = []
+def scaled_scores(build: Builder, queries: Node, keys: Node, scale: float | None) -> Node:
+    """With the axes batch, head, query and key."""
+    if scale is None:
+        scale = max(build.fixed(queries.shape[3], "head size"), 1) ** -0.5
+    keys = _repeat_heads(build, keys, queries.shape[1])
+    return build(multiply, matmul(build, queries, build.transpose(keys, (0, 1, 3, 2))), scale)
+
+
+def soft_capped(build: Builder, scores: Node, cap: float) -> Node:
+    if not cap:
+        return scores
+    return build(multiply, build(elementwise.tanh, build(elementwise.divide, scores, cap)), cap)
+
+
+def size_tensor(size: Size) -> Node:
+    return tensor_of_sizes((size,), (), "int64")
+
+
+def counting(build: Builder, size: Size) -> Node:
+    return build(movement.positions, size=size, dtype="int64")
+
+
+def query_positions(build: Builder, count: Size, starts: Node) -> Node:
+    """With the axes of the scores, given the first query's position in each sequence or in all."""
+    offsets = build.reshape(starts, (starts.size, 1, 1, 1))
+    return build(add, build.reshape(counting(build, count), (count, 1)), offsets)
+
+
+def keep_keys(
+    build: Builder,
+    scores: Node,
+    after: Node | None = None,
+    before: Node | None = None,
+    fill: float = -math.inf,
+) -> Node:
+    """Hides the keys that are not strictly between two positions, which each query may choose."""
+    length = scores.shape[-1]
+    keys = build(movement.positions, size=length, dtype="int32")
+
+    def narrowed(bound: Node) -> Node:
+        """As wide as a score, so that one vector of each covers the same queries."""
+        clamped = build(minimum, build(maximum, bound, -1), size_tensor(length))
+        return cast(build, clamped, "int32")
+
+    if after is not None:
+        scores = build(keep_if_less, narrowed(after), keys, scores, fill=fill)
+    if before is not None:
+        scores = build(keep_if_less, keys, narrowed(before), scores, fill=fill)
+    return scores
+
+
+def zero_if_blind(build: Builder, weights: Node) -> Node:
+    """A query that sees no key gives zeros."""
+    return build(where, build(elementwise.is_nan, weights), 0, weights)
+
+
+def mixed_values(build: Builder, weights: Node, values: Node) -> Node:
+    return matmul(build, weights, _repeat_heads(build, values, weights.shape[1]))
+
+
+def _within_reach(
+    build: Builder, scores: Node, past: Size, lengths: Node | None, left: int, right: int
+) -> Node:
+    """A reach to the `left` or the `right` of -1 has no bound."""
+    count, before = scores.shape[2], None
     if lengths is None:
-        offset = tensor_of_sizes((past,), (), "int64")
+        starts = size_tensor(past)
     else:
-        lengths = build.reshape(lengths, (lengths.size, 1, 1, 1))
-        offset = build(subtract, lengths, tensor_of_sizes(queries.shape, (), "int64"))
-        conditions.append(build(elementwise.less, keys, lengths))
-    own = build(add, unsqueeze(build, queries, axes=(1,)), offset)
-    if before >= 0:
-        conditions.append(build(less_equal, build(subtract, own, before), keys))
-    if after >= 0:
-        conditions.append(build(less_equal, keys, build(add, own, after)))
-    return conditions
+        before = build.reshape(lengths, (lengths.size, 1, 1, 1))
+        starts = build(subtract, before, size_tensor(count))
+    own = query_positions(build, count, starts)
+    if 0 <= right < SIZE_LIMIT:
+        beyond = build(add, own, right + 1)
+        before = beyond if before is None else build(minimum, before, beyond)
+    after = build(subtract, own, left + 1) if 0 <= left < SIZE_LIMIT else None
+    return keep_keys(build, scores, after, before)
 
 
 def _lengthened(build: Builder, mask: Node, length: Size) -> Node:
@@ -103,8 +162,8 @@ def _attention(
     right_window_size: int = -1,
 ) -> list[Node]:
     is_joined, past = queries.rank == 3, index.plain(0)
-    queries = _split_heads(build, queries, q_num_heads)
-    keys, values = (_split_heads(build, x, kv_num_heads) for x in (keys, values))
+    queries = split_heads(build, queries, q_num_heads)
+    keys, values = (split_heads(build, x, kv_num_heads) for x in (keys, values))
     if past_keys is not None and past_values is not None and lengths is None:
         keys = concatenate(build, past_keys, keys, axis=2)
         values = concatenate(build, past_values, values, axis=2)
@@ -113,73 +172,26 @@ def _attention(
         raise Error("it takes past keys and past values together, and then no key lengths")
     if qk_matmul_output_mode not in range(4):
         raise Error(f"qk_matmul_output_mode={qk_matmul_output_mode} is unknown")
-    heads = build.fixed(queries.shape[1], "number of heads")
-    if scale is None:
-        scale = max(build.fixed(queries.shape[3], "head size"), 1) ** -0.5
 
-    flipped = build.transpose(_repeat_heads(build, keys, heads), (0, 1, 3, 2))
-    scaled = capped = build(multiply, matmul(build, queries, flipped), scale)
-    if softcap:
-        squashed = build(elementwise.tanh, build(elementwise.divide, scaled, softcap))
-        capped = build(multiply, squashed, softcap)
-    reach = left_window_size, 0 if is_causal else right_window_size
-    masked, conditions = capped, _visible_keys(build, capped, past, lengths, *reach)
+    scaled = scaled_scores(build, queries, keys, scale)
+    masked = capped = soft_capped(build, scaled, softcap)
     if mask is not None:
         mask = _lengthened(build, mask, keys.shape[2]) if pads_mask else mask
         if mask.dtype == "bool":
-            conditions.append(mask)
+            masked = build(where, mask, masked, -math.inf)
         else:
             masked = build(add, masked, cast(build, mask, masked.dtype))
-    if conditions:
-        is_visible = reduce(partial(build, elementwise.logical_and), conditions)
-        masked = build(where, is_visible, masked, -math.inf)
+    reach = left_window_size, 0 if is_causal else right_window_size
+    masked = _within_reach(build, masked, past, lengths, *reach)
 
     precise = cast(build, masked, "float64") if softmax_precision == _DOUBLE else masked
     weights = cast(build, build(reductions.softmax, precise), masked.dtype)
-    # A query that sees no key gives zeros.
     if mask is not None or lengths is not None or left_window_size >= 0:
-        weights = build(where, build(elementwise.is_nan, weights), 0, weights)
-    result = matmul(build, cast(build, weights, values.dtype), _repeat_heads(build, values, heads))
-    result = cast(build, _join_heads(build, result) if is_joined else result, queries.dtype)
+        weights = zero_if_blind(build, weights)
+    result = mixed_values(build, cast(build, weights, values.dtype), values)
+    result = cast(build, join_heads(build, result) if is_joined else result, queries.dtype)
     return [result, keys, values, (scaled, capped, masked, weights)[qk_matmul_output_mode]]
 
 
 converts("Attention", since=23)(partial(_attention, False))
 converts("Attention", since=24)(partial(_attention, True))
-
-
-@converts("RotaryEmbedding", since=23)
-def _rotary_embedding(
-    build: Builder,
-    x: Node,
-    cosines: Node,
-    sines: Node,
-    positions: Node | None = None,
-    *,
-    interleaved: int = 0,
-    num_heads: int | None = None,
-    rotary_embedding_dim: int = 0,
-) -> Node:
-    heads = _split_heads(build, x, num_heads)
-    width = build.fixed(heads.shape[3], "head size")
-    rotated = rotary_embedding_dim or width
-    if rotated % 2 or not 0 <= rotated <= width:
-        raise Error(f"it cannot rotate {rotated} of {width} features in pairs")
-    half = rotated // 2
-
-    def for_every_head(table: Node) -> Node:
-        rows = table if positions is None else build(movement.gather, table, positions, axis=0)
-        return unsqueeze(build, build.assume_shape(rows, (*rows.shape[:2], half)), axes=(1,))
-
-    cosines, sines = for_every_head(cosines), for_every_head(sines)
-    starts, step = ((0, 1), 2) if interleaved else ((0, half), 1)
-    real, imaginary = (take(build, heads, 3, start, half, step) for start in starts)
-    parts = [
-        build(subtract, build(multiply, real, cosines), build(multiply, imaginary, sines)),
-        build(add, build(multiply, real, sines), build(multiply, imaginary, cosines)),
-    ]
-    if interleaved:
-        pairs = concatenate(build, *(unsqueeze(build, part, axes=(4,)) for part in parts), axis=4)
-        parts = [build.reshape(pairs, (*pairs.shape[:3], rotated))]
-    result = concatenate(build, *parts, take(build, heads, 3, rotated, width - rotated), axis=3)
-    return _join_heads(build, result) if x.rank == 3 else result
