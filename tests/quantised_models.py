@@ -2,6 +2,7 @@
 
 import logging
 
+import numpy as np
 import onnx
 from models import Net
 from onnxruntime import quantization
@@ -60,3 +61,8 @@ def quantised(original, feed, form, activations="uint8", weights="int8", **optio
     finally:
         logging.disable(logging.NOTSET)
     return path
+
+
+def distance(actual, expected):
+    (ours,), (theirs,) = actual.values(), expected.values()
+    return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)

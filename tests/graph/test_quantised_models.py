@@ -6,7 +6,7 @@ import pytest
 from emulation import emulate
 from models import Net, assert_same, reference, steps
 from narrow_cases import codes
-from quantised_models import quantised_network
+from quantised_models import distance, quantised_network
 
 import tilewright as tw
 from tilewright.compiler.driver import compile_model
@@ -21,11 +21,6 @@ FORMS = [
     ("QOperator", "int8", "int8", False),
     ("dynamic", None, "uint8", False),
 ]
-
-
-def distance(actual, expected):
-    (ours,), (theirs,) = actual.values(), expected.values()
-    return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
 
 
 def graph_lines(model, target=VNNI):

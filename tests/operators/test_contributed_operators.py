@@ -81,6 +81,14 @@ CASES = [
         for options in [{"K": 19, "N": 7, "block_size": 16} | more]
     ),
     own("NhwcMaxPool", codes("int8", 2, 5, 7, 3), kernel_shape=[3, 2], strides=[2, 2], ceil_mode=1),
+    own("ScaledSiLU", X, alpha=0.3),
+    own("ScaledSiLU", X, 2.0),
+    own("GatedAdd", X, real(3, 19), real(3, 1)),
+    own("GatedRMSNorm", real(3, 20), real(5), real(3, 20)),
+    own("GatedRMSNorm", X, real(19), real(3, 19), activation="sigmoid"),
+    own("BranchwiseRMSNorm", IMAGE, real(35)),
+    own("BranchwiseRMSNorm", real(3, 20), real(5), num_branches=4),
+    own("LinearAttentionGate", real(2, 3, 5), real(5), real(5), real(2, 3, 5), outputs=2),
     own("ExpandDims", X, np.int32(-2)),
     own("Range", np.int32(2), np.int32(9)),
     own("Trilu", IMAGE, np.int64(1), upper=0),
@@ -164,8 +172,6 @@ def test_dynamically_quantised_lstm(tmp_path, direction, dtype, columns):
 
 
 def test_converters_take_what_onnx_runtimes_schemas_have():
-    # These serve only the types of weights that are refused.
-    fewer_inputs = {"com.microsoft.QMoE": 6}
     checked = 0
     for schema in get_all_operator_schema():
         name = f"{schema.domain}.{schema.name}".lstrip(".")
@@ -186,7 +192,7 @@ def test_converters_take_what_onnx_runtimes_schemas_have():
                 )
                 assert attributes[key].default == value, (name, key)
         if all(p.kind is not p.VAR_POSITIONAL for p in parameters):
-            assert len(inputs) + fewer_inputs.get(name, 0) == len(schema.inputs), name
+            assert len(inputs) == len(schema.inputs), name
         for ours, theirs in zip(inputs, schema.inputs, strict=False):
             if theirs.option.name == "Optional":
                 assert "None" in str(ours.annotation), (name, ours.name)

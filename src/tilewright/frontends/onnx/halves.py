@@ -8,11 +8,13 @@ from tilewright import dtypes
 from tilewright.frontends.onnx.model import OnnxNode
 from tilewright.graph.ir import Node
 
-# Where ONNX has no schema, every float result is a half if an input is. These are the exceptions,
-# whose statistics stay in float32: the outputs that have an input's type, and that input.
+# Where ONNX has no schema, every float result is a half if an input is. These operators mix
+# types, so for each output that has an input's type, this says which. The others are float32.
 _TYPE_SOURCES = {
     "LayerNormalization": {0: 1},
     "SimplifiedLayerNormalization": {0: 1},
+    "com.microsoft.BranchwiseRMSNorm": {0: 0},
+    "com.microsoft.ScaledSiLU": {0: 0},
     "com.microsoft.SkipLayerNormalization": {0: 0, 3: 0},
     "com.microsoft.SkipSimplifiedLayerNormalization": {0: 0, 3: 0},
 }

@@ -4,7 +4,11 @@ from tilewright.errors import Error
 from tilewright.frontends.builder import Builder
 from tilewright.frontends.onnx.converters.activations import swish
 from tilewright.frontends.onnx.converters.indexing import take
-from tilewright.frontends.onnx.converters.microsoft.domain import biased, converts_microsoft
+from tilewright.frontends.onnx.converters.microsoft.domain import (
+    biased,
+    converts_microsoft,
+    refuse_for_gpus,
+)
 from tilewright.graph.ir import Node
 from tilewright.loops import index
 from tilewright.operators.elementwise import add, gelu, gelu_tanh, multiply
@@ -48,3 +52,18 @@ def _bias_split_gelu(build: Builder, x: Node, bias: Node) -> Node:
 @converts_microsoft("BiasAdd")
 def _bias_add(build: Builder, x: Node, bias: Node, skip: Node) -> Node:
     return build(add, build(add, x, bias), skip)
+
+
+@converts_microsoft("ScaledSiLU")
+def _scaled_swish(
+    build: Builder, x: Node, scale: Node | None = None, *, alpha: float = 1.0
+) -> Node:
+    return swish(build, build(multiply, x, build.reshape(scale, ()) if scale else alpha))
+
+
+@converts_microsoft("GatedAdd")
+def _gated_add(
+    build: Builder, x: Node, gated: Node, gate: Node, gate_weight: Node | None = None
+) -> Node:
+    refuse_for_gpus(gate_weight=gate_weight is not None)
+    return build(add, x, build(multiply, gated, gate))

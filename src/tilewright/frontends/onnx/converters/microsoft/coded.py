@@ -6,7 +6,11 @@ from tilewright.errors import Error
 from tilewright.frontends.builder import Builder
 from tilewright.frontends.onnx.converters.elementwise import cast
 from tilewright.frontends.onnx.converters.indexing import take
-from tilewright.frontends.onnx.converters.microsoft.domain import biased, converts_microsoft
+from tilewright.frontends.onnx.converters.microsoft.domain import (
+    biased,
+    converts_microsoft,
+    refuse_for_gpus,
+)
 from tilewright.frontends.onnx.converters.products import matmul
 from tilewright.graph.ir import Node, constant
 from tilewright.loops import index
@@ -51,8 +55,7 @@ def _coded_matmul(
     accuracy_level: int = 0,  # the least precision that it allows, and float32 is the most
     weight_prepacked: int = 0,
 ) -> Node:
-    if weight_prepacked:
-        raise Error("its weights are prepacked for a GPU. Quantise the model for a CPU")
+    refuse_for_gpus(weight_prepacked=weight_prepacked)
     if bits not in (2, 4, 8) or block_size < 8 or block_size % 8 or min(K, N) < 1:
         raise Error("it needs 2, 4 or 8 bits, blocks of a multiple of 8, and a positive K and N")
     if not x.rank:

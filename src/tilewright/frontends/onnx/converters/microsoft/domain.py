@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tilewright.errors import Error
 from tilewright.frontends.builder import Builder
 from tilewright.frontends.onnx.registry import AnyConvert, converts, find_converter
 from tilewright.graph.ir import Node
@@ -36,3 +37,9 @@ def standard(name: str, build: Builder, *inputs: Node | None, **more: Any) -> No
 
 def biased(build: Builder, x: Node, bias: Node | None) -> Node:
     return x if bias is None else build(add, x, bias)
+
+
+def refuse_for_gpus(**are_set: int) -> None:
+    """For attributes that only ONNX Runtime's GPU kernels take."""
+    if names := [name for name, is_set in are_set.items() if is_set]:
+        raise Error(f"its {names[0]} is not supported. Build the model for a CPU, without that")

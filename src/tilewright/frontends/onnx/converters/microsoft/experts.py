@@ -13,7 +13,11 @@ from tilewright.frontends.onnx.converters.elementwise import cast
 from tilewright.frontends.onnx.converters.indexing import take
 from tilewright.frontends.onnx.converters.microsoft.activations import halves
 from tilewright.frontends.onnx.converters.microsoft.coded import unpacked
-from tilewright.frontends.onnx.converters.microsoft.domain import biased, converts_microsoft
+from tilewright.frontends.onnx.converters.microsoft.domain import (
+    biased,
+    converts_microsoft,
+    refuse_for_gpus,
+)
 from tilewright.frontends.onnx.converters.reductions import total
 from tilewright.frontends.onnx.converters.sorting import top
 from tilewright.graph.ir import Node, constant
@@ -94,7 +98,7 @@ def _mixture(
     swiglu_limit_after_activation: int = 0,
     use_sparse_mixer: int = 0,  # which ONNX Runtime heeds only on a GPU
 ) -> Node:
-    _refuse_for_gpus(swiglu_limit_after_activation=swiglu_limit_after_activation)
+    refuse_for_gpus(swiglu_limit_after_activation=swiglu_limit_after_activation)
 
     def product(weights: Node, rows: Node, choices: Node) -> Node:
         matrices = _stack(build, weights, logits, build.fixed(rows.shape[1], "rows' length"))
@@ -131,6 +135,13 @@ def _coded_mixture(
     second_zeros: Node | None = None,
     third_zeros: Node | None = None,
     router_weights: Node | None = None,
+    # These six serve only the types of weights that are refused.
+    first_global_scale: Node | None = None,
+    second_global_scale: Node | None = None,
+    first_row_scale: Node | None = None,
+    second_row_scale: Node | None = None,
+    first_row_block_scales: Node | None = None,
+    second_row_block_scales: Node | None = None,
     *,
     accuracy_level: int = 0,  # the least precision that it allows, and float32 is the most
     activation_alpha: float = 1.0,
@@ -150,7 +161,7 @@ def _coded_mixture(
     use_sparse_mixer: int = 0,  # which ONNX Runtime heeds only on a GPU
     weights_prepacked: int = -1,
 ) -> Node:
-    _refuse_for_gpus(
+    refuse_for_gpus(
         swiglu_limit_after_activation=swiglu_limit_after_activation,
         quant_type=quant_type != "int",
         weights_prepacked=weights_prepacked > 0,
@@ -177,11 +188,6 @@ def _coded_mixture(
         activation_type, activation_alpha, activation_beta, swiglu_fusion, swiglu_limit
     )
     return _mixed(build, x, choices, shares, activation, *layers)
-
-
-def _refuse_for_gpus(**attributes: int) -> None:
-    for name in (name for name, is_set in attributes.items() if is_set):
-        raise Error(f"its {name} is not supported. Build the model for a CPU, without that")
 
 
 def _choices(build: Builder, logits: Node, k: int) -> Node:

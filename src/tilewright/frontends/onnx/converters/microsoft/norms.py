@@ -10,8 +10,10 @@ from tilewright.frontends.onnx.converters.microsoft.domain import (
 )
 from tilewright.frontends.onnx.converters.normalisation import layer_norm, rms_norm
 from tilewright.graph.ir import Node
-from tilewright.operators import movement
-from tilewright.operators.elementwise import add
+from tilewright.loops import index
+from tilewright.loops.expr import Size
+from tilewright.operators import movement, reductions
+from tilewright.operators.elementwise import add, multiply, sigmoid
 
 
 @converts_microsoft("SkipLayerNormalization")
@@ -46,6 +48,52 @@ def _skip_rms_norm(
     result, factor = results
     centre = build(movement.broadcast, build.scalar(0, factor.dtype), shape=factor.shape)
     return [result, centre, factor, total]
+
+
+@converts_microsoft("GatedRMSNorm")
+def _gated_rms_norm(
+    build: Builder,
+    x: Node,
+    scale: Node,
+    gate: Node,
+    *,
+    activation: str = "silu",
+    epsilon: float = 1e-5,
+) -> Node:
+    if activation not in ("sigmoid", "silu", "swish") or not x.rank or not scale.size:
+        raise Error("it needs rows, a scale, and the activation 'sigmoid', 'silu' or 'swish'")
+    length = build.fixed(scale.size, "scale's size")
+    heads = _split(build, x, index.plain(x.shape[-1] // length), length)
+    normal = build.reshape(rms_norm(build, heads, scale, epsilon=epsilon)[0], x.shape)
+    factor = build(sigmoid, gate) if activation == "sigmoid" else swish(build, gate)
+    return build(multiply, normal, factor)
+
+
+@converts_microsoft("BranchwiseRMSNorm")
+def _branchwise_rms_norm(
+    build: Builder,
+    x: Node,
+    scale: Node | None = None,
+    *,
+    epsilon: float = 1e-5,
+    num_branches: int = 0,
+) -> Node:
+    if num_branches < 0 or x.rank < (1 if num_branches else 2):
+        raise Error("it needs an axis of branches, or a positive num_branches")
+    rows = x
+    if num_branches:
+        rows = _split(build, x, num_branches, index.plain(x.shape[-1] // num_branches))
+    y = build(reductions.rms_norm, rows, epsilon=epsilon)
+    if scale is not None:
+        is_shared = scale.shape == rows.shape[-1:]
+        y = build(multiply, y, scale if is_shared else build.reshape(scale, rows.shape[-2:]))
+    return build.reshape(y, x.shape)
+
+
+def _split(build: Builder, x: Node, count: Size, length: Size) -> Node:
+    """The last axis as two."""
+    build.require_equal(x.shape[-1], index.product([count, length]))
+    return build.reshape(x, (*x.shape[:-1], count, length))
 
 
 @converts_microsoft("GroupNorm")
