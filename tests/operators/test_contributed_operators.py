@@ -5,10 +5,11 @@ import numpy as np
 import onnx
 import pytest
 from contributed import MICROSOFT, check_saved
-from models import Net, reference
+from models import Net, assert_same, reference
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 import tilewright as tw
+from tilewright.frontends.onnx import converters  # noqa: F401 (fills the registry)
 from tilewright.frontends.onnx.registry import CONVERTERS, UNOFFICIAL
 
 RANDOM = np.random.default_rng(0)
@@ -169,6 +170,13 @@ def test_dynamically_quantised_lstm(tmp_path, direction, dtype, columns):
         *operands, hidden_size=7, direction=direction, outputs=3, **MICROSOFT
     )
     check_saved(net, outputs, tmp_path, {x: net.normal(1, 3, 9)})
+
+
+def test_the_domain_need_not_be_declared():
+    net = Net()
+    model = net.model(net.Gelu(net.input(X), **MICROSOFT))
+    del model.opset_import[1:]
+    assert_same(tw.compile(model).run(net.feed), reference(model, net.feed))
 
 
 def test_converters_take_what_onnx_runtimes_schemas_have():

@@ -156,7 +156,7 @@ def test_a_table_of_narrow_numbers_along_any_axes(
     tmp_path, dtype, gather_axis, quantize_axis, table
 ):
     net = Net(23)
-    codes, zeros = (net.normal(*shape, scale=3).astype(dtype) for shape in ((20, 3, 35), table))
+    codes, zeros = (net.random.integers(-6, 7, size).astype(dtype) for size in ((20, 3, 35), table))
     ids = net.input(np.int32([[0, 2, -1], [17, 34, -3]]), ("batch", "length"))
     operands = codes, ids, net.normal(*table), zeros if "int" in zeros.dtype.name else None
     axes = {"gather_axis": gather_axis, "quantize_axis": quantize_axis}

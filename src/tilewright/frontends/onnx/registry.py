@@ -59,7 +59,9 @@ def converts(
 def find_converter(operator: str, opset: int) -> Converter | None:
     by_opset = {converter.since: converter for converter in CONVERTERS.get(operator, ())}
     if "." in operator:  # of another domain, whose operators ONNX has no schemas for
-        return by_opset.get(opset)
+        # As in ONNX Runtime, a model need not declare the domain.
+        fitting = [since for since in by_opset if since <= opset or not opset]
+        return by_opset[max(fitting)] if fitting else None
     if not onnx.defs.has(operator, opset):
         return by_opset.get(UNOFFICIAL)
     version = onnx.defs.get_schema(operator, opset).since_version

@@ -252,8 +252,9 @@ def _repeated(build: Builder, table: Node, shape: Shape) -> Node:
 
 def _with_bias(build: Builder, product: Layer, bias: Node | None) -> Layer:
     def layer(rows: Node, choices: Node) -> Node:
-        chosen = bias and build(movement.gather, bias, choices, axis=0)
-        return biased(build, product(rows, choices), chosen)
+        y = product(rows, choices)
+        table = bias and build.assume_shape(bias, (index.product(bias.shape[:1]), y.shape[2]))
+        return biased(build, y, table and build(movement.gather, table, choices, axis=0))
 
     return layer
 

@@ -68,8 +68,11 @@ def _causal_convolution(
     batch, length, *features = x.shape
     build.require_equal(index.product(features), channels, "the numbers of channels")
     kept = (taps - 1) * dilation
-    past = past and (past if channels_last else build.move_axis(past, 1, -1))
-    whole = concatenate(build, _state(build, past, (batch, kept, *features), x.dtype), x, axis=1)
+    if channels_last:
+        past = _state(build, past, (batch, kept, *features), x.dtype)
+    else:
+        past = build.move_axis(_state(build, past, (batch, channels, kept), x.dtype), 1, -1)
+    whole = concatenate(build, past, x, axis=1)
     images = build.move_axis(build.reshape(whole, (batch, whole.shape[1], channels)), -1, 1)
     y = convolution(build, images, weight, bias, dilations=(dilation,), group=channels)
     y = build.reshape(build.move_axis(y, 1, -1), x.shape)
