@@ -172,6 +172,18 @@ def test_dynamically_quantised_lstm(tmp_path, direction, dtype, columns):
     check_saved(net, outputs, tmp_path, {x: net.normal(1, 3, 9)})
 
 
+def test_routines_of_decoders(tmp_path):
+    net = Net()
+    costs = net.input(real(1, 5, 9), (1, "tokens", "frames"))
+    ids = net.input(np.int64([[1, 2, 3, 1, 2, 4, 1, 2], [0, 0, 0, 5, 0, 6, 0, 0]]), (2, "length"))
+    outputs = [
+        net.DynamicTimeWarping(costs, **MICROSOFT),
+        *(net.NGramRepeatBlock(ids, real(2, 7), ngram_size=n, **MICROSOFT) for n in (1, 3)),
+    ]
+    ties = {costs: real(1, 8, 6).round(), ids: np.int64([[1, 1], [2, 3]])}
+    check_saved(net, outputs, tmp_path, ties, {costs: real(1, 1, 1)})
+
+
 def test_the_domain_need_not_be_declared():
     net = Net()
     model = net.model(net.Gelu(net.input(X), **MICROSOFT))
