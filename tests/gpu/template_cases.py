@@ -78,6 +78,15 @@ attention("attention", 19, 45, 40, 70)
 attention("open_attention", 5, 33, 16, 12, is_open=True)
 
 
+@case("attention_with_sinks", "Attention")
+def _attention_with_sinks(net):
+    """With a cache and a window too."""
+    new, past = net.input(net.normal(1, 19, 64)), net.input(net.normal(1, 2, 21, 8))
+    operands = new, None, None, past, past, np.int32([39]), np.int32(40), *[None] * 4, net.normal(4)
+    options = {"num_heads": 4, "kv_num_heads": 2, "local_window_size": 35, "outputs": 3}
+    return net.GroupQueryAttention(*operands, domain="com.microsoft", **options)[0]
+
+
 def check(name, **options):
     (build, templates), net = CASES[name], Net()
     module = net.check(build(net), **options)

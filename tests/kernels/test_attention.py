@@ -69,6 +69,16 @@ def test_a_query_with_every_key_masked(guard, fill):
     assert np.isnan(module.run(net.feed)[y]).any() == (fill == -np.inf and not guard)
 
 
+@pytest.mark.parametrize(("first", "fuses"), [(0, True), (1, False)])
+def test_a_sink_that_takes_weight_and_has_no_value(first, fuses):
+    net = Net()
+    q, k, v = heads(net, 35, 8), heads(net, 19, 8), heads(net, 19, 8)
+    scores = net.MatMul(q, net.Transpose(k, perm=[0, 1, 3, 2]))
+    weights = net.Softmax(net.Concat(scores, net.input(net.normal(2, 3, 35, 1, scale=60)), axis=3))
+    y = net.MatMul(net.Slice(weights, *np.int64([[first], [first + 19], [3]])), v)
+    assert is_fused(net.check(y)) == fuses
+
+
 def test_keys_shared_by_all_heads():
     net = Net()
     q, k, v = heads(net, 9, 8), heads(net, 7, 8, count=1), heads(net, 7, 8, count=1)

@@ -1,5 +1,6 @@
 """ONNX Runtime's grouped attention, with its caches, and its rotary embeddings."""
 
+from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
@@ -50,7 +51,10 @@ class Decoder:
             *operands, num_heads=HEADS, kv_num_heads=GROUPS, **options
         )
         self.model = net.model(*self.outputs)
-        self.module = tw.compile(self.model)
+
+    @cached_property
+    def module(self):
+        return tw.compile(self.model)
 
     def start(self, batch, room=0):
         empty = np.zeros((batch, GROUPS, room, self.cache[1]), self.cache[0])
@@ -93,6 +97,16 @@ def test_generation_from_one_saved_file(tmp_path):
         decoder.step(5, [5, 1, 3])
         decoder.step(1, [6, 2, 4])
         decoder.step(1, [7, 3, 5])
+
+
+@pytest.mark.parametrize("opt_level", [0, 3])
+def test_no_past_and_a_total_length_from_data(opt_level):
+    net = Net()
+    new = net.input(net.normal(2, 5, (HEADS + 2 * GROUPS) * SIZE))
+    lengths = net.input(np.int32([4, 2])), net.input(np.int32([5]))
+    operands = new, *[None] * 4, *lengths, *tables().values(), None, None, net.normal(HEADS)
+    options = {"num_heads": HEADS, "kv_num_heads": GROUPS, "do_rotary": 1, "domain": DOMAIN}
+    net.check(*net.GroupQueryAttention(*operands, outputs=3, **options), opt_level=opt_level)
 
 
 def test_layers_share_the_work_on_positions():
@@ -239,6 +253,30 @@ def test_norms_of_queries_and_keys():
         x = x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * gain
         normalised[name] = x.reshape(1, 3, -1)
     assert_same(decoder.module.run(feed), reference(plain.model, feed | normalised))
+
+
+def test_sparse_attention():
+    """ONNX Runtime needs the present to share the past's memory, so GroupQueryAttention checks."""
+    layouts = np.tril(np.random.default_rng(0).random((2, 5, 5)) < 0.5) | np.eye(5, dtype=bool)
+    starts = np.pad(layouts.sum(2).cumsum(1), [(0, 0), (1, 0)]).astype(np.int32)
+    columns = np.int32([np.resize(layout.nonzero()[1], 15) for layout in layouts])
+    bias = np.where(np.tile(layouts, (2, 1, 1)).repeat(4, 1).repeat(4, 2), 0, -np.inf)
+    dense = Decoder(do_rotary=1, bias=(np.float32, 1, HEADS, "length", "total"), **tables())
+    net, (*operands, lasts, total, cosines, sines) = dense.net, dense.net.nodes[-1].input[:9]
+    operands += [starts, columns, total, net.Add(lasts, np.int32(1)), cosines, sines]
+    options = {"num_heads": HEADS, "kv_num_heads": GROUPS, "sparse_block_size": 4, "do_rotary": 1}
+    module = tw.compile(
+        net.model(*net.SparseAttention(*operands, outputs=3, domain=DOMAIN, **options))
+    )
+    assert any("attention" in step.operators for step in steps(module))
+    dense.start(2, 20)
+    for count, length in [(17, 17), (1, 18)]:
+        rows = np.float32(bias[None, :, length - count : length, :length])
+        feed = dense.feed(count, [length] * 2, bias=rows)
+        actual = list(module.run(feed).values())
+        for result, wanted in zip(actual, reference(dense.model, feed).values(), strict=True):
+            assert_close(result, wanted)
+        dense.past = dict(zip(dense.past, actual[1:], strict=True))
 
 
 @pytest.mark.parametrize(

@@ -18,10 +18,10 @@ from tilewright.frontends.onnx.converters.attention import (
 )
 from tilewright.frontends.onnx.converters.indexing import take
 from tilewright.frontends.onnx.converters.microsoft import caches
-from tilewright.frontends.onnx.converters.microsoft.attention import biased, split_widths
 from tilewright.frontends.onnx.converters.microsoft.caches import Coding, Step, per_sequence
 from tilewright.frontends.onnx.converters.microsoft.domain import converts_microsoft
 from tilewright.frontends.onnx.converters.microsoft.rotary import table_rows, whole_numbers
+from tilewright.frontends.onnx.converters.microsoft.scoring import split_widths, with_bias
 from tilewright.frontends.onnx.converters.rotary import rotated
 from tilewright.graph.ir import SIZE_LIMIT, Node
 from tilewright.loops.expr import Size
@@ -74,7 +74,7 @@ def _group_query_attention(
         raise Error("a sliding cache cannot have a bias or give scores. Build it with a full cache")
     if qk_output not in range(3):
         raise Error(f"qk_output={qk_output} is unknown")
-    queries, keys, values = _heads(build, queries, keys, values, num_heads, kv_num_heads)
+    queries, keys, values = grouped_heads(build, queries, keys, values, num_heads, kv_num_heads)
     batch, _, count, _ = queries.shape
     counts = counts and per_sequence(build, counts, batch, "query lengths")
     step = Step.of(build, count, per_sequence(build, lasts, batch, "key lengths"), total, counts)
@@ -82,8 +82,8 @@ def _group_query_attention(
     queries = _normalised(build, queries, query_gain, q_norm_epsilon or qk_norm_epsilon)
     keys = _normalised(build, keys, key_gain, k_norm_epsilon or qk_norm_epsilon)
     if do_rotary:
-        positions = _positions(build, step, count, positions)
-        queries, keys = _turned(build, queries, keys, cosines, sines, positions, rotary_interleaved)
+        positions = token_positions(build, step, count, positions)
+        queries, keys = turned(build, queries, keys, cosines, sines, positions, rotary_interleaved)
 
     def cached(past: Node | None, new: Node, kind: str, factor: Node | None) -> caches.Update:
         coding = Coding.of(build, kind, kv_cache_bit_width, factor, new)
@@ -96,8 +96,8 @@ def _group_query_attention(
     value_cache = cached(past_values, values, v_quant_type, value_scale)
 
     scores = scaled_scores(build, queries, key_cache.visible, scale or None)
-    scores = biased(build, soft_capped(build, scores, max(softcap, 0)), bias)
-    bounds = _bounds(build, step, count, key_cache.first, causal, local_window_size)
+    scores = with_bias(build, soft_capped(build, scores, max(softcap, 0)), bias)
+    bounds = key_bounds(build, step, count, key_cache.first, causal, local_window_size)
     logits = keep_keys(build, scores, *bounds)
     if sinks is not None:
         weights = _softmax_with_sinks(build, logits, build.assume_shape(sinks, (num_heads,)))
@@ -111,7 +111,7 @@ def _group_query_attention(
     return [result, key_cache.present, value_cache.present, *shown]
 
 
-def _heads(
+def grouped_heads(
     build: Builder, queries: Node, keys: Node | None, values: Node | None, heads: int, groups: int
 ) -> tuple[Node, Node, Node]:
     """Without keys and values, the queries hold all three side by side."""
@@ -139,7 +139,7 @@ def _normalised(build: Builder, heads: Node, gain: Node | None, epsilon: float) 
     return build(multiply, build(reductions.rms_norm, heads, epsilon=epsilon), gain)
 
 
-def _positions(build: Builder, step: Step, count: Size, given: Node | None) -> Node:
+def token_positions(build: Builder, step: Step, count: Size, given: Node | None) -> Node:
     """Each token's position in the rotary tables, with the axes batch and token."""
     batch, offsets = step.starts.size, counting(build, count)
     if given is None:
@@ -152,7 +152,7 @@ def _positions(build: Builder, step: Step, count: Size, given: Node | None) -> N
     return build(where, step.is_first, build(add, first, offsets), given)
 
 
-def _turned(
+def turned(
     build: Builder,
     queries: Node,
     keys: Node,
@@ -169,7 +169,7 @@ def _turned(
     return turn(queries), keys if keys.shape[2] == 0 else turn(keys)
 
 
-def _bounds(
+def key_bounds(
     build: Builder, step: Step, count: Size, first: Node, causal: int, window: int
 ) -> tuple[Node | None, Node]:
     """The rows strictly between which each query looks, where row 0 is at the position `first`."""

@@ -114,7 +114,8 @@ def _multimodal_rotary_embedding(
 
 def _owners(sections: Sequence[int], layout: int, pairs: int) -> Array:
     """Which of the three positions each pair follows."""
-    if np.shape(sections) != (3,) or min(sections) < 0 or sum(sections) != pairs:
+    are_counts = np.shape(sections) == (3,) and all(isinstance(n, int) and n >= 0 for n in sections)
+    if not are_counts or sum(sections) != pairs:
         raise Error(f"its mrope_section must divide {pairs} pairs of features into 3 parts")
     if layout not in (0, 1):
         raise Error(f"mrope_layout={layout} is unknown")
