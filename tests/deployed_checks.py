@@ -5,6 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+from models import reference
 
 import tilewright as tw
 
@@ -30,11 +31,29 @@ def assert_outputs_match(actual, expected):
 
 def assert_as_close(ours, theirs, exact):
     """Each is a list of runs. One step that rounds the other way changes all that follow it, so a
-    single run may be further off than the peer's by chance."""
+    short run may be further off than the peer's by chance, and each element counts the same."""
     for name in theirs[0]:
         our_errors, their_errors = (
             np.array([relative_error(a[name], b[name]) for a, b in zip(runs, exact, strict=True)])
             for runs in (ours, theirs)
         )
-        assert our_errors.mean() <= 1.1 * their_errors.mean(), name
+        sizes = [run[name].size for run in exact]
+        assert our_errors @ sizes <= 1.1 * their_errors @ sizes, name
         assert (our_errors <= 1.5 * their_errors).all(), name
+
+
+def check_float(model, feeds):
+    module = saved_and_loaded(model)
+    for feed in feeds:
+        assert_outputs_match(module.run(feed), reference(model, feed))
+    return module
+
+
+def check_quantised(model, original, feeds):
+    module = saved_and_loaded(model)
+    assert_as_close(
+        [module.run(feed) for feed in feeds],
+        [reference(model, feed) for feed in feeds],
+        [reference(original, feed) for feed in feeds],
+    )
+    return module

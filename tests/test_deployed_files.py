@@ -3,34 +3,47 @@
 import numpy as np
 import onnx
 import pytest
-from deployed_checks import assert_as_close, assert_outputs_match, relative_error, saved_and_loaded
+from deployed_checks import (
+    assert_as_close,
+    assert_outputs_match,
+    check_float,
+    check_quantised,
+    relative_error,
+    saved_and_loaded,
+)
 from models import reference
 
 from benchmarks import deployed
 
 pytestmark = pytest.mark.full
 
-VOICES = ("piper", "kokoro", "kokoro-int8")
-QUANTISED = [name for name, file in deployed.FILES.items() if file.original and name not in VOICES]
+VOICES = ("piper", "kokoro")
+FLOAT_FILES = [name for name, file in deployed.FILES.items() if not file.original]
 
 
-@pytest.mark.parametrize("name", sorted(deployed.FILES.keys() - {*VOICES, *QUANTISED}))
+@pytest.mark.parametrize("name", [name for name in FLOAT_FILES if name not in VOICES])
 def test_a_float_file_matches_onnx_runtime(name):
-    path = deployed.model_path(name)
-    module = saved_and_loaded(path)
-    for feed in deployed.sample_feeds(name):
-        assert_outputs_match(module.run(feed), reference(path, feed))
+    check_float(deployed.model_path(name), deployed.sample_feeds(name))
 
 
-@pytest.mark.parametrize("name", QUANTISED)
-def test_a_quantised_file_is_as_close_to_its_original_as_in_onnx_runtime(name):
+def check_quantised_file(name):
     path, original = map(deployed.model_path, (name, deployed.FILES[name].original))
-    module, feeds = saved_and_loaded(path), deployed.sample_feeds(name)
-    assert_as_close(
-        [module.run(feed) for feed in feeds],
-        [reference(path, feed) for feed in feeds],
-        [reference(original, feed) for feed in feeds],
-    )
+    return check_quantised(path, original, deployed.sample_feeds(name))
+
+
+def test_the_optimised_encoder_in_int8():
+    check_quantised_file("minilm-optimised-int8")
+
+
+def test_the_genai_decoder_in_4_bits():
+    module = check_quantised_file("genai-int4")
+    # The file allows an engine to round the inputs of products. Without that, both must agree.
+    model = onnx.load(deployed.model_path("genai-int4"))
+    for attribute in (each for node in model.graph.node for each in node.attribute):
+        if attribute.name == "accuracy_level":
+            attribute.i = 0
+    for feed in deployed.sample_feeds("genai-int4"):
+        assert_outputs_match(module.run(feed), reference(model, feed))
 
 
 @pytest.fixture(scope="module")

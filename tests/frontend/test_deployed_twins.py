@@ -5,7 +5,7 @@ import onnx
 import pytest
 import signal_twins
 import text_twins
-from deployed_checks import assert_as_close, assert_outputs_match, saved_and_loaded
+from deployed_checks import check_float, check_quantised
 from models import reference
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers.optimizer import optimize_model
@@ -26,13 +26,6 @@ def optimised_encoder(tmp_path_factory):
     return path, feeds
 
 
-def check(model, feeds):
-    module = saved_and_loaded(model)
-    for feed in feeds:
-        assert_outputs_match(module.run(feed), reference(model, feed))
-    return module
-
-
 @pytest.mark.parametrize(
     "twin",
     [
@@ -44,20 +37,11 @@ def check(model, feeds):
     ],
 )
 def test_a_float_twin_matches_onnx_runtime(twin):
-    check(*twin())
+    check_float(*twin())
 
 
 def test_an_optimised_encoder(optimised_encoder):
-    check(*optimised_encoder)
-
-
-def check_quantised(model, original, feeds):
-    module = saved_and_loaded(model)
-    assert_as_close(
-        [module.run(feed) for feed in feeds],
-        [reference(model, feed) for feed in feeds],
-        [reference(original, feed) for feed in feeds],
-    )
+    check_float(*optimised_encoder)
 
 
 def test_a_decoder_in_4_bits():
@@ -84,7 +68,7 @@ def test_a_voice_with_a_quantised_lstm():
 
 def test_a_voice_with_noise():
     model, feeds = signal_twins.vits_voice()
-    module = check(model, feeds)
+    module = check_float(model, feeds)
     noisy = feeds[0] | {"scales": np.float32([1, 2, 0.8])}
     ours = [sound for _ in range(20) for sound in module.run(noisy).values()]
     theirs = [sound for _ in range(20) for sound in reference(model, noisy).values()]
