@@ -10,15 +10,12 @@ from tilewright.frontends.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, find_
 
 PAGE = Path(__file__).with_name("operators.md")
 HEADING = "## All standard operators\n"
-# ONNX defines these as functions of operators that are not supported.
-UNUSABLE_FUNCTIONS = {"Bernoulli", "SequenceMap"}
 
 
 def way(name, opset):
     if find_converter(name, opset):
         return "converter"
-    is_function = defining_schema(name, opset) and name not in UNUSABLE_FUNCTIONS
-    return "function" if is_function else None
+    return "function" if defining_schema(name, opset) else None
 
 
 def table():

@@ -1,5 +1,7 @@
 """Builds small ONNX models, and compares their compiled results with ONNX Runtime's."""
 
+import warnings
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -86,6 +88,11 @@ def assert_same(actual, expected, tolerance=1e-5):
 
 def assert_close(actual, expected, tolerance=1e-5):
     """Integers are exact. Floats may be off by `tolerance` times the largest finite value."""
+    if expected is None or isinstance(expected, list):
+        assert type(actual) is type(expected)
+        for pair in zip(actual or [], expected or [], strict=True):
+            assert_close(*pair, tolerance)
+        return
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     if expected.dtype.kind != "f":
         np.testing.assert_array_equal(actual, expected)
@@ -98,6 +105,33 @@ def assert_matches(module, model, feed):
     expected = reference(model, feed)
     for name, actual in module.run(feed).items():
         assert np.linalg.norm(actual - expected[name]) <= 1e-4 * np.linalg.norm(expected[name])
+
+
+def compiled_and_loaded(model, folder, **options):
+    """The module, and its saved file, which has no way to compile anything further."""
+    with warnings.catch_warnings(action="error"):
+        tw.compile(model, **options).save(folder / "model.tw")
+        return tw.compile(model, **options), tw.load(folder / "model.tw")
+
+
+def assert_serves(model, feeds, folder, tolerance=1e-5, **options):
+    """As compiled and from a saved file, with no warning, it gives what ONNX Runtime gives."""
+    modules = compiled_and_loaded(model, folder, **options)
+    for feed in feeds:
+        expected = reference(model, feed)
+        for module in modules:
+            with warnings.catch_warnings(action="error"):
+                assert_same(module.run(feed), expected, tolerance)
+    return modules
+
+
+def parsed(text, opset=20, ir_version=10):
+    header = f'<ir_version: {ir_version}, opset_import: ["": {opset}]>'
+    return onnx.parser.parse_model(header + text)
+
+
+def floats(*shape):
+    return np.asarray(np.random.default_rng(shape).standard_normal(shape), np.float32)
 
 
 def steps(module):

@@ -60,12 +60,40 @@ MISTAKEN = {
 }
 
 
+def coin_tosses(results, _):
+    return [results[0].astype(bool).astype(results[0].dtype)]
+
+
+def dropped_out(results, feed):
+    is_kept = results[0] != 0
+    return [is_kept * feed["x"] / (1 - feed["r"]), is_kept][: len(results)]
+
+
+# Cases that expect the draws of NumPy's own generator. Each has what ours must be consistent with.
+DRAWN = {
+    **{
+        f"test_bernoulli{kind}{form}": coin_tosses
+        for kind in ("", "_double", "_seed")
+        for form in ("", "_expanded")
+    },
+    **{
+        f"test_training_dropout{kind}": dropped_out
+        for kind in ("", "_default", "_default_mask", "_mask")
+    },
+}
+
+
 def as_arrays(values):
     return [numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else v for v in values]
 
 
 def assert_agree(results, outputs, case):
-    for actual, expected in zip(results, map(np.asarray, outputs), strict=True):
+    for actual, expected in zip(results, outputs, strict=True):
+        if expected is None or isinstance(expected, list):
+            assert type(actual) is type(expected)
+            assert_agree(actual or [], expected or [], case)
+            continue
+        expected = np.asarray(expected)
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
         if "float" not in expected.dtype.name:
             np.testing.assert_array_equal(actual, expected)
@@ -85,4 +113,7 @@ def check(case, as_constants=False, **options):
             stated, outputs = outputs, correct(case.model, feed)
             with pytest.raises(AssertionError):
                 assert_agree(outputs, stated, case)
+        elif consistent := DRAWN.get(case.name):
+            assert [(x.dtype, x.shape) for x in results] == [(x.dtype, x.shape) for x in outputs]
+            outputs = consistent(results, feed)
         assert_agree(results, outputs, case)

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from tilewright.files import PathLike
 from tilewright.runtime.archive import read_program
-from tilewright.runtime.executable import Executable
 from tilewright.runtime.module import Module
 from tilewright.runtime.pool import thread_count
+from tilewright.runtime.versions import runnable
 from tilewright.target import Machine, Target, exported_machines
 
 if TYPE_CHECKING:
@@ -170,6 +170,6 @@ def export(
 
 def load(path: PathLike, *, threads: int | None = None, device: int | str | None = None) -> Module:
     """Load what `Module.save` wrote. The file holds native code, so load only files you trust."""
-    executable = Executable(read_program(path), thread_count(threads), device)
-    executable.link()
-    return Module(executable)
+    loaded = runnable(read_program(path), thread_count(threads), device)
+    loaded.link()
+    return Module(loaded)

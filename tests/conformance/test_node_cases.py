@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from node_cases import MISTAKEN, REFUSED, cases, check
+from node_cases import DRAWN, MISTAKEN, REFUSED, cases, check
 
 import tilewright as tw
 
@@ -27,9 +27,13 @@ def test_with_constant_inputs(name):
 
 def test_the_list_of_refusals_only_shrinks():
     assert REFUSED.keys() <= cases().keys()
-    assert len(REFUSED) <= 92
+    assert len(REFUSED) <= 53
 
 
 def test_fifteen_cases_are_disputed():
     assert MISTAKEN.keys() <= cases().keys() - REFUSED.keys()
     assert len(MISTAKEN) == 15
+
+
+def test_the_rest_pass():
+    assert len(cases().keys() - REFUSED.keys() - MISTAKEN.keys() - DRAWN.keys()) >= 2150

@@ -43,7 +43,7 @@ def test_misuse_is_refused_and_two_models_share_a_program(tmp_path, static):
         "first.h is not a file of Tilewright's weights",
         f"\n{NAME}\n{SIZE}\n",
         f"Axis 1 of input '{NAME}' must be 2, not 3.",
-        "must be 3, as in an axis before it, not 2",
+        "and x1[0] to broadcast",
         "index that is out of range",
     ]:
         assert message in result.stdout

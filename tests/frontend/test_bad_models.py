@@ -97,7 +97,6 @@ def test_an_unknown_or_mistyped_attribute(net, attribute, value, size, domain):
             lambda net, x: net.Unsqueeze(x, net.input(np.int64([[0]] * 2000))),
             "from the model's data",
         ),
-        (lambda net, x: net.Dropout(x, 0.5, np.True_), "training mode"),
         (lambda net, x: net.Gelu(x, approximate="fast"), "'fast' is unknown"),
         (lambda net, x: net.MatMul(x, net.normal(4, 2)), "3 and 4"),
         (lambda net, x: net.Add(x, net.normal(4)), "do not broadcast"),

@@ -4,7 +4,7 @@ import pytest
 from node_cases import REFUSED, cases, check
 
 from tilewright import onnx_backend
-from tilewright.compiler import driver
+from tilewright.compiler import deferred
 
 pytestmark = pytest.mark.filterwarnings("ignore:Compiling the model for each")
 
@@ -15,14 +15,14 @@ PARTS = 24
     "part", [0, *(pytest.param(n, marks=pytest.mark.full) for n in range(1, PARTS))]
 )
 def test_a_part_of_the_cases(part, pocl, monkeypatch, record_property):
-    places, build = {}, driver.build_program
+    places, build = {}, deferred.build_program
 
     def watched(*arguments):
         program = build(*arguments)
         places[name] |= {step.place for step in program.steps}
         return program
 
-    monkeypatch.setattr(driver, "build_program", watched)
+    monkeypatch.setattr(deferred, "build_program", watched)
     monkeypatch.setattr(onnx_backend, "_placement", lambda _: pocl)
     failures = {}
     for name in sorted(cases().keys() - REFUSED)[part::PARTS]:

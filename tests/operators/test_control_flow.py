@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from models import assert_close, assert_same, reference
+from models import assert_close, assert_same, floats, reference
 
 import tilewright as tw
 from tilewright import onnx_backend
@@ -18,10 +18,6 @@ YES, NO = np.array(True), np.array(False)
 def parsed(text, opset=20):
     header = f'<ir_version: 10, opset_import: ["": {opset}, "own": 1]>'
     return onnx.parser.parse_model(header + text.replace("FUNCTION", FUNCTION))
-
-
-def floats(*shape):
-    return np.random.default_rng(shape).standard_normal(shape).astype(np.float32)
 
 
 def feed_of(model, values):
@@ -159,17 +155,6 @@ def test_stacked_outputs_must_keep_their_shape():
     model = parsed(SWAPPING.replace("j = Identity(i)", "j = Identity(s)"))
     with pytest.raises(tw.Error, match="keep their shapes"):
         tw.compile(model).run(feed_of(model, (2, floats(2), floats(3))))
-
-
-@pytest.mark.filterwarnings("ignore:Compiling the model")
-def test_branches_of_different_ranks_are_compiled_for_each_shape():
-    model = parsed("""g (float[n, 2] x) => (y) <int64[1] one = {1}, int64[1] first = {0}> {
-      n = Shape<end = 1>(x)  c = Equal(n, one)
-      y = If(c) <then_branch = a () => (p) { p = Squeeze(x, first) },
-                 else_branch = b () => (q) { q = Identity(x) }>
-    }""")
-    module = tw.compile(model)
-    assert [module.run({"x": floats(n, 2)})["y"].shape for n in (1, 3)] == [(2,), (3, 2)]
 
 
 def test_overloads_and_unused_outputs():

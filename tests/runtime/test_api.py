@@ -213,7 +213,6 @@ def test_python_numbers_must_fit_an_integer_input():
         ({"shapes": {"x0": (-2, 5)}}, "negative"),
         ({"shapes": {"x0": 3}}, "tuple of integers"),
         ({"shapes": {"x0": (2**70, 5)}}, "too large"),
-        ({"shapes": {"x0": (1, 5), "x1": (2, 5)}}, "'n' is given as 1, but as 2"),
         ({"shapes": [(1, 5)]}, "must be a dict"),
         ({"params": {"z": 0}}, "no input named 'z'"),
         ({"params": {"x0": np.zeros((1, 5))}}, "must be float32"),

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from models import Net, assert_close, assert_same, reference, steps
+from models import Net, assert_same, reference, steps
 
 import tilewright as tw
 
@@ -85,8 +85,7 @@ def test_a_size_of_zero_in_a_shape_copies_the_input_size():
     x, y = net.input(net.normal(2, 3), ["a", "b"]), net.input(net.normal(3, 2), ["c", "d"])
     module = net.check(result := net.Reshape(x, net.Shape(y)))
     feed = {x: net.normal(0, 3), y: net.normal(0, 0)}
-    with pytest.warns(UserWarning, match="'Reshape1'"):
-        assert_same(module.run(feed), reference(net.model(result), feed))
+    assert_same(module.run(feed), reference(net.model(result), feed))
 
 
 def test_sizes_that_pass_through_floats_are_read_in_each_run():
@@ -98,27 +97,14 @@ def test_sizes_that_pass_through_floats_are_read_in_each_run():
     assert steps(module)  # one program serves both
 
 
-def test_inputs_must_agree_on_a_shared_size():
+def test_a_failure_says_which_sizes_of_one_name_differ():
     net = Net()
     module = net.check(net.Add(*(net.input(net.normal(3), ["n"]) for _ in range(2))))
     with pytest.raises(tw.Error, match="'n' is 3 in 'x0' but 4 in 'x1'"):
         module.run({"x0": net.normal(3), "x1": net.normal(4)})
 
 
-def test_sizes_that_turn_out_to_broadcast_get_their_own_program(tmp_path):
-    net = Net()
-    module = net.check(net.Add(net.input(net.normal(3), ["n"]), net.input(net.normal(3), ["m"])))
-    feed = {"x0": net.normal(5), "x1": net.normal(1)}
-    with pytest.warns(UserWarning, match="'Add0'"):
-        assert_close(module.run(feed)["Add0_0"], feed["x0"] + feed["x1"])
-    with pytest.raises(tw.Error, match=r"'Add0'.*broadcast"):
-        module.run({**feed, "x1": net.normal(2)})
-    module.save(tmp_path / "saved")
-    with pytest.raises(tw.Error, match=r"'Add0' needs.*n ?(=|is) ?5"):
-        tw.load(tmp_path / "saved").run(feed)
-
-
-def test_the_fallback_warns_once_and_cannot_be_saved(tmp_path):
+def test_compiling_for_each_shape_warns_once_and_cannot_be_saved(tmp_path):
     net = Net()
     x, weight = net.input(net.normal(1, 2, 9)), net.input(net.normal(3, 2, 2), [3, 2, "k"])
     model = net.model(net.Conv(x, weight))

@@ -76,7 +76,7 @@ def compile(
     )
     source = Source(model, options.parse_shapes(input_shapes), params, model_format)
     dumps: dict[str, list[str]] = {level: [] for level in levels.values()}
-    program = flags.compiled(source, dumps).program
+    program = flags.compiled(source, dumps).whole_program()
     write_program(program, output)
     if verbose:
         console.table(STEP_HEADER, map(step_cells, program.steps), numeric=())

@@ -13,10 +13,10 @@ from tilewright.cli.sources import Source
 from tilewright.compiler.options import Options
 from tilewright.errors import Error
 from tilewright.runtime.archive import is_archive, read_program
-from tilewright.runtime.executable import Executable
 from tilewright.runtime.filling import Shapes
 from tilewright.runtime.module import CompiledModel
 from tilewright.runtime.pool import thread_count
+from tilewright.runtime.versions import runnable
 from tilewright.target import Machine
 
 File = Annotated[
@@ -137,4 +137,4 @@ class Flags:
                 raise Error(
                     f"{source.path} is compiled already, so --{flag} cannot apply. Drop it."
                 )
-        return Executable(read_program(source.path), thread_count(self.threads), self.device)
+        return runnable(read_program(source.path), thread_count(self.threads), self.device)

@@ -9,10 +9,10 @@ from tilewright.cli.sources import Source
 from tilewright.cli.timing import Errand
 from tilewright.errors import Error
 from tilewright.runtime.archive import is_archive
-from tilewright.runtime.executable import Executable
 from tilewright.runtime.memory import Array
 from tilewright.runtime.pool import thread_count
 from tilewright.runtime.program import Program, TensorInfo
+from tilewright.runtime.versions import runnable
 from tilewright.tuner.places import Place, machine_of
 from tilewright.tuner.worker import Failed
 
@@ -32,7 +32,7 @@ def run_on_fleet(
                 devices, flags.target or "llvm", flags.device, flags.threads
             )
             flags = replace(flags, machine=machine, threads=threads)
-        program = flags.opened(source).program
+        program = flags.opened(source).whole_program()
         arguments = (program, fill(program.inputs), flags.threads, flags.device, errand)
         try:
             return devices.call(math.inf, _run_here, *arguments)
@@ -47,4 +47,4 @@ def _run_here(
     device: str | None,
     errand: Errand,
 ) -> Results:
-    return errand.run(Executable(program.resident(), thread_count(threads), device), feed)
+    return errand.run(runnable(program.resident(), thread_count(threads), device), feed)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from tilewright import console
 from tilewright.cli.peak import peak_operations_per_second
-from tilewright.runtime.arguments import Argument, input_arrays
+from tilewright.runtime.arguments import Value
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.memory import Array
-from tilewright.runtime.module import CompiledModel, Module
+from tilewright.runtime.module import CompiledModel, Module, prepared
 from tilewright.runtime.program import Step
 
 # Unless told how often, measure for about this long.
@@ -36,8 +36,8 @@ class Errand:
         if self.is_timed:
             tables.append(time_summary(lambda: module.run(feed), self.repeat, self.number))
         if self.is_profiled:
-            arrays = input_arrays(feed, module.inputs)
-            tables.append(profile_table(model.for_arrays(arrays), arrays))
+            compiled, arrays = prepared(model, feed)
+            tables.append(profile_table(compiled.for_arrays(arrays), arrays))
         return results, tables
 
 
@@ -58,7 +58,7 @@ def time_summary(run: Callable[[], object], repeat: int | None = None, number: i
     )
 
 
-def profile_table(executable: Executable, arrays: Sequence[Argument]) -> str:
+def profile_table(executable: Executable, arrays: Sequence[Value]) -> str:
     first = executable.profile(arrays)
     runs = [executable.profile(arrays) for _ in range(_runs_for(sum(s.seconds for s in first)))]
     seconds = [statistics.median(s.seconds for s in step) for step in zip(*runs, strict=True)]

@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -10,9 +10,11 @@ from tilewright.compiler.options import Options
 from tilewright.compiler.places import byte_buffer, element, place
 from tilewright.compiler.sequence import Sequencer
 from tilewright.graph.ir import Graph, Node
-from tilewright.loops import arithmetic
+from tilewright.loops import arithmetic, index
+from tilewright.loops.expr import Shape, Size
 from tilewright.loops.stmt import Store, block
-from tilewright.runtime.program import Program, TensorInfo
+from tilewright.runtime import abi
+from tilewright.runtime.program import Program
 
 _MOST_FRAMES = 12_000
 
@@ -49,20 +51,22 @@ def compiling() -> Iterator[None]:
 @compiling()
 def build_program(graph: Graph, options: Options) -> Program:
     options.progress("Optimising the graph", 0, None)
-    sequencer = Sequencer(graph.sizes, options)
+    sequencer = Sequencer(graph, options)
     entries = sequencer.entries
     inputs = [byte_buffer(f"input{number}") for number in range(len(graph.inputs))]
     outputs = [byte_buffer(f"output{number}") for number in range(len(graph.outputs))]
-    destinations, descriptions = [], []
-    for node, buffer in zip(graph.outputs.values(), outputs, strict=True):
-        if entries.is_measurable(*node.shape):
+    destinations, descriptions, shapes = [], [], []
+    for (name, node), buffer in zip(graph.outputs.items(), outputs, strict=True):
+        rank = graph.interface.ranks.get(name)
+        shapes.append(node.shape if rank is None else (abi.NO_AXIS,) * node.rank)
+        if rank is None and entries.is_measurable(*node.shape):
             destinations.append(place(buffer))
             continue
         slot = entries.new_slot()
         destinations.append(place(slot))
         descriptions += [
             Store(element(place(buffer), position, "int64"), arithmetic.cast(number, "int64"))
-            for position, number in enumerate([slot.slot, *node.shape])
+            for position, number in enumerate([slot.slot, *_dimensions(node, rank)])
         ]
     for requirement in graph.requirements:
         if entries.is_measurable(requirement.condition):
@@ -71,11 +75,11 @@ def build_program(graph: Graph, options: Options) -> Program:
     body = sequencer.run(replace(graph, requirements=later), list(map(place, inputs)), destinations)
 
     buffers = [sequencer.arena, *inputs, *outputs, *sequencer.weights.buffers]
-    shapes, arena_bytes = [node.shape for node in graph.outputs.values()], sequencer.arena_bytes
+    arena_bytes = sequencer.arena_bytes
     return Program(
         platform=entries.platform(options.machine),
-        inputs=_described({node.name: node for node in graph.inputs}, graph),
-        outputs=_described(graph.outputs, graph),
+        inputs=graph.interface.inputs,
+        outputs=graph.interface.outputs,
         sizes=tuple(graph.sizes.values()),
         requirements=tuple(requirement.message for requirement in entries.requirements),
         steps=tuple(sequencer.steps),
@@ -86,8 +90,14 @@ def build_program(graph: Graph, options: Options) -> Program:
             block([body, *descriptions]), buffers, arena_bytes, shapes, options
         ),
         device=entries.device_code(),
+        draws=graph.interface.draws,
     )
 
 
-def _described(nodes: Mapping[str, Node], graph: Graph) -> tuple[TensorInfo, ...]:
-    return tuple(TensorInfo(name, graph.labelled(n.shape), n.dtype) for name, n in nodes.items())
+def _dimensions(node: Node, rank: Size | None) -> Shape:
+    if rank is None:
+        return node.shape
+    return tuple(
+        arithmetic.select(index.less(axis + rank, node.rank), abi.NO_AXIS, size)
+        for axis, size in enumerate(node.shape)
+    )

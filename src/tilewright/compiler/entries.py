@@ -1,6 +1,6 @@
 """Builds a program's two entry points, which `runtime.abi` describes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 
 from tilewright.backends.llvm.entries import translate_entries
@@ -15,6 +15,7 @@ from tilewright.loops.expr import Buffer, Load, Shape, Size, Var
 from tilewright.loops.printer import format_function
 from tilewright.loops.stmt import (
     NOTHING,
+    Define,
     Function,
     HeapBuffer,
     Invoke,
@@ -34,8 +35,13 @@ from tilewright.target import Machine
 class Entries:
     """Collects what the entry points have to know."""
 
-    def __init__(self, sizes: Sequence[Var], machine: Machine) -> None:
-        self.sizes = tuple(sizes)  # those that the caller gives
+    def __init__(
+        self, sizes: Sequence[Var], machine: Machine, derived: Mapping[Var, Size] | None = None
+    ) -> None:
+        """The caller gives the `sizes`, and both entry points compute the `derived` from them."""
+        self.sizes, derived = tuple(sizes), derived or {}
+        self._known = {*sizes, *derived}
+        self._definitions = [Define(size, index.of(value)) for size, value in derived.items()]
         self.calls: list[Kernel | GpuKernel] = []
         self.offload = Offload(machine.gpu) if machine.gpu else None
         self.heap_slots = OWN_SLOTS if machine.gpu else 1  # the first is for scratch
@@ -45,7 +51,7 @@ class Entries:
 
     def is_measurable(self, *values: Size) -> bool:
         """Whether the values are known before the run."""
-        return all(index.of(value).variables <= set(self.sizes) for value in values)
+        return all(index.of(value).variables <= self._known for value in values)
 
     def new_slot(self) -> HeapBuffer:
         self.heap_slots += 1
@@ -131,9 +137,10 @@ class Entries:
             options.symbol_prefix + abi.MEASURE,
             (self._table,),
             self.sizes,
-            block([*self._measured_checks, *stores]),
+            block([*self._definitions, *self._measured_checks, *stores]),
         )
-        body = block([request(Service.START), _with_least_scratch(body, scratch)])
+        start = block([request(Service.START), *self._definitions])
+        body = block([start, _with_least_scratch(body, scratch)])
         run = Function(options.symbol_prefix + abi.RUN, tuple(buffers), self.sizes, body)
         options.dump("loops", lambda: format_function(run))
         source = translate_entries([measure, run], options.machine)

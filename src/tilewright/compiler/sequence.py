@@ -44,10 +44,11 @@ Locate = Callable[[Node], Load]
 class Sequencer:
     """Holds what the main graph and the graphs inside it share."""
 
-    def __init__(self, sizes: Mapping[Var, str], options: Options) -> None:
-        self._labels, self._options = sizes, options
+    def __init__(self, main: Graph, options: Options) -> None:
+        self._labels, self._options = main.labels, options
         self._kernels: dict[str, GroupKernel] = {}
-        self.entries, self.weights = Entries(list(sizes), options.machine), Weights()
+        self.entries = Entries(list(main.sizes), options.machine, main.derived)
+        self.weights = Weights()
         self.steps: list[Step] = []
         self.arena = byte_buffer("arena")
         self.arena_bytes: Size = 0
@@ -86,7 +87,7 @@ class Sequencer:
         return block(statements)
 
     def _text(self, graph: Graph, title: str) -> str:
-        text = str(replace(graph, sizes=self._labels))
+        text = str(replace(graph, labels=self._labels))
         return f"{title}:\n{indent(text, '    ')}" if title else text
 
     def _temporaries(

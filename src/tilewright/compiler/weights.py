@@ -3,8 +3,8 @@
 import zlib
 from collections.abc import Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from tilewright.loops import index
 from tilewright.loops.expr import Buffer
 from tilewright.runtime.host import usable_cpus
 from tilewright.runtime.memory import Array, allocate, allocate_all
+from tilewright.runtime.program import Program
 from tilewright.tensors.evaluate import evaluate
 from tilewright.tensors.tensor import Tensor, compute, in_dependency_order, placeholder
 
@@ -91,9 +92,16 @@ class WeightPool:
     """Keeps one copy of each weight for all the programs of a model."""
 
     def __init__(self, weights: tuple[Array, ...] = ()) -> None:
-        self._by_checksum = {zlib.crc32(weight.data): weight for weight in weights}
+        self._first = weights
 
-    def shared(self, weight: Array) -> Array:
+    @cached_property
+    def _by_checksum(self) -> dict[int, Array]:
+        return {zlib.crc32(weight.data): weight for weight in self._first}
+
+    def adopted(self, program: Program) -> Program:
+        return replace(program, weights=tuple(map(self._shared, program.weights)))
+
+    def _shared(self, weight: Array) -> Array:
         checksum = zlib.crc32(weight.data)
         known = self._by_checksum.get(checksum)
         if known is None or not np.array_equal(known, weight):

@@ -3,7 +3,7 @@
 import os
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,9 @@ from tilewright.exporter.toolchain import Toolchain
 from tilewright.exporter.weights import WeightsFile
 from tilewright.files import PathLike, make_folder, replacing
 from tilewright.frontends.model import Model
+from tilewright.frontends.signature import with_defaults_open
 from tilewright.runtime import pool
+from tilewright.runtime.program import TensorInfo
 from tilewright.target import Machine
 
 _MOST_NAME_LENGTH = 64
@@ -51,13 +53,17 @@ def export_model(
     """`machines` are those to carry code for, best first. Gives the files that it wrote."""
     toolchain = Toolchain(machines[0].triple, name, is_static)
     options.progress("Reading the model", 0, None)
+    # The C interface has no optional inputs, so defaults are constants.
+    model = with_defaults_open(read(), ())
+    _refuse_structures(model.graph.inputs + model.graph.outputs)
     # Two models, and the variants of one, may have kernels of the same structure.
     variants = [
         Variant(own.machine.vector_unit, own.symbol_prefix, program)
-        for own, program in compile_variants(read(), options, machines, records, f"tw_{name}_")
+        for own, program in compile_variants(model, options, machines, records, f"tw_{name}_")
     ]
+    _refuse_structures(variants[0].program.outputs)  # which the model may not have declared
     options.progress("Linking, which is slow the first time for each system", 0, None)
-    program, weights = variants[0].program, WeightsFile([v.program.weights for v in variants])
+    program, weights = variants[0].program, WeightsFile([v.weights for v in variants])
     header = sources.header(name, program)
     files = _linked(
         toolchain, header, sources.tables(name, variants, weights), variants, machines[-1]
@@ -74,12 +80,21 @@ def export_model(
     return [destination / file_name for file_name in (*files, f"{name}.weights")]
 
 
+def _refuse_structures(infos: Sequence[TensorInfo]) -> None:
+    if listed := "; ".join(str(info) for info in infos if not info.is_plain):
+        raise Error(
+            f"A C library takes and gives only tensors, but the model has {listed}. Bind such an "
+            "input with params=, and stack such an output in the model. Or use Module.save."
+        )
+
+
 def _linked(
     toolchain: Toolchain, header: str, tables: str, variants: list[Variant], least: Machine
 ) -> dict[str, bytes]:
     """The library's files, by name."""
     threads = object_code(pool.source(least.triple, f"tw_{toolchain.name}_pool_"), least)
-    objects = [threads, *(code for variant in variants for code in variant.program.objects)]
+    programs = (program for variant in variants for program in variant.versions.values())
+    objects = [threads, *(code for program in programs for code in program.objects)]
     texts = {file: sources.packaged(file) for file in ("runtime.c", "system.h")}
     try:
         with tempfile.TemporaryDirectory(prefix="tilewright-") as scratch:

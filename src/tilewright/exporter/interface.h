@@ -37,7 +37,7 @@ typedef struct tw_info {
     const char *name;
     const char *dtype;             /* as NumPy spells it, such as "float32" */
     size_t element_bytes;
-    size_t rank;
+    size_t rank;                   /* of an output whose rank varies, the greatest */
     const int64_t *shape;          /* -1 for a size that is given at run time */
     const char *const *size_names; /* of those sizes, and null for the others */
 } tw_info;

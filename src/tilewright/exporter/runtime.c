@@ -64,20 +64,30 @@ typedef struct Weight {
     uint64_t checksum;
 } Weight;
 
-/* The model as compiled for one instruction set. */
+/* One program of the model. */
+typedef struct Version {
+    Entry *measure, *run;
+    const size_t *weights; /* by their positions among the variant's */
+    size_t weight_count, step_count;
+    bool draws;
+    const int *const *size_numbers; /* by input and axis */
+    const size_t *output_ranks;     /* the greatest that each may have */
+    const char *const *requirements;
+    const char *const *const *nodes; /* by step */
+} Version;
+
+/* The model as compiled for one instruction set. The first version that fits a run serves it. */
 typedef struct Variant {
     const char *instructions;
     Features features;
-    Entry *measure, *run;
     const Weight *weights;
-    size_t weight_count, heap_slots, step_count;
-    const char *const *requirements;
-    const char *const *const *nodes; /* by step */
+    const Version *versions;
+    size_t weight_count, version_count;
 } Variant;
 
 #include "tables.h"
 
-enum { MOST_THREADS = 1024, FIRST_WEIGHT = 1 + INPUT_COUNT + OUTPUT_COUNT };
+enum { MOST_THREADS = 1024, NO_AXIS = -1 };
 
 typedef struct Output {
     Slot slot, spare;
@@ -90,8 +100,12 @@ typedef struct Output {
 typedef struct NAMED(model) {
     Context context; /* first, so that `grow` finds the model */
     const Variant *variant;
-    void **buffers;
-    int64_t *table, sizes[SIZE_COUNT + 1];
+    char **weight_places;
+    /* The arena, the inputs, any state of the random operators, the outputs and the weights. */
+    void *buffers[1 + INPUT_COUNT + 1 + OUTPUT_COUNT + MOST_WEIGHTS];
+    int64_t table[DIMENSIONS + OUTPUT_COUNT * MOST_AXES + MOST_STEPS], sizes[MOST_SIZES + 1];
+    uint64_t draws[2]; /* random bits, and the number of the run */
+    Slot heap[MOST_HEAP_SLOTS];
     Slot weights, arena, seats;
     Output outputs[OUTPUT_COUNT];
     Pool pool;
@@ -141,9 +155,9 @@ static void grow(Context *context, int64_t number, int64_t bytes) {
     *slot = larger;
 }
 
-static int64_t byte_count(const tw_info *info, const int64_t *shape) {
+static int64_t byte_count(const tw_info *info, size_t rank, const int64_t *shape) {
     int64_t bytes = (int64_t)info->element_bytes;
-    for (size_t axis = 0; axis < info->rank; axis++)
+    for (size_t axis = 0; axis < rank; axis++)
         if (shape[axis] < 0 || __builtin_mul_overflow(bytes, shape[axis], &bytes))
             return -1;
     return bytes;
@@ -187,7 +201,7 @@ static const char *read_weights(Model *model, FILE *file) {
             fread(place, 1, (size_t)weight.bytes, file) != (size_t)weight.bytes ||
             checksum((uint64_t *)place, weight.bytes) != weight.checksum)
             return "is damaged";
-        model->buffers[FIRST_WEIGHT + number] = place;
+        model->weight_places[number] = place;
         place += weight.bytes;
     }
     return NULL;
@@ -242,12 +256,10 @@ static tw_status start_pool(Model *model, int threads, tw_error *error) {
 }
 
 static tw_status prepare(Model *model, const char *weights_path, int threads, tw_error *error) {
-    const Variant *variant = model->variant;
-    model->buffers = calloc(FIRST_WEIGHT + variant->weight_count, sizeof(void *));
-    model->table = calloc(DIMENSIONS + OUTPUT_COUNT * MOST_AXES + variant->step_count, 8);
-    model->context.heap = calloc(variant->heap_slots, sizeof(Slot));
+    model->weight_places = calloc(model->variant->weight_count + 1, sizeof(char *));
+    model->context.heap = model->heap;
     model->context.grow = grow;
-    if (!model->buffers || !model->table || !model->context.heap)
+    if (!model->weight_places)
         return out_of_memory(error, "the model");
     tw_status status = load_weights(model, weights_path, error);
     return status ? status : start_pool(model, threads, error);
@@ -262,8 +274,8 @@ PUBLIC void NAMED(destroy)(Model *model) {
     }
     for (int number = 1; number <= model->started_threads; number++)
         join(&model->threads[number]);
-    for (size_t number = 0; model->context.heap && number < model->variant->heap_slots; number++)
-        release(model->context.heap[number].memory);
+    for (size_t number = 0; number < MOST_HEAP_SLOTS; number++)
+        release(model->heap[number].memory);
     for (size_t number = 0; number < OUTPUT_COUNT; number++) {
         release(model->outputs[number].slot.memory);
         release(model->outputs[number].spare.memory);
@@ -271,10 +283,8 @@ PUBLIC void NAMED(destroy)(Model *model) {
     release(model->weights.memory);
     release(model->arena.memory);
     release(model->seats.memory);
-    free(model->context.heap);
     free(model->threads);
-    free(model->buffers);
-    free(model->table);
+    free(model->weight_places);
     free(model);
 }
 
@@ -319,7 +329,8 @@ PUBLIC const tw_info *NAMED(outputs)(size_t *count) {
 
 /* Running */
 
-static tw_status bind_input(Model *model, size_t number, const tw_tensor *input, tw_error *error) {
+static tw_status bind_input(
+    Model *model, const Version *version, size_t number, const tw_tensor *input, tw_error *error) {
     const tw_info *info = &input_infos[number];
     const char *name = info->name;
     if ((!input->data && input->bytes) || (!input->shape && input->rank))
@@ -335,7 +346,7 @@ static tw_status bind_input(Model *model, size_t number, const tw_tensor *input,
         if (size < 0 || size > SIZE_LIMIT)
             return fail(error, TW_WRONG_SIZE, "Axis %zu of input '%s' cannot be %lld.", axis, name, size);
         if (wanted < 0) {
-            int64_t *open = &model->sizes[size_numbers[number][axis]];
+            int64_t *open = &model->sizes[version->size_numbers[number][axis]];
             wanted = *open = *open < 0 ? size : *open;
         }
         if (size != wanted)
@@ -343,7 +354,7 @@ static tw_status bind_input(Model *model, size_t number, const tw_tensor *input,
                 error, TW_WRONG_SIZE, "Axis %zu of input '%s' must be %lld%s, not %lld.", axis, name,
                 wanted, info->shape[axis] < 0 ? ", as in an axis before it" : "", size);
     }
-    long long bytes = byte_count(info, input->shape);
+    long long bytes = byte_count(info, input->rank, input->shape);
     if (bytes < 0 || (size_t)bytes != input->bytes)
         return fail(
             error, TW_WRONG_SIZE, "Input '%s' has %zu bytes, which does not fit its shape and %s.",
@@ -359,7 +370,8 @@ static bool holds_an_input(const Slot *slot, const tw_tensor *inputs) {
     return false;
 }
 
-static tw_status provide_memory(Model *model, const tw_tensor *inputs, tw_error *error) {
+static tw_status
+provide_memory(Model *model, const Version *version, const tw_tensor *inputs, tw_error *error) {
     const int64_t *table = model->table, *dimensions = table + DIMENSIONS;
     Context *context = &model->context;
     int64_t scratch_start = table[ARENA_BYTES] + table[SHARED_SCRATCH_BYTES];
@@ -369,69 +381,89 @@ static tw_status provide_memory(Model *model, const tw_tensor *inputs, tw_error 
     context->shared_scratch = arena + table[ARENA_BYTES];
     context->thread_scratch = arena + scratch_start;
     context->thread_scratch_stride = table[THREAD_SCRATCH_BYTES];
+    void **buffer = model->buffers + 1 + INPUT_COUNT;
+    if (version->draws)
+        *buffer++ = model->draws;
     for (size_t number = 0; number < OUTPUT_COUNT; number++) {
-        const tw_info *info = &output_infos[number];
         Output *output = &model->outputs[number];
         if (holds_an_input(&output->slot, inputs)) {
             Slot taken = output->slot;
             output->slot = output->spare;
             output->spare = taken;
         }
+        size_t rank = version->output_ranks[number];
+        int64_t *shape = output->shapes[model->turn];
         output->is_described = false;
-        for (size_t axis = 0; axis < info->rank; axis++)
-            output->is_described |= (output->shapes[model->turn][axis] = *dimensions++) < 0;
-        if (!output->is_described && !reserve(&output->slot, byte_count(info, output->shapes[model->turn])))
+        for (size_t axis = 0; axis < rank; axis++)
+            output->is_described |= (shape[axis] = *dimensions++) < 0;
+        if (!output->is_described && !reserve(&output->slot, byte_count(&output_infos[number], rank, shape)))
             return out_of_memory(error, "an output");
-        void *place = output->is_described ? output->description : output->slot.memory;
-        model->buffers[1 + INPUT_COUNT + number] = place;
+        *buffer++ = output->is_described ? output->description : output->slot.memory;
     }
+    for (size_t number = 0; number < version->weight_count; number++)
+        *buffer++ = model->weight_places[version->weights[number]];
     return TW_OK;
 }
 
-static tw_status hand_over(Model *model, tw_tensor *results, tw_error *error) {
+static tw_status hand_over(Model *model, const Version *version, tw_tensor *results, tw_error *error) {
     for (size_t number = 0; number < OUTPUT_COUNT; number++) {
-        const tw_info *info = &output_infos[number];
         Output *output = &model->outputs[number];
+        size_t rank = version->output_ranks[number];
         int64_t *shape = output->shapes[model->turn];
         if (output->is_described)
-            memcpy(shape, output->description + 1, info->rank * sizeof *shape);
-        int64_t bytes = byte_count(info, shape);
+            memcpy(shape, output->description + 1, rank * sizeof *shape);
+        for (; rank && *shape == NO_AXIS; rank--)
+            shape++;
+        int64_t bytes = byte_count(&output_infos[number], rank, shape);
         if (!reserve(&output->slot, bytes))
             return out_of_memory(error, "an output");
         if (output->is_described && bytes)
-            memcpy(output->slot.memory, model->context.heap[output->description[0]].memory, (size_t)bytes);
-        results[number] = (tw_tensor){output->slot.memory, (size_t)bytes, info->rank, shape};
+            memcpy(output->slot.memory, model->heap[output->description[0]].memory, (size_t)bytes);
+        results[number] = (tw_tensor){output->slot.memory, (size_t)bytes, rank, shape};
     }
     model->turn ^= 1;
     return TW_OK;
 }
 
-static tw_status run(Model *model, const tw_tensor *inputs, tw_tensor *outputs, tw_error *error) {
-    const Variant *variant = model->variant;
+static tw_status run_version(
+    Model *model, const Version *version, const tw_tensor *inputs, tw_tensor *outputs,
+    tw_error *error) {
     Context *context = &model->context;
     tw_status status;
     memset(model->sizes, -1, sizeof model->sizes);
     for (size_t number = 0; number < INPUT_COUNT; number++)
-        if ((status = bind_input(model, number, &inputs[number], error)))
+        if ((status = bind_input(model, version, number, &inputs[number], error)))
             return status;
     model->table[BROKEN_REQUIREMENT] = context->error = model->lacked_memory = 0;
-    variant->measure(context, (void *[]){model->table}, model->sizes);
+    version->measure(context, (void *[]){model->table}, model->sizes);
     int64_t broken = model->table[BROKEN_REQUIREMENT];
     if (!broken) {
-        if ((status = provide_memory(model, inputs, error)))
+        if ((status = provide_memory(model, version, inputs, error)))
             return status;
-        variant->run(context, model->buffers, model->sizes);
+        version->run(context, model->buffers, model->sizes);
         broken = -context->error;
     }
     if (broken > 0)
-        return fail(error, TW_WRONG_SIZE, "%s", variant->requirements[broken - 1]);
+        return fail(error, TW_WRONG_SIZE, "%s", version->requirements[broken - 1]);
     if (context->error)
         return fail(
             error, TW_BAD_INDEX, "Node '%s' was given an index that is out of range.",
-            variant->nodes[context->step][context->error - 1]);
+            version->nodes[context->step][context->error - 1]);
     if (model->lacked_memory)
         return out_of_memory(error, "a tensor whose size comes from data");
-    return hand_over(model, outputs, error);
+    return hand_over(model, version, outputs, error);
+}
+
+static tw_status run(Model *model, const tw_tensor *inputs, tw_tensor *outputs, tw_error *error) {
+    const Variant *variant = model->variant;
+    tw_status status = TW_WRONG_SIZE;
+    tw_error cause; /* of a failure, which the next version may make good */
+    if (variant->versions->draws)
+        model->draws[0] = nanoseconds() ^ (uint64_t)(uintptr_t)model << 16;
+    for (size_t number = 0; number < variant->version_count && status == TW_WRONG_SIZE; number++)
+        status = run_version(model, &variant->versions[number], inputs, outputs, &cause);
+    model->draws[1]++;
+    return status ? fail(error, status, "%s", cause.message) : TW_OK;
 }
 
 PUBLIC tw_status NAMED(run)(

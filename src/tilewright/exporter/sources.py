@@ -3,14 +3,17 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib import resources
+from itertools import islice
 from string import Template
 
 from tilewright import dtypes
+from tilewright.compiler.deferred import FALLBACK_PREFIX
 from tilewright.exporter.weights import MAGIC, StoredWeight, WeightsFile
 from tilewright.graph.ir import SIZE_LIMIT
 from tilewright.processors import VectorUnit
 from tilewright.runtime import abi
 from tilewright.runtime.filling import sample_shapes
+from tilewright.runtime.memory import Array
 from tilewright.runtime.program import Program, TensorInfo
 
 # Where CPUID reports each feature: in leaf 1's ECX, and in leaf 7's EBX.
@@ -34,6 +37,16 @@ class Variant:
     unit: VectorUnit
     prefix: str  # of its symbols
     program: Program
+
+    @property
+    def versions(self) -> dict[str, Program]:
+        """By the prefixes of their symbols."""
+        both = {self.prefix: self.program, self.prefix + FALLBACK_PREFIX: self.program.fallback}
+        return {prefix: program for prefix, program in both.items() if program}
+
+    @property
+    def weights(self) -> list[Array]:
+        return [weight for program in self.versions.values() for weight in program.weights]
 
 
 def packaged(file: str) -> str:
@@ -71,27 +84,27 @@ def example(name: str, program: Program, command: str) -> str:
 def tables(name: str, variants: Sequence[Variant], weights: WeightsFile) -> str:
     """What runtime.c needs to know of the model."""
     program = variants[0].program
+    versions = {prefix: own for variant in variants for prefix, own in variant.versions.items()}
+    programs = versions.values()
     constants = {
         "INPUT_COUNT": len(program.inputs),
         "OUTPUT_COUNT": len(program.outputs),
-        "SIZE_COUNT": len(program.sizes),
-        "MOST_AXES": _most_axes((*program.inputs, *program.outputs)),
+        "MOST_SIZES": max(len(own.sizes) for own in programs),
+        "MOST_AXES": _most_axes(info for own in programs for info in own.inputs + own.outputs),
+        "MOST_WEIGHTS": max(len(own.weights) for own in programs),
+        "MOST_STEPS": max(len(own.steps) for own in programs),
+        "MOST_HEAP_SLOTS": max(own.heap_slots for own in programs),
         "VARIANT_COUNT": len(variants),
         "MAGIC_BYTES": len(MAGIC),
         "WEIGHTS_FILE_BYTES": weights.size,
         "SIZE_LIMIT": SIZE_LIMIT,
     }
-    size_numbers = (
-        _braced(program.sizes.index(size) if isinstance(size, str) else 0 for size in info.shape)
-        for info in program.inputs
-    )
     lines = [
         f"#define NAMED(word) tw_{name}_##word",
         *(f"#define {key} {value}" for key, value in constants.items()),
         "void NAMED(pool_parallel)(void), NAMED(pool_worker)(void *seat);",
-        *(f"Entry {v.prefix}{abi.MEASURE}, {v.prefix}{abi.RUN};" for v in variants),
+        *(f"Entry {prefix}{abi.MEASURE}, {prefix}{abi.RUN};" for prefix in versions),
         f"static const char weights_header[] = {literal(weights.header)};",
-        f"static const int size_numbers[][MOST_AXES] = {_braced(size_numbers)};",
         f"static const tw_info input_infos[] = {_braced(map(_info, program.inputs))};",
         f"static const tw_info output_infos[] = {_braced(map(_info, program.outputs))};",
         f"static const Variant variants[] = {_braced(map(_variant, variants, weights.tables))};",
@@ -111,21 +124,45 @@ def _variant(variant: Variant, weights: Sequence[StoredWeight]) -> str:
     features, tables = set(program.platform.features), (_LEAF_1, _LEAF_7, _EXTENSIONS)
     assert features <= set().union(*tables)
     masks = (sum(1 << bits[feature] for feature in features & bits.keys()) for bits in tables)
+    # The versions share most of their weights, which are loaded once.
+    distinct = {weight: number for number, weight in enumerate(dict.fromkeys(weights))}
+    numbers = map(distinct.__getitem__, weights)
+    versions = [
+        _version(prefix, own, list(islice(numbers, len(own.weights))))
+        for prefix, own in variant.versions.items()
+    ]
+    stored = (_braced([weight.offset, weight.size, f"{weight.checksum}u"]) for weight in distinct)
+    return _structure(
+        instructions=literal(" and ".join([unit.name, *sorted(features - unit.features)])),
+        features=_braced([*masks, _SAVED_REGISTERS[unit.vector_bytes]]),
+        weights=_array("Weight", stored),
+        versions=_array("Version", versions),
+        weight_count=len(distinct),
+        version_count=len(versions),
+    )
+
+
+def _version(prefix: str, program: Program, weights: Sequence[int]) -> str:
     nodes = (_array("char *const", map(literal, step.nodes)) for step in program.steps)
-    fields = {
-        "instructions": literal(" and ".join([unit.name, *sorted(features - unit.features)])),
-        "features": _braced([*masks, _SAVED_REGISTERS[unit.vector_bytes]]),
-        "measure": variant.prefix + abi.MEASURE,
-        "run": variant.prefix + abi.RUN,
-        "weights": _array(
-            "Weight", (_braced([w.offset, w.size, f"{w.checksum}u"]) for w in weights)
-        ),
-        "weight_count": len(weights),
-        "heap_slots": program.heap_slots,
-        "step_count": len(program.steps),
-        "requirements": _array("char *const", map(literal, program.requirements)),
-        "nodes": _array("char *const *const", nodes),
-    }
+    size_numbers = (
+        _array("int", (program.sizes.index(s) if isinstance(s, str) else 0 for s in info.shape))
+        for info in program.inputs
+    )
+    return _structure(
+        measure=prefix + abi.MEASURE,
+        run=prefix + abi.RUN,
+        weights=_array("size_t", weights),
+        weight_count=len(weights),
+        step_count=len(program.steps),
+        draws=int(program.draws),
+        size_numbers=_array("int *const", size_numbers),
+        output_ranks=_array("size_t", (len(info.shape) for info in program.outputs)),
+        requirements=_array("char *const", map(literal, program.requirements)),
+        nodes=_array("char *const *const", nodes),
+    )
+
+
+def _structure(**fields: object) -> str:
     return _braced(f"\n.{key} = {value}" for key, value in fields.items())
 
 

@@ -29,6 +29,12 @@ static bool seek(FILE *file, int64_t offset, int origin) { return !_fseeki64(fil
 static int64_t tell(FILE *file) { return _ftelli64(file); }
 static int usable_cpus(void) { return (int)GetActiveProcessorCount(ALL_PROCESSOR_GROUPS); }
 
+static uint64_t nanoseconds(void) {
+    FILETIME now;
+    GetSystemTimeAsFileTime(&now);
+    return 100 * ((uint64_t)now.dwHighDateTime << 32 | now.dwLowDateTime);
+}
+
 /* The C library's vsnprintf is only an inline function around this. */
 static void format_text(char *text, size_t room, const char *format, va_list arguments) {
     __stdio_common_vsprintf(
@@ -103,6 +109,12 @@ static void *allocate(size_t bytes) {
 }
 
 #define format_text vsnprintf
+
+static uint64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}
 
 static void release(void *memory) { free(memory); }
 static FILE *open_file(const char *path) { return fopen(path, "rb"); }

@@ -1,9 +1,6 @@
 """What converters build a graph with."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
@@ -11,23 +8,16 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.errors import Error
+from tilewright.frontends.ledger import Ledger, NeedsSpecialising
 from tilewright.graph.fold import fold_constant, fold_constants
-from tilewright.graph.ir import (
-    INPUT,
-    SIZE_LIMIT,
-    Definition,
-    Graph,
-    Node,
-    Requirement,
-    apply,
-    constant,
-    labelled,
-)
-from tilewright.graph.sizes import fold_sizes, size_values
+from tilewright.graph.ir import INPUT, SIZE_LIMIT, Graph, Node, apply, constant
+from tilewright.graph.sizes import fold_sizes, size_values, tensor_of_sizes
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Expr, Shape, Size, Var
+from tilewright.loops.rewrite import is_select
 from tilewright.operators import elementwise, movement
 from tilewright.operators.operator import Kind, Operator
+from tilewright.runtime.program import DRAWS
 from tilewright.tensors.evaluate import Array
 
 # Results up to this size are folded at once, whatever the opt_level: shapes may depend on them.
@@ -37,38 +27,22 @@ _MOST_SIZES_READ = 4096
 MOST_ELEMENTS = 2**48
 
 
-class NeedsSpecialising(Error):
-    """A node that cannot be converted until the sizes, and the values of `inputs`, are known."""
-
-    def __init__(self, message: str, inputs: Iterable[str] = ()) -> None:
-        super().__init__(message)
-        self.inputs = frozenset(inputs)
-
-
-@dataclass
-class Scope:
-    """What the main graph, or one inside it, has gathered beside its nodes."""
-
-    requirements: dict[Expr, Requirement] = field(default_factory=dict)
-    definitions: list[Definition] = field(default_factory=list)
-    sizes_read: dict[Node, Shape] = field(default_factory=dict)
-
-    def graph(self, inputs: Iterable[Node], outputs: Mapping[str, Node]) -> Graph:
-        requirements = tuple(self.requirements.values())
-        return Graph(tuple(inputs), outputs, {}, requirements, tuple(self.definitions))
-
-
-class Builder:
-    def __init__(self, sizes: dict[Var, str], inputs: Iterable[Node], is_specialised: bool) -> None:
+class Builder(Ledger):
+    def __init__(
+        self,
+        sizes: Mapping[Var, str],
+        inputs: Iterable[Node],
+        is_specialised: bool,
+        may_guess: bool,
+    ) -> None:
         """A program that `is_specialised` is compiled for each run's sizes anyway, so it takes the
         values of small inputs as constants wherever they decide a shape."""
-        self.sizes, self._is_specialised = sizes, is_specialised
+        super().__init__(sizes, may_guess)
+        self._is_specialised = is_specialised
         self._small_inputs = {n for n in inputs if index.of(n.size).low <= _MOST_FOLDED}
-        self.scopes = [Scope()]
-        self._size_numbers = itertools.count()
-        # These describe the node that is being converted.
-        self.name = ""
-        self.output_count = 1
+        self.draws = Node(INPUT, (2,), DRAWS.dtype, DRAWS.name)  # an input, once it is read
+        self.draw_count = 0
+        self.output_count = 1  # of the node that is being converted
 
     def __call__(self, operator: Operator, /, *inputs: Node | float, **attributes: Any) -> Node:
         """Apply an operator. A Python number takes the type of the last tensor among the inputs."""
@@ -111,32 +85,37 @@ class Builder:
         order.insert(destination % x.rank, order.pop(source))
         return self.transpose(x, order)
 
-    @contextmanager
-    def scope(self) -> Iterator[Scope]:
-        self.scopes.append(Scope())
-        try:
-            yield self.scopes[-1]
-        finally:
-            self.scopes.pop()
-
     def folded(self, node: Node) -> Array | None:
         """The tensor's data, if it depends on nothing that a run is given."""
-        if node.data is not None or next(_inputs_behind(node), None):
+        if node.data is not None or any(n.operator is INPUT for n in _nodes_behind([node])):
             return node.data
         return fold_constants(Graph((), {"": node})).outputs[""].data
 
     def known(self, node: Node, role: str) -> Array:
         """The data of a tensor that decides the graph's structure, such as a list of axes."""
+        if (values := size_values(node)) and all(map(is_choice, values)):
+            node = tensor_of_sizes(tuple(map(self.settled, values)), node.shape, node.dtype)
         if (data := self.folded(node)) is None:
             raise self.obstacle(node, f"its {role} must be known when compiling")
         return data
 
     def obstacle(self, node: Node, message: str) -> Error:
         """The error for a tensor whose data is needed: one that specialising cures, if it does."""
-        inputs = set(_inputs_behind(node))
-        if inputs <= self._small_inputs and (inputs or self.sizes):
-            return NeedsSpecialising(message, (source.name for source in inputs))
+        inputs, sizes = self._run_time_causes(node)
+        if inputs <= self._small_inputs and (inputs or sizes):
+            return NeedsSpecialising(message, (source.name for source in inputs), sizes)
         return Error(f"{message}, but comes from the model's data")
+
+    def _run_time_causes(self, node: Node) -> tuple[set[Node], set[str]]:
+        """The inputs whose values a tensor depends on, and the names of the open sizes."""
+        behind: set[Node] = set()
+        variables: set[Var] = set()
+        pending = [node]
+        while found := set(_nodes_behind(pending)) - behind:
+            behind |= found
+            more, pending = self.origins(s for n in found for s in (*n.shape, *_mentioned(n)))
+            variables |= more
+        return {n for n in behind if n.operator is INPUT}, set(map(self.text, variables))
 
     def values(self, node: Node, role: str) -> Shape:
         """The elements of an integer tensor that decides a shape.
@@ -167,17 +146,17 @@ class Builder:
         wide = node if node.dtype == "int64" else self(elementwise.cast, node, dtype="int64")
         positions = range(self.fixed(node.size, "number of sizes"))
         sizes = self.scopes[-1].sizes_read[node] = tuple(
-            self._define(n, wide, least) for n in positions
+            self.define(n, wide, least) for n in positions
         )
         return sizes
 
-    def _define(self, value: Size, source: Node | None, least: int) -> Var:
-        size = Var(f"size_{next(self._size_numbers)}", start=least)
-        self.scopes[-1].definitions.append(Definition(size, value, source))
-        return size
-
-    def comes_from_data(self, size: Size) -> bool:
-        return not index.of(size).variables <= self.sizes.keys()
+    def truth(self, flag: Node) -> Expr:
+        """A tensor of one bool, as a condition on sizes."""
+        (value,) = map(arithmetic.expression, size_values(flag) or self.read_sizes(flag))
+        if is_select(value) and set(value.operands[1:]) == {index.of(0), index.of(1)}:
+            condition, when_true, _ = value.operands
+            return condition if when_true is index.of(1) else arithmetic.logical_not(condition)
+        return value if value.dtype == dtypes.BOOL else arithmetic.not_equal(value, 0)
 
     def integers(self, node: Node, role: str) -> tuple[int, ...]:
         if not dtypes.is_integer(node.dtype):
@@ -190,35 +169,15 @@ class Builder:
         return data.item()
 
     def fixed(self, size: Size, role: str) -> int:
+        size = self.settled(size) if is_choice(size) else size
         if isinstance(size, int):
             return size
         message = f"its {role}, {self.text(size)}, must be known when compiling"
-        raise Error(message) if self._is_specialised else NeedsSpecialising(message)
-
-    def text(self, size: Size) -> str:
-        return str(labelled(size, self.sizes))
-
-    def require(self, condition: Expr | bool, need: str) -> None:
-        """Refuse now if the condition is false, or else have each run check it."""
-        condition = arithmetic.expression(condition)
-        if condition is arithmetic.FALSE:
-            raise Error(f"it needs {need}")
-        is_known = any(condition in scope.requirements for scope in self.scopes)
-        if condition is not arithmetic.TRUE and not is_known:
-            message = f"Node {self.name!r} needs {need}."
-            self.scopes[-1].requirements[condition] = Requirement(condition, message)
-
-    def require_equal(self, first: Size, second: Size, subject: str = "the sizes") -> None:
-        if first != second:
-            need = f"{subject} {self.text(first)} and {self.text(second)} to be equal"
-            self.require(index.equal(first, second), need)
-
-    def natural(self, size: Size, role: str) -> Size:
-        """A size that must not be negative."""
-        self.require(index.of(size) >= 0, f"its {role}, {self.text(size)}, to be at least 0")
-        if index.of(size).low < 0 and self.comes_from_data(size):
-            return self._define(size, None, least=0)  # tells the index algebra its sign
-        return index.plain(size)
+        obstacle = self.obstacle(holder := tensor_of_sizes((size,), (), "int64"), message)
+        # Pinning sizes may remove the branch or the loop that it comes from.
+        sizes = self._run_time_causes(holder)[1]
+        is_final = isinstance(obstacle, NeedsSpecialising) or not sizes
+        raise obstacle if is_final else NeedsSpecialising(message, sizes=sizes)
 
     def assume_shape(self, x: Node, shape: Sequence[Size]) -> Node:
         """`x`, whose sizes must equal those of `shape` when the model runs."""
@@ -228,27 +187,47 @@ class Builder:
             self.require_equal(have, want)
         return x if tuple(shape) == x.shape else self(movement.assume_shape, x, shape=tuple(shape))
 
-    def broadcastable(self, nodes: Sequence[Node], skipped: int = 0) -> list[Node]:
-        """Take open sizes that are broadcast together to be equal, apart from the last axes."""
+    def broadcastable(
+        self, nodes: Sequence[Node], skipped: int = 0, is_guessable: bool = True
+    ) -> list[Node]:
+        """The nodes with one size, or a plain 1, on each axis but the last `skipped`."""
         shapes = [list(node.shape) for node in nodes]
-        # Where sizes differ, the fullest tensor's spelling is kept, and a constant above all.
+        # Of equal sizes, the fullest tensor's spelling is kept.
         fullest_first = sorted(shapes, key=lambda shape: -len([s for s in shape if s != 1]))
         for axis in range(-skipped - 1, -max(map(len, shapes)) - 1, -1):
-            having = [shape for shape in fullest_first if len(shape) >= -axis and shape[axis] != 1]
-            constants = [shape[axis] for shape in having if isinstance(shape[axis], int)]
-            for shape in having:
-                if not isinstance(shape[axis], int):
-                    shape[axis] = constants[0] if constants else having[0][axis]
-        return [self.assume_shape(node, shape) for node, shape in zip(nodes, shapes, strict=True)]
+            having = [shape for shape in fullest_first if len(shape) >= -axis]
+            if any(not isinstance(shape[axis], int) for shape in having):
+                common = self.common_size([shape[axis] for shape in having], is_guessable)
+                for shape in having:
+                    shape[axis] = 1 if self.are_equal(shape[axis], 1) else common
+        return list(map(self._stretched, nodes, map(tuple, shapes)))
+
+    def _stretched(self, x: Node, shape: Shape) -> Node:
+        if all(map(self.are_equal, x.shape, shape)):
+            return self.assume_shape(x, shape)
+        return self(movement.stretch, x, shape=shape)
 
 
-def _inputs_behind(node: Node) -> Iterator[Node]:
-    seen, pending = {node}, [node]
+def _nodes_behind(nodes: Iterable[Node]) -> Iterator[Node]:
+    pending = list(seen := set(nodes))
     while pending:
-        if (node := pending.pop()).operator is INPUT:
-            yield node
+        yield (node := pending.pop())
         pending += [source for source in node.inputs if source not in seen]
         seen.update(node.inputs)
+
+
+def _mentioned(node: Node) -> list[Expr]:
+    """The sizes among its attributes."""
+    values = (value if isinstance(value, tuple) else (value,) for value in node.attributes.values())
+    return [size for sizes in values for size in sizes if isinstance(size, Expr)]
+
+
+def is_choice(size: Size) -> bool:
+    """Whether it is a constant, once some conditions are decided."""
+    value = arithmetic.expression(size)
+    operands = value.operands[1:] if is_select(value) else value.operands
+    is_number = value.dtype == dtypes.INDEX and not isinstance(value, Var)
+    return is_number and all(map(is_choice, operands))
 
 
 def normal_axis(axis: int, rank: int) -> int:

@@ -3,10 +3,13 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+from tilewright.frontends.boundary import Outputs, input_value
 from tilewright.frontends.builder import Builder
-from tilewright.graph.ir import INPUT, Graph, Node, constant
+from tilewright.frontends.values import Value
+from tilewright.graph.ir import INPUT, Graph, Interface, Node, constant
 from tilewright.loops.expr import Var
 from tilewright.runtime.memory import Array
 from tilewright.runtime.program import TensorInfo
@@ -16,8 +19,10 @@ from tilewright.runtime.program import TensorInfo
 class Signature:
     inputs: tuple[TensorInfo, ...]  # without those that are bound to a constant
     outputs: tuple[TensorInfo, ...]  # as far as the model declares them
-    constants: Mapping[str, Array]
+    constants: Mapping[str, Any]  # arrays; a bound input may also be a sequence, or None
     unranked: frozenset[str]  # the inputs for which the model gives no shape at all
+    # The constants that are also inputs, so that a run may override them.
+    overridable: tuple[TensorInfo, ...] = field(default=(), kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,20 +30,36 @@ class Model(ABC):
     graph: Signature
 
     @abstractmethod
-    def convert(self, build: Builder, inputs: Sequence[Node]) -> dict[str, Node]:
-        """The outputs by name."""
+    def convert(self, build: Builder, inputs: Sequence[Any]) -> Mapping[str, Value]:
+        """The outputs by name, from a value for each input."""
 
 
-def import_graph(model: Model, values: Mapping[str, Array] | None = None) -> Graph:
-    """`values`, even if empty, asks for a graph that is specialised: it has these for inputs."""
-    build, inputs = start_graph(model.graph.inputs, is_specialised=values is not None)
-    given = [constant(values[n.name], n.name) if values and n.name in values else n for n in inputs]
-    outputs = model.convert(build, given)
-    return replace(build.scopes[0].graph(inputs, outputs), sizes=build.sizes)
+def import_graph(
+    model: Model, values: Mapping[str, Array] | None = None, may_guess: bool = True
+) -> Graph:
+    """`values`, even if empty, asks for a graph that is specialised: it has these for inputs.
+
+    One that `may_guess` takes sizes with one name, and sizes that broadcast, to be equal.
+    """
+    infos = model.graph.inputs if may_guess else _with_distinct_sizes(model.graph.inputs)
+    parts = [part for info in infos for part in info.parts]
+    build, inputs = start_graph(parts, values is not None, may_guess)
+    given = (constant(values[n.name], n.name) if values and n.name in values else n for n in inputs)
+    arguments = [input_value(build, i, given, i.name in model.graph.unranked) for i in infos]
+    outputs = Outputs(build, model.convert(build, arguments), model.graph.outputs)
+    draws = build.draw_count > 0
+    return replace(
+        build.scopes[0].graph([*inputs, *[build.draws] * draws], outputs.nodes),
+        sizes=build.sizes,
+        derived=build.derived,
+        labels=build.labels,
+        interface=Interface(infos, outputs.infos, outputs.ranks, draws),
+        has_guesses=build.has_guessed or infos != _with_distinct_sizes(infos),
+    )
 
 
 def start_graph(
-    described: Sequence[TensorInfo], is_specialised: bool = False
+    described: Sequence[TensorInfo], is_specialised: bool = False, may_guess: bool = True
 ) -> tuple[Builder, list[Node]]:
     variables = _size_variables(described)
     inputs = [
@@ -51,7 +72,25 @@ def start_graph(
         for info in described
     ]
     labels = {variable: label for label, variable in variables.items()}
-    return Builder(labels, inputs, is_specialised), inputs
+    return Builder(labels, inputs, is_specialised, may_guess), inputs
+
+
+def _with_distinct_sizes(inputs: Sequence[TensorInfo]) -> tuple[TensorInfo, ...]:
+    """Only the first axis that has a name keeps it."""
+    seen: set[int | str] = set()
+
+    def renamed(name: str, axis: int, size: int | str) -> int | str:
+        while isinstance(size, str) and size in seen:
+            size = own if size != (own := f"{name}[{axis}]") else f"{size}'"
+        seen.add(size)
+        return size
+
+    return tuple(
+        replace(i, shape=tuple(renamed(i.name, *entry) for entry in enumerate(i.shape)))
+        if i.is_plain
+        else i
+        for i in inputs
+    )
 
 
 def _size_variables(inputs: Iterable[TensorInfo]) -> Mapping[str, Var]:

@@ -15,6 +15,7 @@ from tilewright.loops import index
 from tilewright.loops.expr import Expr, Shape, Size, Var
 from tilewright.loops.notation import format_expression
 from tilewright.operators.operator import Attributes, Kind, Operator
+from tilewright.runtime.program import TensorInfo
 from tilewright.tensors.evaluate import Array
 from tilewright.tensors.tensor import Tensor, placeholder
 
@@ -120,6 +121,17 @@ class Definition:
 
 
 @dataclass(frozen=True, eq=False)
+class Interface:
+    """A model's inputs and outputs as its user sees them. The graph's own are their parts."""
+
+    inputs: tuple[TensorInfo, ...] = ()
+    outputs: tuple[TensorInfo, ...] = ()
+    # Of each output whose rank varies. It has leading axes of size 1 for the rest.
+    ranks: Mapping[str, Size] = field(default_factory=dict)
+    draws: bool = False  # whether the graph's last input is the state of the random operators
+
+
+@dataclass(frozen=True, eq=False)
 class Graph:
     inputs: tuple[Node, ...]
     outputs: Mapping[str, Node]
@@ -127,6 +139,11 @@ class Graph:
     requirements: tuple[Requirement, ...] = ()
     # Oldest first. What a definition reads can mention only the sizes before it.
     definitions: tuple[Definition, ...] = ()
+    # The rest is given for a model's main graph only.
+    derived: Mapping[Var, Size] = field(default_factory=dict)  # names for formulas of the `sizes`
+    labels: Mapping[Var, str] = field(default_factory=dict)  # of all sizes, in inner graphs too
+    interface: Interface = Interface()
+    has_guesses: bool = False  # whether it requires of its sizes more than the model does
 
     @property
     def roots(self) -> list[Node]:
@@ -140,7 +157,7 @@ class Graph:
         return replace(self, outputs=outputs, definitions=definitions)
 
     def labelled(self, shape: Shape) -> tuple[int | str, ...]:
-        return tuple(labelled(size, self.sizes) for size in shape)
+        return tuple(labelled(size, self.labels) for size in shape)
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -173,7 +190,9 @@ class Graph:
     def __str__(self) -> str:
         labels = {node: f"%{node.name!r}" for node in self.inputs}
         lines = [f"input {labels[node]}: {self._type(node)}" for node in self.inputs]
-        lines += [f"require {labelled(r.condition, self.sizes)}" for r in self.requirements]
+        for size, formula in self.derived.items():
+            lines.append(f"size {self.labels[size]} = {labelled(formula, self.labels)}")
+        lines += [f"require {labelled(r.condition, self.labels)}" for r in self.requirements]
         for node in self.nodes:
             if node.is_constant:
                 is_scalar = node.scalar is not None
@@ -185,6 +204,7 @@ class Graph:
                 call = f"{node.operator}({', '.join(arguments)})"
                 lines.append(f"{labels[node]}: {self._type(node)} = {call}  # {node.name!r}")
         for size, value, source in (vars(d).values() for d in self.definitions):
-            lines.append(f"size {size} = {f'{labels[source]}[{value}]' if source else value}")
+            text = f"{labels[source]}[{value}]" if source else labelled(value, self.labels)
+            lines.append(f"size {labelled(size, self.labels)} = {text}")
         lines += [f"output {name!r} = {labels[node]}" for name, node in self.outputs.items()]
         return "\n".join(lines)

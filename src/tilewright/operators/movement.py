@@ -54,7 +54,7 @@ def broadcast(x: Tensor, *, shape: Shape) -> Tensor:
     return compute(broadcast_shapes([x.shape, shape]), lambda *i: broadcast_load(x, i), "broadcast")
 
 
-@operator(Kind.SELECTION)
+@operator(Kind.SELECTION, per_axis=("shape",))
 def stretch(x: Tensor, *, shape: Shape) -> Tensor:
     """A broadcast, where only a run tells whether each size of `x` is 1 or that of `shape`."""
 

@@ -10,12 +10,13 @@ Saved models depend on it for ever: fields may be added at the end, but never ch
 
 `MEASURE` fills one int64 buffer with: the number, from 1, of the first requirement that the sizes
 break, or 0; the bytes of the arena, the shared scratch and one thread's scratch; each output's
-dimensions; and each step's operation count. `RUN` takes the arena, the inputs, the outputs and
-the weights.
+dimensions; and each step's operation count. `RUN` takes the arena, the program's operands, its
+results and the weights.
 
 What depends on the data is not known to `MEASURE`, and lives in heap slots. Such an output has
 negative dimensions there. In its place `RUN` takes an int64 buffer, and fills that with the slot
-that holds the output and then its dimensions.
+that holds the output and then its dimensions. If its rank varies, the first of those may be
+`NO_AXIS`.
 
 In a program for a GPU, the entry points still run on the host. The addresses that they pass around
 are the device's, except for those int64 buffers and the `HOST_SLOTS`, and they reach the device
@@ -28,6 +29,7 @@ from enum import IntEnum
 MEASURE = "tilewright_measure"
 RUN = "tilewright_run"
 MEASURED_TOTALS = 4  # how many of the measured numbers come before the dimensions
+NO_AXIS = -1
 SCRATCH_SLOT, STAGING_SLOT = HOST_SLOTS = (0, 1)
 # A GPU's kernel reports a failed check as its step times this, plus the check's number.
 CODES_PER_STEP = 256

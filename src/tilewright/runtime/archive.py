@@ -4,9 +4,12 @@ import hashlib
 import json
 import zipfile
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, BinaryIO
 
+import numpy as np
+
+from tilewright import dtypes
 from tilewright.errors import Error
 from tilewright.files import PathLike, reading, replacing
 from tilewright.runtime import host
@@ -22,7 +25,8 @@ from tilewright.runtime.program import (
 )
 
 FORMAT = "tilewright model"
-VERSION = 1
+VERSION = 2
+_ROLES = ("fallback", "overriding")  # in which a program holds another
 _MANIFEST = "manifest.json"
 _ZIP_MAGIC = b"PK\x03\x04"
 # Small enough to stay in cache between the read, the checksum and the copy.
@@ -37,28 +41,37 @@ def write_program(program: Program, path: PathLike, notes: Mapping[str, Any] | N
             "Copy its file."
         )
     plainest, *faster = sorted((program, *program.siblings), key=lambda p: len(p.platform.features))
-    members: dict[str, Any] = {}
+    members = _Members(shares=bool(faster) or len(plainest.versions) > 1)
     manifest = {"format": FORMAT, "version": VERSION, **_described(plainest, "", members)}
     if notes is not None:
         manifest["tvm"] = notes
     if faster:
-        numbers = {_digest(weight): number for number, weight in enumerate(plainest.weights)}
         manifest["faster"] = [
-            _described(other, f"faster/{number}/", members, numbers)
-            for number, other in enumerate(faster)
+            _described(other, f"faster/{number}/", members) for number, other in enumerate(faster)
         ]
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, content in {_MANIFEST: json.dumps(manifest, indent=1), **members}.items():
             archive.writestr(zipfile.ZipInfo(name), content)
 
 
-def _described(
-    program: Program,
-    folder: str,
-    members: dict[str, Any],
-    stored_weights: Mapping[bytes, int] | None = None,
-) -> dict[str, Any]:
-    """A program's entry in the manifest. Its code and its new weights are added to `members`."""
+class _Members(dict[str, Any]):
+    """The archive's content, by name."""
+
+    def __init__(self, shares: bool) -> None:
+        """Looking for equal weights takes time, which pays only if several programs share them."""
+        self._shares = shares
+        self._names: dict[bytes, str] = {}
+
+    def add_weight(self, name: str, weight: Array) -> str:
+        """Gives the name under which it is stored."""
+        if self._shares:
+            name = self._names.setdefault(hashlib.sha256(weight.data).digest(), name)
+        self[name] = weight.data
+        return name
+
+
+def _described(program: Program, folder: str, members: _Members) -> dict[str, Any]:
+    """A program's entry in the manifest. Its code and its weights are added to `members`."""
     entry: dict[str, Any] = {
         "platform": asdict(program.platform),
         "inputs": list(map(asdict, program.inputs)),
@@ -68,8 +81,21 @@ def _described(
         "steps": list(map(asdict, program.steps)),
         "arena_bytes": program.arena_bytes,
         "heap_slots": program.heap_slots,
+        "draws": program.draws,
         "objects": len(program.objects),
-        "weights": len(program.weights),
+        "weights": [
+            members.add_weight(f"{folder}weights/{number}", weight)
+            for number, weight in enumerate(program.weights)
+        ],
+        "defaults": {
+            name: {
+                "shape": array.shape,
+                "bytes": members.add_weight(
+                    f"{folder}defaults/{number}", array.ravel().view(np.uint8)
+                ),
+            }
+            for number, (name, array) in enumerate(program.defaults.items())
+        },
     }
     members |= {f"{folder}objects/{number}": code for number, code in enumerate(program.objects)}
     if code := program.device:
@@ -79,25 +105,12 @@ def _described(
             "kernels": list(map(asdict, code.kernels)),
             "filled_inputs": code.filled_inputs,
         }
-        members |= {
-            f"modules/{n}.{form}": m[form] for n, m in enumerate(code.modules) for form in m
-        }
-    if stored_weights is not None:
-        entry["shared"] = [stored_weights.get(_digest(weight)) for weight in program.weights]
-    for name, weight in zip(_weight_names(entry, folder), program.weights, strict=True):
-        members[name] = weight.data
+        for number, module in enumerate(code.modules):
+            members |= {f"{folder}modules/{number}.{form}": module[form] for form in module}
+    for role in _ROLES:
+        if version := getattr(program, role):
+            entry[role] = _described(version, f"{folder}{role}/", members)
     return entry
-
-
-def _weight_names(entry: Mapping[str, Any], folder: str) -> list[str]:
-    return [
-        f"{folder}weights/{number}" if shared is None else f"weights/{shared}"
-        for number, shared in enumerate(entry.get("shared", [None] * entry["weights"]))
-    ]
-
-
-def _digest(weight: Array) -> bytes:
-    return hashlib.sha256(weight.data).digest()
 
 
 def is_archive(path: PathLike) -> bool:
@@ -159,9 +172,40 @@ def _read_fastest(archive: zipfile.ZipFile, manifest: Mapping[str, Any]) -> Prog
     platforms = {key: Platform(**_with_tuples(entry["platform"])) for key, entry in entries.items()}
     *_, folder = (k for k, p in platforms.items() if not k or host.features() >= set(p.features))
     entry = entries[folder]
+    if manifest["version"] == 1:
+        entry = _from_version_1(entry, folder)
+    weights = _read_weights(archive, _weight_names(entry))
+    others = tuple(platform for key, platform in platforms.items() if key != folder)
+    return replace(_read_program(archive, entry, folder, weights), unloaded_siblings=others)
+
+
+def _from_version_1(entry: Mapping[str, Any], folder: str) -> dict[str, Any]:
+    """That counts the weights, and says for each which of the plainest program's it is, if any."""
+    names = [
+        f"{folder}weights/{number}" if shared is None else f"weights/{shared}"
+        for number, shared in enumerate(entry.get("shared", [None] * entry["weights"]))
+    ]
+    return {**entry, "weights": names, "draws": False, "defaults": {}}
+
+
+def _weight_names(entry: Mapping[str, Any]) -> list[str]:
+    own = [*entry["weights"], *(default["bytes"] for default in entry["defaults"].values())]
+    others = (name for role in _ROLES if role in entry for name in _weight_names(entry[role]))
+    return list(dict.fromkeys([*own, *others]))
+
+
+def _read_program(
+    archive: zipfile.ZipFile, entry: Mapping[str, Any], folder: str, weights: Mapping[str, Array]
+) -> Program:
+    inputs = tuple(TensorInfo(**_with_tuples(info)) for info in entry["inputs"])
+    types = {info.name: info.dtype for info in inputs}
+    fallback, overriding = (
+        _read_program(archive, entry[role], f"{folder}{role}/", weights) if role in entry else None
+        for role in _ROLES
+    )
     return Program(
-        platform=platforms.pop(folder),
-        inputs=tuple(TensorInfo(**_with_tuples(info)) for info in entry["inputs"]),
+        platform=Platform(**_with_tuples(entry["platform"])),
+        inputs=inputs,
         outputs=tuple(TensorInfo(**_with_tuples(info)) for info in entry["outputs"]),
         sizes=tuple(entry["sizes"]),
         requirements=tuple(entry["requirements"]),
@@ -169,15 +213,21 @@ def _read_fastest(archive: zipfile.ZipFile, manifest: Mapping[str, Any]) -> Prog
         arena_bytes=entry["arena_bytes"],
         heap_slots=entry["heap_slots"],
         objects=tuple(archive.read(f"{folder}objects/{n}") for n in range(entry["objects"])),
-        weights=_read_weights(archive, _weight_names(entry, folder)),
-        device=_read_device(archive, entry["device"]) if "device" in entry else None,
-        unloaded_siblings=tuple(platforms.values()),
+        weights=tuple(weights[name] for name in entry["weights"]),
+        device=_read_device(archive, entry["device"], folder) if "device" in entry else None,
+        draws=entry["draws"],
+        fallback=fallback,
+        overriding=overriding,
+        defaults={
+            name: weights[at["bytes"]].view(dtypes.to_numpy(types[name])).reshape(at["shape"])
+            for name, at in entry["defaults"].items()
+        },
     )
 
 
-def _read_device(archive: zipfile.ZipFile, entry: Mapping[str, Any]) -> DeviceCode:
+def _read_device(archive: zipfile.ZipFile, entry: Mapping[str, Any], folder: str) -> DeviceCode:
     modules = tuple(
-        {form: archive.read(f"modules/{number}.{form}") for form in forms}
+        {form: archive.read(f"{folder}modules/{number}.{form}") for form in forms}
         for number, forms in enumerate(entry["modules"])
     )
     kernels = tuple(DeviceKernel(**_with_tuples(kernel)) for kernel in entry["kernels"])
@@ -190,7 +240,7 @@ def _with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _read_weights(archive: zipfile.ZipFile, names: Sequence[str]) -> tuple[Array, ...]:
+def _read_weights(archive: zipfile.ZipFile, names: Sequence[str]) -> dict[str, Array]:
     members = list(map(archive.getinfo, names))
     weights = allocate_all([member.file_size for member in members], "The model's weights")
     for member, weight in zip(members, weights, strict=True):
@@ -198,4 +248,4 @@ def _read_weights(archive: zipfile.ZipFile, names: Sequence[str]) -> tuple[Array
             # At least one read, since only a read compares the checksum.
             for start in range(0, len(weight) + 1, _CHUNK):
                 weight.data[start : start + _CHUNK] = source.read(_CHUNK)
-    return tuple(weights)
+    return dict(zip(names, weights, strict=True))

@@ -10,9 +10,10 @@ from tilewright import dtypes
 from tilewright.errors import Error, did_you_mean
 from tilewright.runtime.devices.dlpack import GpuArray, is_on_gpu
 from tilewright.runtime.memory import Array
-from tilewright.runtime.program import TensorInfo
+from tilewright.runtime.program import MOST_ITEM_RANK, TensorInfo, UnequalSizes
 
 Argument = Array | GpuArray
+Value = Argument | list[Array] | None  # a tensor, a sequence, or an empty optional
 
 
 def check_names(given: Any, known: Sequence[str], role: str, argument: str) -> None:
@@ -27,12 +28,28 @@ def check_names(given: Any, known: Sequence[str], role: str, argument: str) -> N
             raise Error(f"The model has no {role} named {name!r}.{advice}")
 
 
-def input_arrays(inputs: Mapping[str, Any], expected: Sequence[TensorInfo]) -> list[Argument]:
-    """A dense array for each expected input."""
+def input_arrays(inputs: Mapping[str, Any], expected: Sequence[TensorInfo]) -> list[Value]:
+    """A dense array for each expected input, or a list of them, or None."""
     check_names(inputs, [info.name for info in expected], "input", "The inputs")
-    if missing := [str(info) for info in expected if info.name not in inputs]:
+    if missing := [str(i) for i in expected if i.name not in inputs and not i.is_optional]:
         raise Error(f"These inputs are missing: {'; '.join(missing)}.")
-    return [input_array(inputs[info.name], info) for info in expected]
+    return [
+        input_array(inputs[i.name], i) if i.is_plain else host_value(inputs.get(i.name), i)
+        for i in expected
+    ]
+
+
+def host_value(value: Any, info: TensorInfo) -> Array | list[Array] | None:
+    if value is None and info.is_optional:
+        return None
+    if not info.is_sequence:
+        return dense_array(value, info)
+    if not isinstance(value, list | tuple):
+        raise Error(f"Input {info.name!r} is a sequence. Pass a list of {info.dtype} arrays.")
+    items = [dense_array(item, info) for item in value]
+    if any(item.ndim > MOST_ITEM_RANK for item in items):
+        raise Error(f"The tensors in {info.name!r} may have up to {MOST_ITEM_RANK} axes.")
+    return items
 
 
 def input_array(value: Any, info: TensorInfo) -> Argument:
@@ -76,23 +93,26 @@ def _keeps_values(literal: Array, dtype: str) -> bool:
         return "float" in dtype or np.array_equal(literal.astype(dtype), literal)
 
 
+def check_shape(array: Any, info: TensorInfo) -> None:
+    pairs = zip(info.shape, array.shape, strict=False)
+    is_off = any(isinstance(wanted, int) and wanted != size for wanted, size in pairs)
+    if is_off or array.ndim != len(info.shape):
+        wanted_shape = ", ".join(map(str, info.shape))
+        raise Error(f"{info.name!r} must have shape [{wanted_shape}], not {list(array.shape)}.")
+
+
 def bind_sizes(arrays: Sequence[Argument], expected: Sequence[TensorInfo]) -> dict[str, int]:
     """The value of each named size, once every shape is checked."""
     sizes: dict[str, int] = {}
     for array, info in zip(arrays, expected, strict=True):
         if array.shape == info.shape:
             continue
-        pairs = list(zip(info.shape, array.shape, strict=False))
-        is_off = any(isinstance(wanted, int) and wanted != size for wanted, size in pairs)
-        if is_off or array.ndim != len(info.shape):
-            wanted_shape = ", ".join(map(str, info.shape))
-            raise Error(f"{info.name!r} must have shape [{wanted_shape}], not {list(array.shape)}.")
-        for name, size in pairs:
+        check_shape(array, info)
+        for name, size in zip(info.shape, array.shape, strict=True):
             if isinstance(name, str) and sizes.setdefault(name, size) != size:
                 first = next(other.name for other in expected if name in other.shape)
-                raise Error(
-                    f"The size {name!r} is {sizes[name]} in {first!r} but {size} in {info.name!r}. "
-                    "They must agree."
+                raise UnequalSizes(
+                    f"The size {name!r} is {sizes[name]} in {first!r} but {size} in {info.name!r}."
                 )
     return sizes
 

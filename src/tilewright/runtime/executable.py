@@ -1,27 +1,25 @@
 """A program that is linked into this process, ready to run from any number of threads."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+import secrets
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
-from itertools import islice
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from tilewright.errors import Error
 from tilewright.runtime import abi, arguments, host, llvm
-from tilewright.runtime.arguments import Argument
+from tilewright.runtime.arguments import Argument, Value
 from tilewright.runtime.devices.dlpack import GpuArray
 from tilewright.runtime.devices.interface import Choice, Device
 from tilewright.runtime.devices.opening import check_choice, open_device
 from tilewright.runtime.linker import link
 from tilewright.runtime.memory import Array, new_array
 from tilewright.runtime.offload import DeviceWorkspace, Resident
-from tilewright.runtime.program import Program, TensorInfo
+from tilewright.runtime.program import Program, TensorInfo, UnmetRequirement
+from tilewright.runtime.structures import put_together, taken_apart
 from tilewright.runtime.workspace import Demands, Workspace
-
-
-class UnmetRequirement(Error):
-    """The sizes of a run break an assumption that the program was compiled under."""
 
 
 @dataclass(frozen=True)
@@ -31,10 +29,21 @@ class StepTime:
 
 
 class Executable:
-    def __init__(self, program: Program, threads: int, device: Choice = None) -> None:
+    overridable: frozenset[str] = frozenset()
+
+    def __init__(
+        self,
+        program: Program,
+        threads: int,
+        device: Choice = None,
+        runs: Iterator[int] | None = None,
+    ) -> None:
+        """`runs` numbers the runs of all the programs of one model, for its random operators."""
         check_choice(device, is_for_gpu=program.device is not None)
         self.program, self.threads, self._choice = program, threads, device
         self.inputs, self.outputs = program.inputs, program.outputs
+        self._runs = runs or itertools.count()
+        self._is_plain = (program.operands, program.results) == (self.inputs, self.outputs)
         self._library: Any = None
         self._resident: Resident | None = None
         self._idle: list[Workspace] = []
@@ -59,12 +68,18 @@ class Executable:
         self.link()
         return self._resident.device if self._resident else None
 
-    def for_arrays(self, arrays: Sequence[Argument]) -> "Executable":
+    def whole_program(self) -> Program:
+        return self.program
+
+    def overriding(self, names: Set[str]) -> NoReturn:
+        raise AssertionError("It has no defaults.")
+
+    def for_arrays(self, arrays: Sequence[Value]) -> "Executable":
         return self
 
     def run(
         self,
-        arrays: Sequence[Argument],
+        arrays: Sequence[Value],
         out: Mapping[str, Any] | None = None,
         seconds: Array | None = None,
     ) -> dict[str, Any]:
@@ -72,46 +87,63 @@ class Executable:
         given: dict[str, Argument] = {}
         if out is not None:
             arguments.check_names(out, [info.name for info in self.outputs], "output", "out")
+            if others := [str(i) for i in self.outputs if i.name in out and not i.is_plain]:
+                raise Error(f"out= takes only tensors. Leave out {'; '.join(others)}.")
             given = {name: arguments.destination_array(out[name], name) for name in out}
         try:
             workspace = self._idle.pop()
         except IndexError:
             workspace = self._new_workspace()
         try:
-            results = self._run_in(workspace, arrays, given, seconds)
+            results = self._run_in(workspace, self._operands(arrays), given, seconds)
         finally:
             self._idle.append(workspace)
+        if not self._is_plain:
+            parts = iter(results.values())
+            results = {info.name: put_together(parts, info) for info in self.outputs}
         for name, array in given.items():
             if results[name] is not array and isinstance(array, np.ndarray):
                 array[...] = results[name]
         return {**results, **(out or {})}
 
-    def profile(self, arrays: Sequence[Argument]) -> list[StepTime]:
+    def profile(self, arrays: Sequence[Value]) -> list[StepTime]:
         """Run once, and time each step."""
         seconds = np.zeros(len(self.program.steps))
         self.run(arrays, seconds=seconds)
         return list(map(StepTime, seconds.tolist(), self.demands(arrays).operations))
 
-    def demands(self, arrays: Sequence[Argument], last: Demands | None = None) -> Demands:
+    def demands(self, arrays: Sequence[Value]) -> Demands:
+        return self._demands(self._operands(arrays))
+
+    def _operands(self, arrays: Sequence[Any]) -> Sequence[Argument]:
+        if self._is_plain:
+            return arrays
+        pairs = zip(arrays, self.inputs, strict=True)
+        operands = [part for value, info in pairs for part in taken_apart(value, info)]
+        if self.program.draws:
+            operands.append(np.array([secrets.randbits(64), next(self._runs)], np.uint64))
+        return operands
+
+    def _demands(self, arrays: Sequence[Argument], last: Demands | None = None) -> Demands:
         program = self.program
-        named = arguments.bind_sizes(arrays, program.inputs)
+        named = arguments.bind_sizes(arrays, program.operands)
         sizes = [named[name] for name in program.sizes]
         if last is not None and last.sizes.tolist() == sizes:
             return last
         if self._library is None:
             self.link()
-        dimensions = sum(len(info.shape) for info in program.outputs)
+        dimensions = sum(len(info.shape) for info in program.results)
         table = np.zeros(abi.MEASURED_TOTALS + dimensions + len(program.steps), np.int64)
         buffers, size_array = np.array([table.ctypes.data], np.uintp), np.array(sizes, np.int64)
         self._measure(abi.Context(), buffers.ctypes.data, size_array.ctypes.data)
         numbers = iter(table.tolist())
-        broken, arena, shared, thread = islice(numbers, abi.MEASURED_TOTALS)
+        broken, arena, shared, thread = itertools.islice(numbers, abi.MEASURED_TOTALS)
         if broken:
             values = ", ".join(f"{name} = {size}" for name, size in named.items())
             raise UnmetRequirement(f"{program.requirements[broken - 1]} Here, {values}.")
         outputs = [
             replace(info, shape=tuple(_measured(size, next(numbers)) for size in info.shape))
-            for info in program.outputs
+            for info in program.results
         ]
         return Demands(size_array, arena, shared, thread, outputs, list(numbers))
 
@@ -128,7 +160,7 @@ class Executable:
         out: Mapping[str, Argument],
         seconds: Array | None,
     ) -> dict[str, Any]:
-        demands = self.demands(arrays, workspace.demands)
+        demands = self._demands(arrays, workspace.demands)
         if demands is not workspace.demands:
             workspace.provide(demands)
         if out:

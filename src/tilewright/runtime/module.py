@@ -1,30 +1,48 @@
 """The compiled model that users hold."""
 
-from collections.abc import Mapping, Sequence
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, Protocol
 
 from tilewright.files import PathLike
 from tilewright.runtime.archive import write_program
-from tilewright.runtime.arguments import Argument, input_arrays
+from tilewright.runtime.arguments import Value, input_arrays
 from tilewright.runtime.executable import Executable
-from tilewright.runtime.memory import Array
 from tilewright.runtime.program import Program, TensorInfo
 
 
 class CompiledModel(Protocol):
-    """One executable, or a way to get the one for each shape."""
+    """One executable, or a way to get the one that suits each run."""
 
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
+    overridable: frozenset[str]  # the inputs that have defaults, which are not among `inputs`
 
     @property
-    def program(self) -> Program: ...
+    def program(self) -> Program:
+        """The one that is tried first."""
 
-    def run(
-        self, arrays: Sequence[Argument], out: Mapping[str, Any] | None
-    ) -> dict[str, Array]: ...
+    def whole_program(self) -> Program:
+        """With every version that a run may need, as a saved model must be."""
 
-    def for_arrays(self, arrays: Sequence[Argument]) -> Executable: ...
+    def overriding(self, names: Set[str]) -> tuple[CompiledModel, Mapping[str, Any]]:
+        """A model that has these among its inputs, and the defaults of any others that it adds."""
+
+    def run(self, arrays: Sequence[Value], out: Mapping[str, Any] | None) -> dict[str, Any]: ...
+
+    def for_arrays(self, arrays: Sequence[Value]) -> Executable: ...
+
+
+def prepared(
+    compiled: CompiledModel, inputs: Mapping[str, Any]
+) -> tuple[CompiledModel, list[Value]]:
+    """What serves these inputs, and its arguments."""
+    if compiled.overridable and isinstance(inputs, Mapping):
+        if overridden := compiled.overridable.intersection(inputs):
+            compiled, defaults = compiled.overriding(overridden)
+            inputs = {**defaults, **inputs}
+    return compiled, input_arrays(inputs, compiled.inputs)
 
 
 class Module:
@@ -44,14 +62,14 @@ class Module:
 
     def run(
         self, inputs: Mapping[str, Any], *, out: Mapping[str, Any] | None = None
-    ) -> dict[str, Array]:
+    ) -> dict[str, Any]:
         """The outputs by name, in the model's order: new arrays, or those that `out` gives."""
-        arrays = input_arrays(inputs, self.inputs)
-        return self._compiled.run(arrays, out)
+        compiled, arrays = prepared(self._compiled, inputs)
+        return compiled.run(arrays, out)
 
     def save(self, path: PathLike) -> None:
         """Write the code and the weights as one file, which `load` reads without compiling."""
-        write_program(self._compiled.program, path)
+        write_program(self._compiled.whole_program(), path)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, side)) for side in (self.inputs, self.outputs))

@@ -59,7 +59,7 @@ class DeviceWorkspace(Workspace):
         super().__init__(program, threads, [weight.memory.address for weight in resident.weights])
         self._resident, self._device = resident, resident.device
         self._queue = self._device.queue()
-        self._input_count = len(program.inputs)
+        self._input_count = len(program.operands)
         self._command = abi.Device(self._on_command)
         self.context.device = ctypes.cast(self._command, ctypes.c_void_p)
         self._own: dict[int, Memory] = {}  # by position among the entry point's buffers

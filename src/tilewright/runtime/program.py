@@ -1,9 +1,23 @@
 """A compiled model as plain data: what the compiler makes, and what a saved file holds."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from tilewright.errors import Error
 from tilewright.runtime.memory import Array, allocate_all
+
+MOST_ITEM_RANK = 8  # of a tensor in a sequence
+
+
+class UnmetRequirement(Error):
+    """The sizes of a run break an assumption that the program was compiled under."""
+
+
+class UnequalSizes(UnmetRequirement):
+    """Sizes that share a name differ."""
 
 
 @dataclass(frozen=True)
@@ -13,13 +27,47 @@ class TensorInfo:
     name: str
     shape: tuple[int | str, ...]
     dtype: str
+    is_sequence: bool = field(default=False, repr=False)  # of tensors like that, as a list
+    is_optional: bool = field(default=False, repr=False)  # so it may be None
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.is_sequence or self.is_optional)
+
+    @property
+    def parts(self) -> tuple[TensorInfo, ...]:
+        """The tensors that stand for it in generated code. `structures` says what they hold."""
+        if self.is_plain:
+            return (self,)
+        name = self.name
+        flag = [TensorInfo(f"{name} is present", (), "bool")] if self.is_optional else []
+        if not self.is_sequence:
+            return *flag, TensorInfo(name, self.with_own_sizes().shape, self.dtype)
+        return (
+            *flag,
+            TensorInfo(f"the elements of {name}", (f"elements of {name}",), self.dtype),
+            TensorInfo(f"the shapes of {name}", (f"length of {name}", 1 + MOST_ITEM_RANK), "int64"),
+        )
+
+    def with_own_sizes(self) -> TensorInfo:
+        """Its open sizes under names that no other size has."""
+        sizes = enumerate(self.shape)
+        return replace(
+            self, shape=tuple(s if isinstance(s, int) else f"{self.name}[{a}]" for a, s in sizes)
+        )
 
     @property
     def is_known(self) -> bool:
         return all(isinstance(size, int) for size in self.shape)
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
+        kind = "optional " * self.is_optional + "sequence of " * self.is_sequence
+        return f"{self.name}: {kind}{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+# What a program that draws random numbers takes after its inputs: fresh random bits, and the number
+# of the run.
+DRAWS = TensorInfo("the state of the random operators", (2,), "uint64")
 
 
 @dataclass(frozen=True)
@@ -88,15 +136,37 @@ class Program:
     weights: tuple[Array, ...]  # as bytes
     device: DeviceCode | None = None
     # A portable model for its other instruction sets. Loading leaves those in the file.
-    siblings: tuple["Program", ...] = ()
+    siblings: tuple[Program, ...] = ()
     unloaded_siblings: tuple[Platform, ...] = ()
+    draws: bool = False
+    # For the runs that break a requirement: a program that makes no guesses about sizes.
+    fallback: Program | None = None
+    # For the runs that override a default: a program that has those as inputs, and their values.
+    overriding: Program | None = None
+    defaults: Mapping[str, Array] = field(default_factory=dict)
+
+    @cached_property
+    def operands(self) -> tuple[TensorInfo, ...]:
+        """The tensors that the entry point reads."""
+        return *(part for info in self.inputs for part in info.parts), *[DRAWS] * self.draws
+
+    @cached_property
+    def results(self) -> tuple[TensorInfo, ...]:
+        """The tensors that the entry point writes."""
+        return tuple(part for info in self.outputs for part in info.parts)
+
+    @property
+    def versions(self) -> list[Program]:
+        """This program, and those that stand in for it."""
+        others = filter(None, (self.fallback, self.overriding))
+        return [self, *(version for other in others for version in other.versions)]
 
     @property
     def kind(self) -> str:
         """Of the devices that it runs on."""
         return self.device.gpu.kind if self.device else "cpu"
 
-    def resident(self) -> "Program":
+    def resident(self) -> Program:
         """With its weights in one block of huge pages, as after compiling or loading."""
         blocks = allocate_all(list(map(len, self.weights)), "The model's weights")
         for block, weight in zip(blocks, self.weights, strict=True):

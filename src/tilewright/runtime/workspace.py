@@ -47,7 +47,7 @@ class Workspace:
         self.context = abi.Context(
             heap=self.heap.ctypes.data, grow=ctypes.cast(self._grow, ctypes.c_void_p)
         )
-        self.first_weight = 1 + len(program.inputs) + len(program.outputs)
+        self.first_weight = 1 + len(program.operands) + len(program.results)
         self.buffers = np.array([*[0] * self.first_weight, *weights], np.uintp)
         self.failure: BaseException | None = None  # of a callback; it cannot cross native code
         self._memory: Array = np.empty(0, np.uint8)
@@ -94,7 +94,7 @@ class Workspace:
 
     def read(self, description: Array, dtype: str) -> Array:
         """An output whose shape the run has found."""
-        slot, *shape = description.tolist()
+        slot, *shape = (number for number in description.tolist() if number != abi.NO_AXIS)
         size = math.prod(shape) * dtypes.byte_width(dtype)
         return self.slot_content(slot, size).view(dtypes.to_numpy(dtype)).reshape(shape)
 

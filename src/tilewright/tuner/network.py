@@ -10,7 +10,7 @@ from tilewright.compiler.build import build_program
 from tilewright.compiler.choices import Choices, Naming
 from tilewright.compiler.options import Options
 from tilewright.errors import Error
-from tilewright.frontends.builder import NeedsSpecialising
+from tilewright.frontends.ledger import NeedsSpecialising
 from tilewright.frontends.model import Model, import_graph
 from tilewright.frontends.signature import bind_inputs
 from tilewright.records.entries import Config, TaskEntry

@@ -132,7 +132,8 @@ class FactoryModule(Partial):
     @cached_property
     def lib(self) -> CodeModule:
         program = self.compiled.program
-        return CodeModule(replace(program, weights=()), list(map(len, program.weights)), self.bound)
+        code = replace(program, weights=(), fallback=None, overriding=None)
+        return CodeModule(code, list(map(len, program.weights)), self.bound)
 
     def get_lib(self) -> CodeModule:
         return self.lib
@@ -150,4 +151,4 @@ class FactoryModule(Partial):
     def export_library(self, file_name: PathLike, fcompile: Any = None, **linking: Any) -> None:
         """A saved model, whatever the suffix. Nothing is linked, so `linking` has no use."""
         notes = {"kind": "model", "name": self.libmod_name, "bound": self.bound}
-        write_program(self.compiled.program, file_name, notes)
+        write_program(self.compiled.whole_program(), file_name, notes)

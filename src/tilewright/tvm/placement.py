@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tilewright.errors import Error
-from tilewright.runtime.executable import Executable
 from tilewright.runtime.module import CompiledModel
 from tilewright.runtime.pool import thread_count
 from tilewright.runtime.program import Program
+from tilewright.runtime.versions import runnable
 from tilewright.te.kernels import Timing
 from tilewright.tuner.worker import Failed
 from tilewright.tvm.nd import Device
@@ -25,13 +25,13 @@ class Placed:
         self._choice = device.device_id if device.device_id and device.kind != "cpu" else None
         self._compiled = compiled
         if self._choice and not self._workers:
-            self._compiled = _executable(compiled.program, self._choice)
+            self._compiled = _runnable(compiled.whole_program(), self._choice)
 
     def call(self, job: Callable[..., T], *arguments: Any) -> T:
         """`job` is a function of this package, which takes the compiled code first."""
         if self._workers is None:
             return job(self._compiled, *arguments)
-        parts = (job, self._compiled.program, self._choice, arguments)
+        parts = (job, self._compiled.whole_program(), self._choice, arguments)
         try:
             return self._workers.call(math.inf, _on_worker, *parts)
         except Failed as failed:
@@ -39,15 +39,15 @@ class Placed:
 
 
 def _on_worker(job: Callable[..., T], program: Program, choice: int | None, arguments: Any) -> T:
-    return job(_executable(program.resident(), choice), *arguments)
+    return job(_runnable(program.resident(), choice), *arguments)
 
 
-def _executable(program: Program, choice: int | None) -> Executable:
-    return Executable(program, thread_count(wanted_threads()), choice)
+def _runnable(program: Program, choice: int | None) -> CompiledModel:
+    return runnable(program, thread_count(wanted_threads()), choice)
 
 
-def loaded(program: Program) -> Executable:
-    return _executable(program, None)
+def loaded(program: Program) -> CompiledModel:
+    return _runnable(program, None)
 
 
 class BenchmarkResult(Timing):

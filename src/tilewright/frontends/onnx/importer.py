@@ -1,15 +1,19 @@
 """Converts a model, node by node, to a graph."""
 
+import re
 from collections import ChainMap, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from graphlib import CycleError, TopologicalSorter
+from typing import Any
 
 import numpy as np
+from onnx import FunctionProto
 
 from tilewright import dtypes
 from tilewright.errors import Error
+from tilewright.frontends.branches import for_each_outcome
 from tilewright.frontends.builder import Builder
 from tilewright.frontends.onnx import converters  # noqa: F401 (fills the registry)
 from tilewright.frontends.onnx.converters.elementwise import cast
@@ -21,8 +25,9 @@ from tilewright.frontends.onnx.functions import (
 )
 from tilewright.frontends.onnx.halves import half_results
 from tilewright.frontends.onnx.model import OnnxGraph, OnnxModel, OnnxNode
-from tilewright.frontends.onnx.registry import Converter, find_converter
-from tilewright.frontends.onnx.tensors import NARROW_BITS
+from tilewright.frontends.onnx.registry import Converter, Subgraph, find_converter
+from tilewright.frontends.onnx.signatures import check_signature
+from tilewright.frontends.values import OneOf, Plain, Value, described, resolved
 from tilewright.graph.ir import Node, constant
 from tilewright.runtime.memory import Array
 
@@ -31,12 +36,33 @@ _MOST_LISTED_NODES = 3
 _MOST_NODES, _MOST_NESTING = 1_000_000, 24
 # The last bit of an input can change their result by a whole step, so they get it rounded.
 _JUMPING = ("Ceil", "Floor", "Hardmax", "Mod", "Round", "Sign", "TopK", "Unique")
+_CUT = "and cut the model there, as with onnx.utils.extract_model."
+_WAYS_AROUND = (
+    (r"ai\.onnx\.ml\.", "ai.onnx.ml is not supported. Run such models in ONNX Runtime."),
+    (r".*\.training\.|com\.microsoft\..*Grad", "Export the model for inference."),
+    (
+        r"String|Regex|TfIdf|ImageDecoder|.*Tokenizer",
+        f"Strings and image files are not supported. Turn them into numbers beforehand, {_CUT}",
+    ),
+    (
+        r"com\.microsoft\.nchwc\.",
+        "ONNX Runtime has optimised the model for one CPU. Use the file from before that.",
+    ),
+    (
+        r"com\.microsoft\.(.*Search|Sampling)",
+        "Export the decoder without its search, and call it for each token.",
+    ),
+    (
+        "",
+        f"Export it with standard operators of opset 7 to 29. Or do that part elsewhere, {_CUT}",
+    ),
+)
 
 # The tensors in scope. A constant stays an array until a node reads it.
-Names = ChainMap[str, Node | Array | None]
+Names = ChainMap[str, Value | Array]
 
 
-def convert_model(model: OnnxModel, build: Builder, inputs: Sequence[Node]) -> dict[str, Node]:
+def convert_model(model: OnnxModel, build: Builder, inputs: Sequence[Value]) -> dict[str, Value]:
     refuse_recursion(model.functions)
     _refuse_unsupported(_unsupported(needed_nodes(model.graph), model), model.opset)
     results = _Importer(model, build).graph(model.graph, ChainMap(), *inputs)
@@ -50,7 +76,7 @@ class _Importer:
         # Arithmetic on 16-bit floats goes on in float32, which is faster and closer to the truth.
         self.unrounded: dict[Node, Node] = {}
 
-    def graph(self, graph: OnnxGraph, outer: Names, *inputs: Node | None) -> list[Node]:
+    def graph(self, graph: OnnxGraph, outer: Names, *inputs: Value) -> list[Value]:
         if len(inputs) != len(graph.inputs):
             raise Error(f"its graph takes {len(graph.inputs)} inputs, not {len(inputs)}")
         if self.depth > _MOST_NESTING:
@@ -68,114 +94,102 @@ class _Importer:
             self.depth -= 1
             self.build.name, self.build.output_count = caller
         try:
-            return [_tensor(info.name, names) for info in graph.outputs]
+            return [_value(info.name, names) for info in graph.outputs]
         except Error as error:
             raise Error(f"Among the outputs, {str(error).rstrip('.')}.") from None
 
-    def node(self, node: OnnxNode, names: Names, used: set[str]) -> dict[str, Node]:
-        operands: list[Node | None] = []
-        try:
-            self.node_count += 1
-            if self.node_count > _MOST_NODES:
-                raise Error(f"the model has more than {_MOST_NODES:,} nodes")
-            read = _codes if node.operator == "DequantizeLinear" else _tensor
-            operands += [read(name, names) if name else None for name in node.inputs]
-            self.build.name, self.build.output_count = node.name, len(node.outputs)
-            if converter := find_converter(node.operator, node.opset):
-                results = dict(
-                    zip(node.outputs, self.convert(node, converter, operands, names), strict=False)
-                )
-            else:
-                results = self.expand(node, operands)
-            if missing := used.intersection(node.outputs) - results.keys():
-                raise Error(f"its output {min(missing)!r} is not supported")
-        except Error as error:
-            raise self.at_node(node, operands, error) from None
+    def node(self, node: OnnxNode, names: Names, used: set[str]) -> dict[str, Value]:
+        wanted = [name for name in node.outputs if name in used]
+        operands: list[Value] = []
+
+        def attempt() -> list[Value]:
+            try:
+                self.node_count += 1
+                if self.node_count > _MOST_NODES:
+                    raise Error(f"the model has more than {_MOST_NODES:,} nodes")
+                self.build.name, self.build.output_count = node.name, len(node.outputs)
+                operands[:] = [_value(name, names) if name else None for name in node.inputs]
+                results = self.results(node, operands, names)
+                if missing := set(wanted) - results.keys():
+                    raise Error(f"its output {min(missing)!r} is not supported")
+            except Error as error:
+                raise self.at_node(node, operands, error) from None
+            return [results[name] for name in wanted]
+
+        results = dict(zip(wanted, for_each_outcome(self.build, attempt), strict=True))
+        for name, value in results.items():
+            for option in value.options if isinstance(value, OneOf) else [value]:
+                self.build.name_sizes(name, option.shape if isinstance(option, Node) else ())
         return results
 
-    def expand(self, node: OnnxNode, operands: list[Node | None]) -> dict[str, Node]:
-        function = self.functions.get(node.operator)
-        if function is None and defining_schema(node.operator, node.opset) is None:
+    def results(self, node: OnnxNode, operands: list[Value], names: Names) -> dict[str, Value]:
+        converter = find_converter(node.operator, node.opset)
+        if converter is None and (function := self.functions.get(node.operator)):
+            return self.expand(node, function, operands)
+        plain = [resolved(self.build, operand) for operand in operands]
+        operands[:] = plain  # for any message
+        if converter:
+            return dict(
+                zip(node.outputs, self.convert(node, converter, plain, names), strict=False)
+            )
+        if defining_schema(node.operator, node.opset) is None:
             raise Error(f"the operator is not supported in opset {node.opset}")
-        body = called(function or standard_function(node, operands, self.opset), node)
+        return self.expand(node, standard_function(node, _tensors(plain), self.opset), operands)
+
+    def expand(
+        self, node: OnnxNode, function: FunctionProto, operands: Sequence[Value]
+    ) -> dict[str, Value]:
+        body = called(function, node)
         left_out = [None] * (len(body.inputs) - len(operands))
         results = self.graph(body, ChainMap(), *operands, *left_out)
         return dict(zip(filter(None, node.outputs), results, strict=True))
 
     def convert(
-        self, node: OnnxNode, converter: Converter, operands: list[Node | None], names: Names
-    ) -> Sequence[Node]:
+        self, node: OnnxNode, converter: Converter, operands: Sequence[Plain], names: Names
+    ) -> Sequence[Value]:
         attributes = {
-            key: partial(self.graph, value, names) if isinstance(value, OnnxGraph) else value
+            key: Subgraph(value.inputs, value.outputs, partial(self.graph, value, names))
+            if isinstance(value, OnnxGraph)
+            else value
             for key, value in node.attributes.items()
         }
-        _check_signature(converter, operands, attributes)
-        build, given = self.build, operands
-        if not converter.keeps_types:
-            if node.operator not in _JUMPING:
-                operands = [x and self.unrounded.get(x, x) for x in operands]
-            operands = [
-                cast(build, x, "float32") if x and x.dtype in dtypes.HALVES else x for x in operands
-            ]
-        found = converter.convert(build, *operands, **attributes)
-        results = [found] if isinstance(found, Node) else list(found)
-        halves = {} if converter.keeps_types else half_results(node, given, results)
-        for number in halves:
-            wide, results[number] = results[number], cast(build, results[number], halves[number])
-            if wide.dtype == "float32":
-                self.unrounded[results[number]] = wide
+        check_signature(converter, operands, attributes)
+        build = self.build
+        if converter.keeps_types:
+            found = converter.convert(build, *operands, **attributes)
+            return [found] if isinstance(found, Node) else found
+        given = wide = _tensors(operands)
+        if node.operator not in _JUMPING:
+            wide = [x and self.unrounded.get(x, x) for x in wide]
+        wide = [cast(build, x, "float32") if x and x.dtype in dtypes.HALVES else x for x in wide]
+        found = converter.convert(build, *wide, **attributes)
+        results: list[Any] = [found] if isinstance(found, Node) else list(found)
+        for number, half in half_results(node, given, results).items():
+            precise, results[number] = results[number], cast(build, results[number], half)
+            if precise.dtype == "float32":
+                self.unrounded[results[number]] = precise
         return results
 
-    def at_node(self, node: OnnxNode, operands: list[Node | None], error: Error) -> Error:
-        tensors = filter(None, operands)
-        types = ", ".join(f"{t.dtype}[{', '.join(map(self.build.text, t.shape))}]" for t in tensors)
+    def at_node(self, node: OnnxNode, operands: Sequence[Value], error: Error) -> Error:
+        types = ", ".join(described(self.build, operand) for operand in operands if operand)
         reason = str(error).removeprefix(f"Node {node.name!r}: ").rstrip(".")
         error.args = (f"Node {node.name!r}, {node.operator}({types}): {reason}.",)
         return error
 
 
-def _tensor(name: str, names: Names) -> Node:
-    scope = next((scope for scope in names.maps if name in scope), {})
-    if (value := scope.get(name)) is None:
+def _value(name: str, names: Names) -> Value:
+    if (scope := next((scope for scope in names.maps if name in scope), None)) is None:
         raise Error(f"nothing gives the tensor {name!r}")
-    if not isinstance(value, Node):
+    if isinstance(value := scope[name], np.ndarray):
         value = scope[name] = constant(value, name)
     return value
 
 
-def _codes(name: str, names: Names) -> Node:
-    """A constant of fewer than 8 bits is read as bytes, where only its values matter."""
-    value = names.get(name)
-    if isinstance(value, np.ndarray) and value.dtype.name in NARROW_BITS:
-        return constant(value.astype(np.uint8 if "uint" in value.dtype.name else np.int8), name)
-    return _tensor(name, names)
-
-
-def _check_signature(
-    converter: Converter, operands: Sequence[Node | None], attributes: Mapping[str, object]
-) -> None:
-    parameters = converter.signature.parameters
-    # A converter with **attributes takes those of ONNX's schema, which the reader has checked.
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    for key in () if takes_all else attributes:
-        if key not in parameters or parameters[key].kind is not parameters[key].KEYWORD_ONLY:
-            raise Error(f"its attribute {key!r} is not supported")
-    try:
-        arguments = converter.signature.bind(None, *operands, **attributes).arguments
-    except TypeError as error:
-        raise Error(f"its inputs or attributes do not fit: {error}") from None
-    for name, parameter in parameters.items():
-        if parameter.kind is parameter.VAR_POSITIONAL and None in arguments.get(name, ()):
-            raise Error("none of its inputs may be left out")
-        # ONNX's checker knows only the standard operators.
-        is_single = parameter.kind is not parameter.VAR_POSITIONAL and name in arguments
-        if is_single and parameter.annotation is Node and arguments[name] is None:
-            raise Error(f"its input {name!r} may not be left out")
-        if is_single and parameter.annotation in (int, float, str):
-            if not isinstance(arguments[name], parameter.annotation):
-                raise Error(
-                    f"its attribute {name!r} must be of type {parameter.annotation.__name__}"
-                )
+def _tensors(operands: Sequence[Plain]) -> list[Node | None]:
+    tensors = [operand for operand in operands if isinstance(operand, Node | None)]
+    if len(tensors) < len(operands):
+        raise Error("it takes only tensors, and no sequence")
+    return tensors
 
 
 def needed_nodes(graph: OnnxGraph) -> list[OnnxNode]:
@@ -227,6 +241,11 @@ def _refuse_unsupported(nodes: Iterable[OnnxNode], opset: int) -> None:
         )
         lines.append(f"  {operator}, in {listed}")
     if lines:
-        raise Error(
-            "\n".join([f"These operators are not supported (the model has opset {opset}):", *lines])
-        )
+        heading = f"These operators are not supported (the model has opset {opset}):"
+        advice = dict.fromkeys(map(_way_around, sorted(names)))
+        raise Error("\n".join([heading, *lines, *advice]))
+
+
+def _way_around(operator: str) -> str:
+    matching = (advice for pattern, advice in _WAYS_AROUND if re.match(pattern, operator))
+    return next(matching)

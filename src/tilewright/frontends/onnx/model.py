@@ -6,7 +6,7 @@ import copy
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
@@ -16,20 +16,23 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto
 
+from tilewright import dtypes
 from tilewright.errors import Error
 from tilewright.files import PathLike, reading
 from tilewright.frontends.builder import Builder
 from tilewright.frontends.model import Model, Signature
 from tilewright.frontends.onnx.tensors import dtype_name, read_sparse_tensor, read_tensor
 from tilewright.frontends.onnx.wire import parse_without_weights
-from tilewright.graph.ir import Node
-from tilewright.runtime.memory import allocate
+from tilewright.frontends.values import Value
+from tilewright.runtime.memory import Array, allocate
 from tilewright.runtime.program import TensorInfo
 
 Payloads = Sequence[memoryview | None]
 
 # Protobuf's limit. Larger models keep their weights in external files.
 _MOST_FILE_BYTES = 2**31 - 1
+# Before this IR version, every initializer had to be listed as an input.
+_FIRST_WITH_DEFAULTS = 4
 _OTHER_FILES = {
     b"version https://git-lfs": "a Git LFS pointer, not the model. Fetch that with `git lfs pull`",
     b"PK\x03\x04": "a ZIP archive. Open a saved model with `load`, and export a checkpoint to ONNX",
@@ -81,7 +84,7 @@ class OnnxModel(Model):
     opset: int
     functions: Mapping[str, onnx.FunctionProto]  # by the `operator` of the nodes that call them
 
-    def convert(self, build: Builder, inputs: Sequence[Node]) -> dict[str, Node]:
+    def convert(self, build: Builder, inputs: Sequence[Value]) -> dict[str, Value]:
         from tilewright.frontends.onnx.importer import convert_model  # which imports this module
 
         return convert_model(self, build, inputs)
@@ -135,7 +138,10 @@ class Reader:
                 "Download or export it again."
             )
         functions = {_operator(f.domain, f.name, f.overload): f for f in proto.functions}
-        return OnnxModel(self.graph(proto.graph, weights), self.opsets.get("", 0), functions)
+        graph = self.graph(proto.graph, weights)
+        if proto.ir_version >= _FIRST_WITH_DEFAULTS:
+            graph = replace(graph, overridable=tuple(_defaults(proto.graph, graph.constants)))
+        return OnnxModel(graph, self.opsets.get("", 0), functions)
 
     def graph(self, graph: onnx.GraphProto, weights: Payloads = ()) -> OnnxGraph:
         if any(isinstance(name, bytes) for name in _names(graph)):
@@ -154,7 +160,9 @@ class Reader:
             tuple(map(_described, inputs)),
             tuple(map(_described, graph.output)),
             constants,
-            frozenset(v.name for v in inputs if not v.type.tensor_type.HasField("shape")),
+            frozenset(
+                v.name for v in inputs if not _content_type(v.type).tensor_type.HasField("shape")
+            ),
             tuple(map(self.node, graph.node)),
         )
 
@@ -224,8 +232,24 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
+def _defaults(graph: onnx.GraphProto, constants: Mapping[str, Array]) -> Iterator[TensorInfo]:
+    for name, value in {value.name: value for value in graph.input}.items():
+        if (array := constants.get(name)) is not None and array.dtype.name in dtypes.STORABLE:
+            shape = _described(value).with_own_sizes().shape
+            pairs = zip(shape, array.shape, strict=False)
+            fits = len(shape) == array.ndim and all(isinstance(a, str) or a == b for a, b in pairs)
+            yield TensorInfo(name, shape if fits else array.shape, array.dtype.name)
+
+
+def _content_type(type_: onnx.TypeProto) -> onnx.TypeProto:
+    """What an optional, a sequence or an optional sequence holds."""
+    type_ = type_.optional_type.elem_type if type_.HasField("optional_type") else type_
+    return type_.sequence_type.elem_type if type_.HasField("sequence_type") else type_
+
+
 def _described(value: onnx.ValueInfoProto) -> TensorInfo:
-    tensor = value.type.tensor_type
+    content = _content_type(value.type)
+    tensor = content.tensor_type
 
     def size(axis: int, dimension: onnx.TensorShapeProto.Dimension) -> int | str:
         if dimension.HasField("dim_value") and dimension.dim_value >= 0:
@@ -234,6 +258,13 @@ def _described(value: onnx.ValueInfoProto) -> TensorInfo:
         is_anonymous = dimension.dim_param in ("", "?", "-1", "None")
         return f"{value.name}[{axis}]" if is_anonymous else dimension.dim_param
 
-    kind = (value.type.WhichOneof("value") or "tensor_type").removesuffix("_type")
+    kind = (content.WhichOneof("value") or "tensor_type").removesuffix("_type")
     shape = tuple(size(*entry) for entry in enumerate(tensor.shape.dim))
-    return TensorInfo(value.name, shape, dtype_name(tensor.elem_type) if kind == "tensor" else kind)
+    layers = value.type, value.type.optional_type.elem_type
+    return TensorInfo(
+        value.name,
+        shape,
+        dtype_name(tensor.elem_type) if kind == "tensor" else kind,
+        is_sequence=any(layer.HasField("sequence_type") for layer in layers),
+        is_optional=value.type.HasField("optional_type"),
+    )

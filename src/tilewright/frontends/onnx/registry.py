@@ -9,21 +9,33 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import onnx
 
+from tilewright.frontends.values import Value
 from tilewright.graph.ir import Node
+from tilewright.runtime.program import TensorInfo
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29
 # As `since`: wherever ONNX lacks an operator that ONNX Runtime has in the standard domain.
 UNOFFICIAL = 0
 
-Convert = Callable[..., Node | Sequence[Node]]
-# An attribute that is a graph arrives as a function from its inputs to its outputs.
-Subgraph = Callable[..., list[Node]]
+Convert = Callable[..., Node | Sequence[Value]]
 AnyConvert = TypeVar("AnyConvert", bound=Convert)
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """An attribute that is a graph arrives as a function from its inputs to its outputs."""
+
+    inputs: Sequence[TensorInfo]
+    outputs: Sequence[TensorInfo]
+    convert: Callable[..., list[Value]]
+
+    def __call__(self, *inputs: Value) -> list[Value]:
+        return self.convert(*inputs)
 
 
 @dataclass(frozen=True)
@@ -32,6 +44,11 @@ class Converter:
     convert: Convert
     signature: inspect.Signature
     keeps_types: bool
+
+    def tensors(self, *arguments: object, **attributes: object) -> list[Node]:
+        """The results, for composing other operators from one that gives plain tensors."""
+        found: Any = self.convert(*arguments, **attributes)
+        return [found] if isinstance(found, Node) else list(found)
 
 
 CONVERTERS: dict[str, list[Converter]] = defaultdict(list)

@@ -13,8 +13,6 @@ from tilewright import dtypes
 from tilewright.errors import Error
 from tilewright.runtime.memory import Array, check_fits
 
-NARROW_BITS = dtypes.TINY_INTEGERS
-
 
 def dtype_name(element_type: int) -> str:
     if element_type == onnx.TensorProto.STRING:

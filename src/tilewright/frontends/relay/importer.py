@@ -15,9 +15,9 @@ from typing import Any, TypeAlias
 
 from tilewright import dtypes
 from tilewright.errors import Error, did_you_mean
+from tilewright.frontends.branches import branch
 from tilewright.frontends.builder import Builder
 from tilewright.frontends.onnx.converters.elementwise import cast
-from tilewright.frontends.regions import branch
 from tilewright.frontends.relay import syntax, walks
 from tilewright.frontends.relay.converters import CONVERTERS
 from tilewright.frontends.relay.registry import Converter, Weight
@@ -161,7 +161,10 @@ class Importer:
                 raise Error(f"it is nested more than {_MOST_BRANCH_DEPTH} deep")
             self._build.name = self._label("if", expr)
             sides = (partial(side, body) for body in (expr.true_branch, expr.false_branch))
-            nodes = branch(self._build, condition, *sides)
+            found = branch(self._build, condition, *sides)
+            if len(nodes := [x for x in found if isinstance(x, Node)]) < len(found):
+                need = "its condition must be known, since its branches differ in rank"
+                raise self._build.obstacle(condition, need)
         except Error as error:
             raise failures[0] if failures else _located(error, expr, "if") from None
         if failures:

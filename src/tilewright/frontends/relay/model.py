@@ -10,7 +10,8 @@ from pathlib import Path
 
 from tilewright.errors import Error
 from tilewright.files import PathLike, reading
-from tilewright.frontends.builder import Builder, NeedsSpecialising
+from tilewright.frontends.builder import Builder
+from tilewright.frontends.ledger import NeedsSpecialising
 from tilewright.frontends.model import Model, Signature, start_graph
 from tilewright.frontends.relay import syntax
 from tilewright.frontends.relay.importer import Importer, Untyped, flattened

@@ -84,8 +84,7 @@ def like_onnx(operator: str, build: Builder, *inputs: Node | None, **attributes:
     """The first result of the ONNX operator that means the same."""
     converter = find_converter(operator, _ONNX_OPSET)
     assert converter is not None
-    result = converter.convert(build, *inputs, **attributes)
-    return result if isinstance(result, Node) else result[0]
+    return converter.tensors(build, *inputs, **attributes)[0]
 
 
 def _checked(name: str, value: Any, annotation: Any) -> Any:

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 from tilewright.errors import Error
+from tilewright.frontends.branches import branch, for_each_outcome
 from tilewright.frontends.builder import Builder, normal_axis
+from tilewright.frontends.iteration import Iteration, loop
 from tilewright.frontends.onnx.converters.elementwise import cast
 from tilewright.frontends.onnx.converters.indexing import take
 from tilewright.frontends.onnx.registry import Subgraph, converts
-from tilewright.frontends.regions import Iteration, branch, loop
+from tilewright.frontends.values import Plain, Value, resolved
 from tilewright.graph.ir import Node
 from tilewright.graph.sizes import size_values, tensor_of_sizes
 from tilewright.loops import index
@@ -19,7 +21,7 @@ from tilewright.operators.operator import replace_at
 @converts("If", keeps_types=True)
 def _if(
     build: Builder, condition: Node, *, then_branch: Subgraph, else_branch: Subgraph
-) -> Sequence[Node]:
+) -> Sequence[Value]:
     return branch(build, condition, then_branch, else_branch)
 
 
@@ -28,14 +30,16 @@ def _loop(
     build: Builder,
     count: Node | None = None,
     condition: Node | None = None,
-    *initial: Node,
+    *initial: Plain,
     body: Subgraph,
-) -> list[Node]:
-    def step(iteration: Node, *state: Node) -> Iteration:
-        if not (results := body(iteration, build.scalar(True, "bool"), *state)):
+) -> list[Value]:
+    def step(iteration: Node, *state: Value) -> Iteration:
+        # Old exporters declare these two as vectors, and their bodies count on that.
+        pairs = zip((iteration, build.scalar(True, "bool")), body.inputs, strict=False)
+        counters = (build.reshape(x, (1,) * len(info.shape)) for x, info in pairs)
+        if not (results := body(*counters, *state)) or (goes_on := results.pop(0)) is None:
             raise Error("its body must give a condition")
-        goes_on = results.pop(0)
-        if count is None and condition is None and goes_on.scalar:
+        if count is None and condition is None and isinstance(goes_on, Node) and goes_on.scalar:
             raise Error("it has neither a trip count nor a condition, so it would never end")
         # Like ONNX Runtime, this heeds the body's condition even if the node has none.
         return Iteration(results[: len(state)], results[len(state) :], goes_on)
@@ -74,7 +78,7 @@ def scan(
     scan_input_directions: Sequence[int] = (),
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
-) -> list[Node]:
+) -> list[Value]:
     if not 1 <= num_scan_inputs <= len(inputs):
         raise Error(f"num_scan_inputs={num_scan_inputs} does not fit its inputs")
     initial = inputs[:-num_scan_inputs]
@@ -92,9 +96,15 @@ def scan(
         return Iteration(results[: len(state)], results[len(state) :])
 
     results, stacks = loop(build, sequences[0].shape[0], initial, step)
-    for x, axis, is_reversed in _with_ways(stacks, scan_output_axes, scan_output_directions):
-        results.append(build.move_axis(reversed_along(build, x, 0) if is_reversed else x, 0, axis))
-    return results
+
+    def arranged() -> list[Node]:
+        ways = _with_ways(_tensors(build, stacks), scan_output_axes, scan_output_directions)
+        return [
+            build.move_axis(reversed_along(build, x, 0) if is_reversed else x, 0, axis)
+            for x, axis, is_reversed in ways
+        ]
+
+    return [*results, *for_each_outcome(build, arranged)]
 
 
 @converts("Scan", since=8, keeps_types=True)
@@ -105,7 +115,7 @@ def _batched_scan(
     body: Subgraph,
     num_scan_inputs: int,
     directions: Sequence[int] = (),
-) -> list[Node]:
+) -> list[Value]:
     if not 1 <= num_scan_inputs <= len(inputs):
         raise Error(f"num_scan_inputs={num_scan_inputs} does not fit its inputs")
     count = len(inputs) - num_scan_inputs
@@ -128,13 +138,18 @@ def _batched_scan(
             num_scan_inputs=num_scan_inputs,
             scan_input_directions=directions,
         )
-        return Iteration((), [*results[:count], *map(filled_up, results[count:])])
+        rows = for_each_outcome(build, lambda: [*map(filled_up, _tensors(build, results[count:]))])
+        return Iteration((), [*results[:count], *rows])
 
     def filled_up(x: Node) -> Node:
         padding = ((0, index.plain(most - x.shape[0])), *[(0, 0)] * (x.rank - 1))
         return build(movement.pad, x, padding=padding, fill=0)
 
     return loop(build, batch, (), step)[1]
+
+
+def _tensors(build: Builder, stacks: Sequence[Value]) -> list[Node]:
+    return [x for stack in stacks if isinstance(x := resolved(build, stack), Node)]
 
 
 def _with_ways(

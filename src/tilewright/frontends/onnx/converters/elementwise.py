@@ -248,38 +248,3 @@ def _gelu(build: Builder, x: Node, *, approximate: str = "none") -> Node:
     if approximate not in ("none", "tanh"):
         raise Error(f"approximate={approximate!r} is unknown")
     return build(elementwise.gelu if approximate == "none" else elementwise.gelu_tanh, x)
-
-
-@converts("Identity", "OptionalGetElement", keeps_types=True)
-def _identity(build: Builder, x: Node) -> Node:
-    return x
-
-
-@converts("OptionalHasElement", keeps_types=True)
-def _has_element(build: Builder, x: Node | None = None) -> Node:
-    return build.scalar(x is not None, dtypes.BOOL)
-
-
-@converts("Dropout")
-def _dropout_with_float_mask(build: Builder, x: Node, *, ratio: float = 0.5) -> list[Node]:
-    return [x, _filled_like(build, x, 1, x.dtype)]
-
-
-@converts("Dropout", since=10)
-def _dropout_by_attribute(build: Builder, x: Node, *, ratio: float = 0.5) -> list[Node]:
-    return _dropout(build, x)
-
-
-@converts("Dropout", since=12)
-def _dropout(
-    build: Builder,
-    x: Node,
-    ratio: Node | None = None,
-    training: Node | None = None,
-    *,
-    seed: int = 0,
-) -> list[Node]:
-    if training is not None and build.number(training, "training mode"):
-        if ratio is None or build.number(ratio, "ratio") != 0:
-            raise Error("it is in training mode. Export the model for inference")
-    return [x, _filled_like(build, x, True, dtypes.BOOL)]

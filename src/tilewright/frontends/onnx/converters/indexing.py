@@ -8,13 +8,15 @@ from tilewright.frontends.builder import Builder, normal_axes, normal_axis
 from tilewright.frontends.onnx.converters.shapes import squeeze
 from tilewright.frontends.onnx.registry import converts
 from tilewright.graph.ir import SIZE_LIMIT, Node
+from tilewright.graph.sizes import size_values, tensor_of_sizes
 from tilewright.loops import arithmetic, index
-from tilewright.loops.expr import Expr, Size
+from tilewright.loops.expr import Expr, Shape, Size
 from tilewright.operators import elementwise, movement
-from tilewright.operators.operator import replace_at
+from tilewright.operators.operator import Kind, replace_at
 
 # Exporters write the largest 32-bit or 64-bit integer for "to the end".
 _BEYOND_ANY_SIZE = 2**31 - 1
+_MOST_STEPS_BACK = 8
 
 
 def take(build: Builder, x: Node, axis: int, start: Size, size: Size, step: Size = 1) -> Node:
@@ -26,6 +28,23 @@ def take(build: Builder, x: Node, axis: int, start: Size, size: Size, step: Size
         steps=replace_at((1,) * x.rank, axis, step),
         sizes=replace_at(x.shape, axis, size),
     )
+
+
+def scalars(build: Builder, x: Node, depth: int = _MOST_STEPS_BACK) -> list[Node]:
+    """The elements of a small tensor, each of them a constant if it does not depend on the run."""
+    count, kind = build.fixed(x.size, "number of elements"), x.operator.kind
+    if (values := size_values(x)) is not None:
+        return [tensor_of_sizes((value,), (), x.dtype, x.name) for value in values]
+    is_joined = kind is Kind.VIEW or (x.operator is movement.concatenate and x.rank == 1)
+    is_parallel = kind is Kind.ELEMENTWISE and {source.size for source in x.inputs} - {1} == {count}
+    if depth and (is_joined or is_parallel):
+        parts = [scalars(build, source, depth - 1) for source in x.inputs]
+        if is_joined:
+            return [element for part in parts for element in part]
+        operands = ([part[n % len(part)] for part in parts] for n in range(count))
+        return [build(x.operator, *own, **x.attributes) for own in operands]
+    vector = build.reshape(x, (count,))
+    return [build.reshape(take(build, vector, 0, n, 1), ()) for n in range(count)]
 
 
 @converts("Slice")
@@ -129,18 +148,43 @@ def _split_by_input(
 
 @converts("Concat")
 def concatenate(build: Builder, *parts: Node, axis: int) -> Node:
-    first = parts[0]
-    axis = normal_axis(axis, first.rank)
-    if any(part.rank != first.rank for part in parts):
+    # An empty input may have any shape, as the first state of a loop often has.
+    reference = max(reversed(parts), key=lambda part: (bool(part.size != 0), part.rank))
+    axis = normal_axis(axis, reference.rank)
+    fitting = [part for part in parts if part.size != 0 or _is_like(part, reference, axis)]
+    if any(part.rank != reference.rank for part in fitting):
         raise Error("its inputs must have the same number of axes")
-    filled = [part for part in parts if part.shape[axis] != 0] or [first]
-    # An open size gives way to a constant one.
+    filled = [part for part in fitting if part.shape[axis] != 0] or [reference]
+    # Sizes are taken from an input that is surely not empty, or else from the last, since what
+    # grows comes first. An open size gives way to a constant one.
+    leaders = sorted(filled, key=lambda part: index.of(part.shape[axis]).low <= 0)
+    leaders = leaders if index.of(leaders[0].shape[axis]).low > 0 else leaders[::-1]
     shape = [
-        min(sizes, key=lambda s: not isinstance(s, int))
-        for sizes in zip(*(p.shape for p in filled), strict=True)
+        min(sizes, key=lambda size: not isinstance(size, int))
+        for sizes in zip(*(part.shape for part in leaders), strict=True)
     ]
-    fitted = [build.assume_shape(p, replace_at(shape, axis, p.shape[axis])) for p in filled]
+    fitted = (
+        _fitted(build, part, replace_at(shape, axis, part.shape[axis]), axis) for part in filled
+    )
     return build(movement.concatenate, *fitted, axis=axis)
+
+
+def _is_like(part: Node, other: Node, axis: int) -> bool:
+    """Whether the two can have the same sizes, apart from one axis."""
+    pairs = zip(replace_at(part.shape, axis, 0), replace_at(other.shape, axis, 0), strict=False)
+    is_off = any(index.equal(*pair) is arithmetic.FALSE for pair in pairs)
+    return part.rank == other.rank and not is_off
+
+
+def _fitted(build: Builder, part: Node, shape: Shape, axis: int) -> Node:
+    is_empty = index.equal(part.shape[axis], 0)
+    if is_empty is arithmetic.FALSE or part.shape == shape:
+        return build.assume_shape(part, shape)
+    for have, want in zip(part.shape, shape, strict=True):
+        if not build.are_equal(have, want):
+            need = f"the sizes {build.text(have)} and {build.text(want)} to be equal"
+            build.require(index.equal(have, want) | is_empty, need)
+    return build(movement.assume_shape, part, shape=shape)
 
 
 @converts("Gather")

@@ -7,6 +7,7 @@ from typing import Any
 
 from tilewright.errors import Error
 from tilewright.frontends.builder import Builder
+from tilewright.frontends.iteration import Iteration, loop
 from tilewright.frontends.onnx.converters.activations import (
     Activation,
     default_parameters,
@@ -17,7 +18,6 @@ from tilewright.frontends.onnx.converters.indexing import concatenate, take
 from tilewright.frontends.onnx.converters.products import matmul
 from tilewright.frontends.onnx.converters.shapes import unsqueeze
 from tilewright.frontends.onnx.registry import converts
-from tilewright.frontends.regions import Iteration, loop
 from tilewright.graph.ir import Node
 from tilewright.graph.sizes import tensor_of_sizes
 from tilewright.loops.expr import Shape, Size

@@ -6,12 +6,15 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import TypeGuard
 
+import numpy as np
+
 from tilewright import dtypes
 from tilewright.errors import Error
 from tilewright.frontends.builder import Builder, normal_axes
 from tilewright.frontends.onnx.converters.elementwise import cast
+from tilewright.frontends.onnx.converters.indexing import scalars
 from tilewright.frontends.onnx.registry import converts
-from tilewright.graph.ir import Node
+from tilewright.graph.ir import Node, constant
 from tilewright.loops import index
 from tilewright.loops.expr import Size
 from tilewright.operators import elementwise, movement, resize
@@ -22,6 +25,8 @@ _CROP = "tf_crop_and_resize"
 _CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 _TRANSFORMS = (*_CENTRED, "align_corners", "asymmetric", "tf_half_pixel_for_nn", _CROP)
 _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+# The first versions leave the rounding open. ONNX Runtime rounds up where an axis shrinks.
+_BY_DIRECTION = "by direction"
 _FINEST_EXACT_SCALE = 64  # multiples of its inverse times any ordinary size are exact in float32
 _LARGEST_SCALE = 2**31
 
@@ -73,22 +78,38 @@ def _as_size(build: Builder, value: Node) -> Size:
     return build.read_sizes(whole)[0] if known is None else int(known)
 
 
-def _by_scales(build: Builder, x: Node, axes: Sequence[int], scales: list[float]) -> list[_Change]:
-    if len(scales) != len(axes) or not all(0 < scale < _LARGEST_SCALE for scale in scales):
-        raise Error(f"its scales, {scales}, must be {len(axes)} positive numbers below 2**31")
+def _by_scales(build: Builder, x: Node, axes: Sequence[int], scales: Node) -> list[_Change]:
+    build.require(index.equal(scales.size, len(axes)), f"{len(axes)} scales")
+    scales = build.reshape(scales, (len(axes),))
     changes = []
-    for axis, scale in zip(axes, scales, strict=True):
-        numerator, denominator = scale.as_integer_ratio()
-        if denominator <= _FINEST_EXACT_SCALE:
-            length = index.plain(x.shape[axis] * numerator // denominator)
+    for axis, scale in zip(axes, scalars(build, cast(build, scales, "float32")), strict=True):
+        factor, size = (
+            _checked_scale(build, scale, is_spatial=axis >= 2 or x.rank < 4),
+            x.shape[axis],
+        )
+        if factor is not None and (ratio := factor.as_integer_ratio())[1] <= _FINEST_EXACT_SCALE:
+            length = index.plain(size * ratio[0] // ratio[1])
         else:
             # In float32, 10 * 0.7 is the 7 that was meant, although the scale is below 0.7.
-            length = _as_size(
-                build, build(multiply, real_size(build, x.shape[axis], "float32"), scale)
-            )
-        grown, original = (build.scalar(n, "float64") for n in (scale, 1))
-        changes.append(_Change(axis, length, grown, original, scale, is_rounded=True))
+            length = _as_size(build, build(multiply, real_size(build, size, "float32"), scale))
+        grown, original = cast(build, scale, "float64"), build.scalar(1, "float64")
+        changes.append(_Change(axis, length, grown, original, factor, is_rounded=True))
     return changes
+
+
+def _checked_scale(build: Builder, scale: Node, is_spatial: bool) -> float | None:
+    """Its value, if that is known. Batches and channels are hardly ever resized."""
+    if (known := build.folded(scale)) is not None:
+        if not 0 < known < _LARGEST_SCALE:
+            raise Error(f"its scales must be positive numbers below 2**31, not {known}")
+        return float(known)
+    if not is_spatial:
+        if build.guesses(build.truth(build(elementwise.equal, scale, 1)), "a scale of 1"):
+            return 1.0
+    bounds = build(elementwise.less, 0, scale), build(elementwise.less, scale, _LARGEST_SCALE)
+    is_valid = build.truth(build(elementwise.logical_and, *bounds))
+    build.require(is_valid, "its scales to be positive numbers below 2**31")
+    return None
 
 
 def _by_sizes(
@@ -125,14 +146,17 @@ def _repeats(change: _Change, method: _Method) -> bool:
     if change.factor is None or change.factor % 1:
         return False
     if method.mode == "nearest" and method.transform in ("asymmetric", "tf_half_pixel_for_nn"):
-        if method.rounding == "floor":
+        if method.rounding in ("floor", _BY_DIRECTION):
             return True
     if change.factor == 1:
         return method.transform != _CROP
     return method.mode == "nearest" and method.transform in _CENTRED and "round" in method.rounding
 
 
-def _nearest(build: Builder, centres: Node, rounding: str) -> Node:
+def _nearest(build: Builder, centres: Node, change: _Change, rounding: str) -> Node:
+    if rounding == _BY_DIRECTION:
+        shrinks = build(elementwise.less, change.grown, change.original)
+        return build(elementwise.where, shrinks, build(ceil, centres), build(floor, centres))
     match rounding:
         case "round_prefer_floor":
             return build(ceil, build(subtract, centres, 0.5))
@@ -211,7 +235,7 @@ def _resized(build: Builder, x: Node, changes: list[_Change], method: _Method) -
             )
             outside.append(_along(build, build(elementwise.logical_or, *ends), x, axis))
         if method.mode == "nearest":
-            positions = cast(build, _nearest(build, centres, method.rounding), "int64")
+            positions = cast(build, _nearest(build, centres, change, method.rounding), "int64")
             x = build(resize.pick, x, _along(build, positions, x, axis), axis=axis)
         else:
             x = _filtered(build, as_floats(build, x), centres, change, method)
@@ -257,7 +281,7 @@ def _resize(
     require_one_of("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
     axes = normal_axes(axes or range(x.rank), x.rank)
     if _is_given(scales) and not _is_given(sizes):
-        changes = _by_scales(build, x, axes, _known_scales(build, scales))
+        changes = _by_scales(build, x, axes, scales)
     elif _is_given(sizes) and not _is_given(scales):
         changes = _by_sizes(build, x, axes, sizes, policy)
     else:
@@ -284,22 +308,14 @@ def _resize(
     return _resized(build, x, changes, method)
 
 
-def _known_scales(build: Builder, scales: Node) -> list[float]:
-    return [float(scale) for scale in build.known(scales, "scales").ravel()]
-
-
 @converts("Upsample")
 def _upsample(build: Builder, x: Node, *, scales: Sequence[float], mode: str = "nearest") -> Node:
-    require_one_of("mode", mode, ("nearest", "linear"))
-    changes = _by_scales(build, x, range(x.rank), list(scales))
-    # These versions leave the rounding open. ONNX Runtime rounds up where an axis shrinks.
-    for rounding, shrinks in (("ceil", True), ("floor", False)):
-        chosen = [change for change in changes if (scales[change.axis] < 1) == shrinks]
-        x = _resized(build, x, chosen, _Method(mode, "asymmetric", rounding))
-    return x
+    return _resize_by_input(build, x, constant(np.array(scales, np.float32)), mode=mode)
 
 
 @converts("Upsample", since=9)
 @converts("Resize", since=10)
 def _resize_by_input(build: Builder, x: Node, scales: Node, *, mode: str = "nearest") -> Node:
-    return _upsample(build, x, scales=_known_scales(build, scales), mode=mode)
+    require_one_of("mode", mode, ("nearest", "linear"))
+    changes = _by_scales(build, x, range(x.rank), scales)
+    return _resized(build, x, changes, _Method(mode, "asymmetric", _BY_DIRECTION))

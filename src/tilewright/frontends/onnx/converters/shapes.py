@@ -13,6 +13,7 @@ from tilewright.graph.ir import Node, constant
 from tilewright.graph.sizes import size_values, tensor_of_sizes
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Shape, Size
+from tilewright.loops.rewrite import is_select
 from tilewright.operators import movement
 from tilewright.operators.elementwise import add, multiply
 from tilewright.operators.operator import replace_at
@@ -80,11 +81,9 @@ def _reshape(build: Builder, x: Node, shape: Node, *, allowzero: int = 0) -> Nod
         raise Error(f"{list(wanted)} is not a valid shape")
     if any(_may_be_anything(build, size, x) for size in wanted):
         return build.reshape(x, _sizes_from_data(build, x, wanted, allowzero))
-    for size, own in zip(wanted, () if allowzero else x.shape, strict=False):
-        if not isinstance(size, int) and size != own:  # a 0 would stand for `own`
-            is_literal = arithmetic.any_of([index.less(0, size), index.equal(own, 0)])
-            build.require(is_literal, f"its size {build.text(size)} not to be 0")
-    sizes = [x.shape[n] if size == 0 and not allowzero else size for n, size in enumerate(wanted)]
+    sizes = list(wanted)
+    for axis, size in enumerate(() if allowzero else wanted[: x.rank]):
+        sizes[axis] = _unless_zero(build, size, x, axis)
     known = index.product(build.natural(size, "size") for size in sizes if size != -1)
     if -1 in sizes:
         if known == 0:
@@ -97,11 +96,26 @@ def _reshape(build: Builder, x: Node, shape: Node, *, allowzero: int = 0) -> Nod
     return build.reshape(x, sizes)
 
 
+def _unless_zero(build: Builder, size: Size, x: Node, axis: int) -> Size:
+    """In a target shape, 0 stands for the input's own size."""
+    own = x.shape[axis]
+    if isinstance(size, int) or size == own:
+        return own if size == 0 else size
+    is_literal = arithmetic.any_of([index.less(0, size), index.equal(own, 0)])
+    need = f"its size {build.text(size)} not to be 0"
+    # One of the input's own sizes is 0 only if that is empty, which is not worth slower code.
+    if build.comes_from_data(size) or build.origins([size])[0] <= build.origins(x.shape)[0]:
+        build.require(is_literal, need)
+    elif not build.guesses(is_literal, need):
+        return build.define(arithmetic.select(is_literal, build.natural(size, "size"), own))
+    return size
+
+
 def _may_be_anything(build: Builder, size: Size, x: Node) -> bool:
     """Whether a size comes from data, other than through the shape of `x` itself."""
     value = index.of(size)
     is_own = value.low >= 0 and value.variables <= index.total(x.shape).variables
-    return build.comes_from_data(size) and not is_own
+    return (build.comes_from_data(size) and not is_own) or (is_select(value) and value.low < 0)
 
 
 def _sizes_from_data(build: Builder, x: Node, wanted: Sequence[Size], allowzero: int) -> Shape:
@@ -145,9 +159,7 @@ def _flatten(build: Builder, x: Node, *, axis: int = 1) -> Node:
 @converts("Squeeze")
 def squeeze(build: Builder, x: Node, *, axes: Iterable[int] | None = None) -> Node:
     if axes is None:
-        axes = [axis for axis, size in enumerate(x.shape) if size == 1]
-        for size in (size for size in x.shape if size != 1):
-            build.require(arithmetic.not_equal(size, 1), f"{build.text(size)} not to be 1")
+        axes = [axis for axis, size in enumerate(x.shape) if build.decide(index.equal(size, 1))]
     dropped = normal_axes(axes, x.rank)
     for axis in dropped:
         build.require_equal(x.shape[axis], 1)
@@ -179,28 +191,11 @@ def _transpose(build: Builder, x: Node, *, perm: tuple[int, ...] | None = None) 
 @converts("Expand")
 def _expand(build: Builder, x: Node, shape: Node) -> Node:
     sizes = tuple(build.natural(size, "size") for size in build.values(shape, "shape"))
-    if any(map(build.comes_from_data, (*sizes, *x.shape))):
-        x = build.reshape(x, (1,) * (len(sizes) - x.rank) + x.shape)
-        sizes = (1,) * (x.rank - len(sizes)) + sizes
-        result = tuple(
-            _broadcast_size(build, have, want) for have, want in zip(x.shape, sizes, strict=True)
-        )
-        is_plain = all(have in (1, size) for have, size in zip(x.shape, result, strict=True))
-        return build(movement.broadcast if is_plain else movement.stretch, x, shape=result)
     model = build(movement.broadcast, build.scalar(0, x.dtype), shape=sizes)
-    model, x = build.broadcastable([model, x])
+    # A wrong guess about a size from data shows only in the middle of a run.
+    is_guessable = not any(map(build.comes_from_data, (*sizes, *x.shape)))
+    model, x = build.broadcastable([model, x], is_guessable=is_guessable)
     return build(movement.broadcast, x, shape=model.shape)
-
-
-def _broadcast_size(build: Builder, have: Size, want: Size) -> Size:
-    """Either of the two may turn out to be 1."""
-    if have == 1 or want in (1, have):
-        return want if have == 1 else have
-    fits = index.equal(have, want) | index.equal(have, 1) | index.equal(want, 1)
-    build.require(fits, f"the sizes {build.text(have)} and {build.text(want)} to broadcast")
-    if isinstance(have, int) or isinstance(want, int):
-        return have if isinstance(have, int) else want
-    return arithmetic.select(index.equal(want, 1), have, want)
 
 
 @converts("Tile")

@@ -27,8 +27,7 @@ def standard_results(
     """The results of one of ONNX's own operators."""
     converter = find_converter(name, opset)
     assert converter is not None
-    found = converter.convert(build, *inputs, **more)
-    return [found] if isinstance(found, Node) else found
+    return converter.tensors(build, *inputs, **more)
 
 
 def standard(name: str, build: Builder, *inputs: Node | None, **more: Any) -> Node:

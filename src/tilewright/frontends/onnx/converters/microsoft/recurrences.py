@@ -4,6 +4,7 @@ import math
 
 from tilewright.errors import Error
 from tilewright.frontends.builder import Builder
+from tilewright.frontends.iteration import Iteration, loop
 from tilewright.frontends.onnx.converters.activations import swish
 from tilewright.frontends.onnx.converters.control import row_at
 from tilewright.frontends.onnx.converters.indexing import concatenate, take
@@ -14,7 +15,6 @@ from tilewright.frontends.onnx.converters.microsoft.domain import (
 from tilewright.frontends.onnx.converters.reductions import total
 from tilewright.frontends.onnx.converters.shapes import unsqueeze
 from tilewright.frontends.onnx.converters.windows import convolution
-from tilewright.frontends.regions import Iteration, loop
 from tilewright.graph.ir import Node
 from tilewright.loops import index
 from tilewright.loops.expr import Shape
