@@ -6,10 +6,16 @@ import onnx
 
 from tilewright.frontends.onnx import converters  # noqa: F401 (fills the registry)
 from tilewright.frontends.onnx.functions import defining_schema
-from tilewright.frontends.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, find_converter
+from tilewright.frontends.onnx.registry import (
+    CONVERTERS,
+    NEWEST_OPSET,
+    OLDEST_OPSET,
+    find_converter,
+)
 
 PAGE = Path(__file__).with_name("operators.md")
-HEADING = "## All standard operators\n"
+MICROSOFT = "com.microsoft."
+HEADING = "## All operators\n"
 
 
 def way(name, opset):
@@ -28,7 +34,15 @@ def table():
             rows.append(f"| {name} | {opsets[0]} to {opsets[-1]} | {source} |")
         elif onnx.defs.has(name, NEWEST_OPSET):
             missing.append(name)
-    return "\n".join(["", f"Not supported: {', '.join(missing)}.", "", *rows, ""])
+    contributed = [name.removeprefix(MICROSOFT) for name in CONVERTERS if MICROSOFT in name]
+    unofficial = [name for name in CONVERTERS if "." not in name and name not in names]
+    lists = {
+        "From `com.microsoft`": contributed,
+        "In the standard domain, from ONNX Runtime and from old models": unofficial,
+        "Standard, but not supported": missing,
+    }
+    paragraphs = (f"{title}: {', '.join(sorted(own))}.\n" for title, own in lists.items())
+    return "\n".join(["", *paragraphs, *rows, ""])
 
 
 def page():
