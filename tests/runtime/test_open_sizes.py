@@ -73,6 +73,14 @@ def test_a_convolutional_network_takes_any_image_that_fits(tmp_path):
             either.run({x: net.normal(1, 3, 4, 9)})
 
 
+def test_one_kernel_serves_tensors_that_differ_only_in_the_names_of_their_sizes():
+    net = Net()
+    x, y = net.input(net.normal(3, 50), ["a", "b"]), net.input(net.normal(700, 2), ["c", "d"])
+    flipped = net.input(net.normal(2, 700), ["d", "c"])
+    module = net.check(*(net.TopK(net.Softmax(z), [1], outputs=2)[0] for z in (x, y, flipped)))
+    assert 3 * len({step.symbol for step in steps(module)}) == len(steps(module))
+
+
 def test_inferring_a_size_never_divides_by_zero():
     net = Net()
     x, y = net.input(net.normal(6), ["n"]), net.input(net.normal(3), ["m"])

@@ -5,7 +5,7 @@ from functools import partial, reduce
 
 from tilewright.backends.llvm.entries import translate_entries
 from tilewright.backends.llvm.objects import Effort, object_code
-from tilewright.compiler.kernel import GpuKernel, Kernel
+from tilewright.compiler.kernel import GpuKernel, Kernel, KernelCall
 from tilewright.compiler.offload import OWN_SLOTS, Offload
 from tilewright.compiler.options import Options
 from tilewright.compiler.places import element, place, request
@@ -13,6 +13,7 @@ from tilewright.graph.ir import Requirement
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Buffer, Load, Shape, Size, Var
 from tilewright.loops.printer import format_function
+from tilewright.loops.rewrite import substitution
 from tilewright.loops.stmt import (
     NOTHING,
     Define,
@@ -42,7 +43,7 @@ class Entries:
         self.sizes, derived = tuple(sizes), derived or {}
         self._known = {*sizes, *derived}
         self._definitions = [Define(size, index.of(value)) for size, value in derived.items()]
-        self.calls: list[Kernel | GpuKernel] = []
+        self._calls: list[KernelCall] = []
         self.offload = Offload(machine.gpu) if machine.gpu else None
         self.heap_slots = OWN_SLOTS if machine.gpu else 1  # the first is for scratch
         self.requirements: list[Requirement] = []
@@ -57,16 +58,22 @@ class Entries:
         self.heap_slots += 1
         return HeapBuffer(self.heap_slots - 1)
 
-    def invoke(self, kernel: Kernel | GpuKernel, places: Sequence[Load]) -> Stmt:
-        """`places` has the first byte of each argument."""
-        step = len(self.calls)
-        self.calls.append(kernel)
+    def invoke(
+        self,
+        kernel: Kernel | GpuKernel,
+        places: Sequence[Load],
+        sizes: Mapping[Var, Var] | None = None,
+    ) -> Stmt:
+        """`places` has the first byte of each argument, and `sizes` other names for its sizes."""
+        rename = substitution({own: new for own, new in (sizes or {}).items() if own is not new})
+        call = KernelCall(kernel, len(self._calls), lambda size: rename(index.of(size)))
+        self._calls.append(call)
         if isinstance(kernel, GpuKernel):
             assert self.offload is not None
-            return self.offload.launch(kernel, places, step)
+            return self.offload.launch(call, kernel, places)
         if self.offload:
-            return self.offload.on_host(kernel, places, step, partial(self._call, kernel, step))
-        return self._call(kernel, step, places)
+            return self.offload.on_host(call, places, partial(self._call, call))
+        return self._call(call, places)
 
     def readable(self, start: Load, position: Size, dtype: str) -> tuple[Stmt, Load]:
         """An element of a tensor, and what must be done before the entry point reads it."""
@@ -75,22 +82,20 @@ class Entries:
         return NOTHING, element(start, position, dtype)
 
     def platform(self, machine: Machine) -> Platform:
-        extensions = (kernel.extensions for kernel in self.calls if isinstance(kernel, Kernel))
+        extensions = (kernel.extensions for kernel in self._cpu_kernels())
         features = machine.vector_unit.features.union(*extensions)
         return Platform(str(machine.target), machine.triple, tuple(sorted(features)))
 
     def device_code(self, filled_inputs: Sequence[int] = ()) -> DeviceCode | None:
         return self.offload.code(filled_inputs) if self.offload else None
 
-    def _call(self, kernel: Kernel, step: int, places: Sequence[Load]) -> Stmt:
-        function = kernel.function
-        call = Invoke(function.name, tuple(places), function.sizes, step)
-        scratch = function.shared_scratch, function.thread_scratch
-        return (
-            call
-            if self.is_measurable(*scratch)
-            else block([request(Service.SCRATCH, *scratch), call])
-        )
+    def _call(self, call: KernelCall, places: Sequence[Load]) -> Stmt:
+        function = call.kernel.function
+        sizes = tuple(map(call.renamed, function.sizes))
+        invoke = Invoke(function.name, tuple(places), sizes, call.step)
+        if self.is_measurable(*call.scratch):
+            return invoke
+        return block([request(Service.SCRATCH, *call.scratch), invoke])
 
     def check_before_run(self, requirement: Requirement) -> None:
         self.requirements.append(requirement)
@@ -114,14 +119,12 @@ class Entries:
         options: Options,
     ) -> tuple[bytes, ...]:
         """The object code of the kernels and of the entry points."""
-        kernels = [kernel for kernel in dict.fromkeys(self.calls) if isinstance(kernel, Kernel)]
+        needs = [call.scratch for call in self._calls if isinstance(call.kernel, Kernel)]
         scratch = [
             reduce(index.maximum, filter(self.is_measurable, dict.fromkeys(sizes)), index.of(0))
-            for sizes in (
-                [kernel.function.shared_scratch for kernel in kernels],
-                [kernel.function.thread_scratch for kernel in kernels],
-            )
+            for sizes in ([shared for shared, _ in needs], [own for _, own in needs])
         ]
+        operations = (call.renamed(call.kernel.operations) for call in self._calls)
         measured = [
             arena_bytes,
             *scratch,
@@ -130,7 +133,7 @@ class Entries:
                 for shape in output_shapes
                 for size in shape
             ),
-            *(k.operations if self.is_measurable(k.operations) else 0 for k in self.calls),
+            *(count if self.is_measurable(count) else 0 for count in operations),
         ]
         stores = [self._store(position, value) for position, value in enumerate(measured, start=1)]
         measure = Function(
@@ -146,7 +149,11 @@ class Entries:
         source = translate_entries([measure, run], options.machine)
         # Calls gain nothing from optimisation, whose time grows faster than their number.
         entries = object_code(source, options.machine, Effort.NONE)
-        return *(kernel.code() for kernel in kernels), entries
+        return *(kernel.code() for kernel in self._cpu_kernels()), entries
+
+    def _cpu_kernels(self) -> list[Kernel]:
+        kernels = dict.fromkeys(call.kernel for call in self._calls)
+        return [kernel for kernel in kernels if isinstance(kernel, Kernel)]
 
     def _store(self, position: int, value: Size) -> Store:
         return Store(place(self._table, position), arithmetic.cast(value, "int64"))

@@ -1,6 +1,7 @@
 """Compiles one kernel: from a fused group, or a schedule, to code for its processor."""
 
 import hashlib
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,10 +13,11 @@ from tilewright.compiler import cache
 from tilewright.compiler.choices import default_for
 from tilewright.compiler.options import Options
 from tilewright.errors import Error, ScheduleError
+from tilewright.graph.description import describe
 from tilewright.graph.fusion import Group
 from tilewright.instructions import DotProduct, extensions_for
 from tilewright.kernels.workload import Template, Workload
-from tilewright.loops.expr import Size
+from tilewright.loops.expr import Expr, Size, Var
 from tilewright.loops.gpu.kernels import Launches, launches_of
 from tilewright.loops.gpu.routines import as_grids
 from tilewright.loops.prepare import prepare
@@ -52,6 +54,18 @@ class GpuKernel:
     code: Callable[[], Mapping[str, bytes]]  # by form; waits for NVRTC
     operations: Size
     launches: Launches
+
+
+@dataclass(frozen=True, eq=False)
+class KernelCall:
+    kernel: Kernel | GpuKernel
+    step: int
+    renamed: Callable[[Size], Expr]  # a formula of the kernel's sizes, in those of its caller
+
+    @property
+    def scratch(self) -> tuple[Expr, Expr]:
+        function = self.kernel.function
+        return self.renamed(function.shared_scratch), self.renamed(function.thread_scratch)
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,16 +175,9 @@ def _compile_for_cpu(
     )
 
 
-def symbol_for(group: Group) -> str:
-    """A name that two groups share exactly when one kernel serves both."""
-    inputs = group.inputs
-    numbers = {node: number for number, node in enumerate([*inputs, *group.nodes])}
-    structure = (
-        [(node.shape, node.dtype, node.is_constant, node.scalar) for node in inputs],
-        [
-            (node.operator, [numbers[n] for n in node.inputs], node.attributes)
-            for node in group.nodes
-        ],
-    )
-    digest = hashlib.sha256(repr(structure).encode()).hexdigest()
-    return f"{(group.anchor or group.result).operator}_{digest[:16]}"
+def symbol_for(group: Group) -> tuple[str, list[Var]]:
+    """A name that two groups share exactly when one kernel serves both, and the open sizes, which
+    in two such groups correspond."""
+    description, sizes = describe(group)
+    digest = hashlib.sha256(json.dumps(description).encode()).hexdigest()
+    return f"{(group.anchor or group.result).operator}_{digest[:16]}", sizes

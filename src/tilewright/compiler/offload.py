@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, starmap
 
 from tilewright import dtypes
-from tilewright.compiler.kernel import GpuKernel, Kernel
+from tilewright.compiler.kernel import GpuKernel, KernelCall
 from tilewright.compiler.places import element, place, request
 from tilewright.loops import index
 from tilewright.loops.expr import Load, Size
@@ -26,33 +26,36 @@ class Offload:
         self._described: list[DeviceKernel] = []
         self._staging, self._temporaries = HeapBuffer(STAGING_SLOT), HeapBuffer(_TEMPORARY_SLOT)
 
-    def launch(self, kernel: GpuKernel, places: Sequence[Load], step: int) -> Stmt:
-        *starts, end = accumulate(kernel.launches.temporaries, initial=0)
+    def launch(self, call: KernelCall, kernel: GpuKernel, places: Sequence[Load]) -> Stmt:
+        *starts, end = accumulate(
+            map(call.renamed, kernel.launches.temporaries), initial=index.of(0)
+        )
         places = [*places, *(place(self._temporaries, start) for start in starts)]
         statements = [request(Service.RESERVE, _TEMPORARY_SLOT, end)] if starts else []
         for number, program in enumerate(kernel.launches.programs, self._first_number(kernel)):
-            numbers = (number, *program.grid, *program.function.sizes)
+            sizes: list[Size] = [*program.grid, *program.function.sizes]
+            numbers: list[Size] = [number, *map(call.renamed, sizes)]
             arguments = [places[position] for position in program.arguments]
-            statements.append(_command(Command.LAUNCH, step, numbers, arguments))
+            statements.append(_command(Command.LAUNCH, call.step, numbers, arguments))
         return block(statements)
 
     def on_host(
-        self, kernel: Kernel, places: Sequence[Load], step: int, call: Callable[[list[Load]], Stmt]
+        self, call: KernelCall, places: Sequence[Load], invoke: Callable[[list[Load]], Stmt]
     ) -> Stmt:
         """Brings the kernel's operands to the host, and its result, which is last, back."""
-        buffers = kernel.function.buffers
-        *starts, end = accumulate((aligned_bytes(b.length, b.dtype) for b in buffers), initial=0)
+        tensors = [(call.renamed(b.length), b.dtype) for b in call.kernel.function.buffers]
+        *starts, end = accumulate(starmap(aligned_bytes, tensors), initial=0)
         staged = [place(self._staging, start) for start in starts]
         *inputs, output = (
-            ([buffer.length * dtypes.byte_width(buffer.dtype)], [host, device])
-            for buffer, host, device in zip(buffers, staged, places, strict=True)
+            ([length * dtypes.byte_width(dtype)], [host, device])
+            for (length, dtype), host, device in zip(tensors, staged, places, strict=True)
         )
         return block(
             [
                 request(Service.RESERVE, STAGING_SLOT, end),
-                *(_command(Command.DOWNLOAD, step, *transfer) for transfer in inputs),
-                call(staged),
-                _command(Command.UPLOAD, step, *output),
+                *(_command(Command.DOWNLOAD, call.step, *transfer) for transfer in inputs),
+                invoke(staged),
+                _command(Command.UPLOAD, call.step, *output),
             ]
         )
 

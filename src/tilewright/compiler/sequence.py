@@ -7,6 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from textwrap import indent
+from typing import NamedTuple
 
 from tilewright import dtypes
 from tilewright.compiler.entries import Entries
@@ -41,12 +42,18 @@ from tilewright.runtime.program import Step
 Locate = Callable[[Node], Load]
 
 
+class _Use(NamedTuple):
+    symbol: str
+    sizes: Mapping[Var, Var]  # what stands for each of the kernel's own
+
+
 class Sequencer:
     """Holds what the main graph and the graphs inside it share."""
 
     def __init__(self, main: Graph, options: Options) -> None:
         self._labels, self._options = main.labels, options
         self._kernels: dict[str, GroupKernel] = {}
+        self._sizes: dict[str, list[Var]] = {}  # in terms of which each kernel was compiled
         self.entries = Entries(list(main.sizes), options.machine, main.derived)
         self.weights = Weights()
         self.steps: list[Step] = []
@@ -62,7 +69,7 @@ class Sequencer:
         groups, owners, results = _arrange(graph, "fusion" in self._options.optimisations)
         places = dict(zip([*graph.inputs, *results], [*inputs, *outputs], strict=True))
         places |= self._temporaries(graph, groups, owners, places)
-        symbols = self._compile(
+        uses = self._compile(
             [g for g in groups if g.result.operator.kind is not Kind.CONTROL and g.result.size != 0]
         )
 
@@ -81,8 +88,8 @@ class Sequencer:
                 emit = self._branch if node.operator is BRANCH else self._loop
                 statement, controls[node] = emit(node, locate)
                 statements.append(statement)
-            elif group in symbols:
-                statements.append(self._call(group, symbols[group], locate))
+            elif group in uses:
+                statements.append(self._call(group, uses[group], locate))
             statements += sizes.after(node, locate)
         return block(statements)
 
@@ -115,19 +122,23 @@ class Sequencer:
         slots: dict[int, HeapBuffer] = defaultdict(self.entries.new_slot)
         return places | {node: place(slots[n]) for node, n in assign_slots(steps(False)).items()}
 
-    def _compile(self, groups: Sequence[Group]) -> dict[Group, str]:
-        symbols = {group: self._options.symbol_prefix + symbol_for(group) for group in groups}
-        new = {symbol: group for group, symbol in symbols.items() if symbol not in self._kernels}
+    def _compile(self, groups: Sequence[Group]) -> dict[Group, _Use]:
+        prefix, new, uses = self._options.symbol_prefix, {}, {}
+        for group in groups:
+            name, sizes = symbol_for(group)
+            if (symbol := prefix + name) not in self._sizes:
+                new[symbol], self._sizes[symbol] = group, sizes
+            uses[group] = _Use(symbol, dict(zip(self._sizes[symbol], sizes, strict=True)))
         for number, (symbol, group) in enumerate(new.items()):
             self._options.progress("Compiling kernels", number, len(new))
             if isinstance(size := _bytes(group.result), int):
                 node = group.result
                 check_fits(size, f"The result of node {node.name!r}, {list(node.shape)},")
             self._kernels[symbol] = compile_group(group, symbol, self._options)
-        return symbols
+        return uses
 
-    def _call(self, group: Group, symbol: str, locate: Locate) -> Stmt:
-        compiled, sources = self._kernels[symbol], group.inputs
+    def _call(self, group: Group, use: _Use, locate: Locate) -> Stmt:
+        compiled, sources = self._kernels[use.symbol], group.inputs
         nodes = {tensor: sources[number] for tensor, number in compiled.inputs.items()}
         operands = [
             place(self.weights.packed(compiled.packed[tensor], nodes))
@@ -140,9 +151,9 @@ class Sequencer:
         names = tuple(node.name for node in group.nodes)
         gpu = self._options.machine.gpu
         processor = gpu.kind if gpu and isinstance(compiled.kernel, GpuKernel) else "cpu"
-        self.steps.append(Step(symbol, compiled.template, operators, names, shape, processor))
+        self.steps.append(Step(use.symbol, compiled.template, operators, names, shape, processor))
         destination = locate(group.result)
-        call = self.entries.invoke(compiled.kernel, [*operands, destination])
+        call = self.entries.invoke(compiled.kernel, [*operands, destination], use.sizes)
         if not isinstance(destination.buffer, HeapBuffer):
             return call
         end = destination.operands[0] + _bytes(group.result)
