@@ -80,14 +80,27 @@ def run_node(
     names = list(filter(None, node.input))
     if len(inputs) != len(names):
         raise Error(f"The node takes {len(names)} inputs, not {len(inputs)}.")
-    arrays = dict(zip(names, map(np.asarray, inputs), strict=True))
-    declared = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-        for name, x in arrays.items()
-    ]
+    arrays = {
+        n: x if _is_sequence(x) else np.asarray(x) for n, x in zip(names, inputs, strict=True)
+    }
+    declared = [_declared(name, value) for name, value in arrays.items()]
     outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
     opset = helper.make_opsetid("", opset_version or onnx.defs.onnx_opset_version())
     model = helper.make_model(
         helper.make_graph([node], "node", declared, outputs), opset_imports=[opset]
     )
     return run_model(model, arrays, device, **options)
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(x) is np.ndarray for x in value)
+
+
+def _declared(name: str, value: Any) -> onnx.ValueInfoProto:
+    if not _is_sequence(value) and value.dtype == object:
+        raise Error(f"The type of {name!r} is unknown. Declare it in a model, and use run_model.")
+    if _is_sequence(value):
+        element = helper.np_dtype_to_tensor_dtype(value[0].dtype)
+        return helper.make_tensor_sequence_value_info(name, element, None)
+    element = helper.np_dtype_to_tensor_dtype(value.dtype)
+    return helper.make_tensor_value_info(name, element, value.shape)

@@ -48,20 +48,28 @@ class System:
             timeout=600,
         )
 
-    def check(self, folder, model, feeds, *, threads=3, tolerance=1e-5, results=None, **options):
-        """Export, run every feed in one process, and compare with `results` or ONNX Runtime."""
+    def answer(self, folder, feeds, threads=3):
+        """Run every feed in one process of the runner."""
+        arrays = (np.asarray(array) for feed in feeds for array in feed.values())
+        (folder / "requests").write_bytes(b"".join(map(_packed, arrays)))
+        return self.run(folder, "net.weights", str(threads), "requests", "replies")
+
+    def outputs(self, folder, model, feeds, like, *, threads=3, **options):
+        """Export and run. `like` gives the names and types of each run's outputs."""
         tw.export(model, folder, name="net", **{"target": self.target} | options)
         libraries = [path for path in folder.glob("*net.*") if path.suffix in (".so", ".o", ".lib")]
         self.build(folder, RUNNER, [path.name for path in libraries])
-        arrays = (np.asarray(array) for feed in feeds for array in feed.values())
-        (folder / "requests").write_bytes(b"".join(map(_packed, arrays)))
-        result = self.run(folder, "net.weights", str(threads), "requests", "replies")
+        result = self.answer(folder, feeds, threads)
         assert result.returncode == 0, result.stderr
         replies = io.BytesIO((folder / "replies").read_bytes())
-        for feed in feeds:
-            expected = results or reference(model, feed)
-            actual = {name: _unpacked(replies, array.dtype) for name, array in expected.items()}
-            assert_same(actual, expected, tolerance)
+        return [{name: _unpacked(replies, x.dtype) for name, x in run.items()} for run in like]
+
+    def check(self, folder, model, feeds, *, tolerance=1e-5, results=None, **options):
+        """Compare with `results` or ONNX Runtime."""
+        expected = [results or reference(model, feed) for feed in feeds]
+        actual = self.outputs(folder, model, feeds, expected, **options)
+        for pair in zip(actual, expected, strict=True):
+            assert_same(*pair, tolerance)
 
 
 NATIVE = System()
@@ -98,7 +106,7 @@ def windows(monkeypatch, request):
 
 
 def broad_model():
-    """Every template, the C library's functions, open sizes, and a size that comes from data."""
+    """Every template, the C library's functions, open sizes, a rank from data, and a draw."""
     net = Net()
     image = net.input(net.normal(1, 3, 20, 18), ("batch", 3, 20, 18), name="image")
     tokens = net.input(np.int64([[3, 1]]), (1, "length"), name="tokens")
@@ -113,7 +121,8 @@ def broad_model():
         {"image": net.normal(batch, 3, 20, 18), "tokens": net.random.integers(11, size=(1, length))}
         for batch, length in ((1, 5), (2, 70), (1, 1))
     ]
-    return net.model(classes, mixed, net.NonZero(tokens)), feeds
+    drawn = net.Less(net.RandomUniformLike(classes), 1.0)
+    return net.model(classes, mixed, net.Squeeze(net.NonZero(tokens)), drawn), feeds
 
 
 def _packed(array):

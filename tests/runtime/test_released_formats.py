@@ -1,5 +1,7 @@
 """What an earlier release saved still runs. Never write these files again."""
 
+import json
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -25,3 +27,58 @@ def test_format_1():
     np.testing.assert_array_equal(outputs["doubled_thrice"], 8 * product)
     with pytest.raises(tw.Error, match=r"Gather0.*out of range"):
         module.run({"x": x, "picks": np.array([50])})
+
+
+@pytest.mark.parametrize("hidden", ["nothing", "avx512"])
+def test_format_1_portable(hidden, monkeypatch):
+    """Its faster program shares two of three weights with the plainest."""
+    if "avx2" not in host.features():
+        pytest.skip("the file needs AVX2")
+    features = frozenset(name for name in host.features() if not name.startswith(hidden))
+    monkeypatch.setattr(host, "features", lambda: features)
+    module = tw.load(Path(__file__).with_name("format_1_portable.tw"))
+    x = np.random.default_rng(0).integers(-9, 9, (13, 8)).astype(np.float32)
+    outputs = module.run({"x": x, "picks": np.array([19, 3])})
+    expected = x @ (np.arange(320).reshape(8, 40) % 7 - 3) + np.arange(40)
+    np.testing.assert_array_equal(outputs["y"], expected)
+    np.testing.assert_array_equal(outputs["squares"], [361, 9])
+
+
+def test_format_2():
+    """It has a fallback, a default, a rank that varies, a sequence and a seeded draw."""
+    module = tw.load(Path(__file__).with_name("format_2.tw"))
+    x, items, noise = np.float32([1, -4, 3]), [np.float32([7, 8])], []
+    for y in (np.float32([0, 9, 0]), np.float32([-3])):
+        for override in ({}, {"scale": np.float32([-1])}):
+            outputs = module.run({"x": x, "y": y, "s": items} | override)
+            total = x * override.get("scale", 2) + y
+            np.testing.assert_array_equal(outputs["sum"], total)
+            np.testing.assert_array_equal(outputs["kept"], np.squeeze(np.nonzero(total > 0)))
+            assert outputs["kept"].ndim == ((total > 0).sum() != 1)
+            assert list(map(list, outputs["longer"])) == [[7, 8], list(y)]
+            noise.append(outputs["noise"][0])
+    np.testing.assert_allclose(noise[:2], [0.05300826, 0.3782773], rtol=1e-6)
+
+
+DAMAGE = {
+    "no weights": lambda manifest: manifest["fallback"].pop("weights"),
+    "a lost member": lambda manifest: manifest["overriding"]["fallback"].update(objects=99),
+    "a number for a program": lambda manifest: manifest.update(fallback=1),
+    "a list for the defaults": lambda manifest: manifest.update(defaults=[]),
+    "a default's shape": lambda m: m["overriding"]["defaults"]["scale"].update(shape=[3]),
+    "a default without its input": lambda manifest: manifest["overriding"]["inputs"].pop(),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_format_2(damage, tmp_path):
+    with (
+        zipfile.ZipFile(Path(__file__).with_name("format_2.tw")) as sound,
+        zipfile.ZipFile(tmp_path / "model.tw", "w") as damaged,
+    ):
+        DAMAGE[damage](manifest := json.loads(sound.read("manifest.json")))
+        for name in sound.namelist():
+            is_manifest = name == "manifest.json"
+            damaged.writestr(name, json.dumps(manifest) if is_manifest else sound.read(name))
+    with pytest.raises(tw.Error, match="cut off or damaged"):
+        tw.load(tmp_path / "model.tw")

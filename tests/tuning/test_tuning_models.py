@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from devices import opencl_options
-from models import Net, assert_same, reference, steps
+from models import Net, assert_same, floats, parsed, reference, steps
 from narrow_cases import codes
 from tuning_cases import lines, poor_template, small_network
 
@@ -215,3 +215,20 @@ def test_narrow_products_are_tuned(tmp_path, capfd, precision):
     assert tuning.trials > len(outputs) and tuning.failures == 0
     tw.compile(net.model(*outputs), **options)
     assert f"matched {len(outputs)} of {len(outputs)}" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("names", ["nn", "ab"])
+def test_samples_of_unequal_sizes_tune_the_program_that_serves_them(names, tmp_path, capfd):
+    """It also has a default, a sequence, and numbers that no seed decides."""
+    model = parsed(f"""
+    g (float[{names[0]}, 2] x, float[{names[1]}, 2] y, float[2, 2] w, seq(float[k]) s) => (t, found)
+    <float[2, 2] w = {{1, 2, 3, 4}}> {{
+      sum = Add(x, y)  p = MatMul(sum, w)  r = RandomNormalLike(p)
+      flat = Flatten<axis = 0>(r)  row = Squeeze(flat)  t = SequenceInsert(s, row)
+      where = NonZero(x)  found = Squeeze(where)
+    }}""")
+    inputs = {"x": floats(1, 2), "y": floats(9, 2), "s": [floats(3)]}
+    inputs |= {"w": floats(2, 2)} if names == "nn" else {}
+    tuning = tw.tune(model, records=tmp_path / "records", inputs=inputs, threads=1)
+    assert tuning.trials and not tuning.failures
+    assert "other results" not in capfd.readouterr().err

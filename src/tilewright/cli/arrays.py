@@ -1,16 +1,30 @@
 """A run's inputs and outputs, as .npz files."""
 
+import re
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 
 from tilewright import dtypes
 from tilewright.errors import Error
 from tilewright.files import reading, replacing
+from tilewright.runtime.filling import FillMode, Shapes, with_missing_filled
 from tilewright.runtime.memory import Array
+from tilewright.runtime.program import TensorInfo
+
+
+class Fed(Protocol):
+    """A model, compiled or not."""
+
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]: ...
+
+    @property
+    def overridable(self) -> tuple[TensorInfo, ...]: ...
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
@@ -23,6 +37,29 @@ def read_arrays(path: Path) -> dict[str, Array]:
                 f"{path} is not a whole .npz file of numeric arrays ({error}). "
                 "Write it with numpy.savez(path, name=array), and a float8 array as float32."
             ) from None
+
+
+def feed_for(
+    model: Fed, arrays: Mapping[str, Array], shapes: Shapes, mode: FillMode
+) -> dict[str, Any]:
+    """A default that is not among the arrays keeps its value."""
+    overridden = [info for info in model.overridable if info.name in arrays]
+    given = with_sequences(arrays, model.inputs)
+    return with_missing_filled(given, [*model.inputs, *overridden], shapes, mode)
+
+
+def with_sequences(arrays: Mapping[str, Array], expected: Sequence[TensorInfo]) -> dict[str, Any]:
+    """Undoes `structures.flattened`. An array under a sequence's own name stacks its items."""
+    values: dict[str, Any] = dict(arrays)
+    for name in (info.name for info in expected if info.is_sequence):
+        items = list(map(np.asarray, np.atleast_1d(arrays.get(name, []))))
+        while (key := f"{name}[{len(items)}]") in values:
+            items.append(values.pop(key))
+        if stray := [key for key in values if re.fullmatch(rf"{re.escape(name)}\[\d+]", key)]:
+            raise Error(f"{stray[0]!r} is out of turn. Number the items of {name!r} from 0 on.")
+        if items or name in arrays:
+            values[name] = items
+    return values
 
 
 def write_arrays(arrays: Mapping[str, Array], path: Path) -> None:

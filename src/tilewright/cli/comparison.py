@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -17,12 +18,13 @@ from tilewright.errors import Error
 from tilewright.frontends.onnx.importer import needed_nodes
 from tilewright.frontends.onnx.model import OnnxModel, OnnxNode, read_model
 from tilewright.frontends.signature import bind_inputs
+from tilewright.runtime.arguments import Value
 from tilewright.runtime.filling import Shapes
 from tilewright.runtime.memory import Array
-from tilewright.runtime.module import Module
+from tilewright.runtime.module import CompiledModel, prepared
 from tilewright.runtime.program import TensorInfo
 
-Arrays = Mapping[str, Array]
+Arrays = Mapping[str, Any]  # or lists of them, or None
 
 _TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 # The types, in ONNX's spelling, that ONNX Runtime does not exchange with NumPy.
@@ -33,12 +35,21 @@ _FOREIGN = re.compile(r"\((bfloat16|float[468]e\w+|u?int[24])\)")
 class Difference:
     is_small: bool
     text: str
+    is_random: bool = False
+
+    @property
+    def verdict(self) -> str:
+        return "random" if self.is_random else "ok" if self.is_small else "DIFFERS"
 
 
-def difference(actual: Array, expected: Array, tolerance: float | None) -> Difference:
-    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        ours, theirs = (f"{array.dtype}{list(array.shape)}" for array in (actual, expected))
-        return Difference(False, f"{ours} against {theirs}")
+def difference(actual: Any, expected: Any, tolerance: float | None) -> Difference:
+    if (outline := _outline(actual)) != _outline(expected):
+        return Difference(False, f"{outline} against {_outline(expected)}")
+    if not isinstance(actual, np.ndarray):
+        for number, pair in enumerate(zip(actual or (), expected or (), strict=True)):
+            if not (item := difference(pair[0], pair[1], tolerance)).is_small:
+                return Difference(False, f"in item {number}, {item.text}")
+        return Difference(True, outline)
     if actual.dtype.name not in _TOLERANCES:
         both_nan = (actual != actual) & (expected != expected)
         count = int(np.count_nonzero((actual != expected) & ~both_nan))
@@ -47,6 +58,12 @@ def difference(actual: Array, expected: Array, tolerance: float | None) -> Diffe
     if (error := relative_error(actual, expected)) == math.inf:
         return Difference(False, "NaN or infinity in other places")
     return Difference(error <= limit, f"relative error {error:.1e}")
+
+
+def _outline(value: Any) -> str:
+    if isinstance(value, list):
+        return f"a sequence of {len(value)}"
+    return "an empty optional" if value is None else f"{value.dtype}{list(value.shape)}"
 
 
 def relative_error(actual: Array, expected: Array) -> float:
@@ -72,7 +89,7 @@ class Comparison:
         if tolerance is None and options.precision:
             tolerance = _TOLERANCES["float16" if options.precision == "fp16" else "bfloat16"]
         self._path, self._options, self._tolerance = path, options, tolerance
-        self._expected: dict[str, Array] = {}
+        self._expected: dict[str, Any] = {}
 
     def use_onnxruntime(self, feed: Arrays) -> None:
         """Take every tensor's expected value from there, and not from an unoptimised build."""
@@ -109,7 +126,24 @@ class Comparison:
         if missing := [name for name in names if name not in self._expected]:
             plain = replace(self._options, machine=self._options.machine.host, precision=None)
             self._expected |= run_for(self.model, missing, feed, replace(plain, opt_level=0))
-        return {n: difference(actual[n], self._expected[n], self._tolerance) for n in names}
+        return {name: self._difference(name, actual[name], feed) for name in names}
+
+    def _difference(self, name: str, actual: Any, feed: Arrays) -> Difference:
+        found = difference(actual, self._expected[name], self._tolerance)
+        if found.is_small:
+            return found
+        compiled, arrays = _prepared(self.model, [name], feed, self._options)
+        with warnings.catch_warnings(action="ignore"):
+            executable = compiled.for_arrays(arrays)
+        if not executable.program.draws:
+            return found
+        text = "it depends on random draws, so its values cannot be compared"
+        (info,), results = executable.outputs, executable.demands(arrays).outputs
+        if not (info.is_plain and all(result.is_known for result in results)):
+            return Difference(True, f"{text}, nor can its shape", is_random=True)
+        if _outline(actual) != _outline(self._expected[name]):
+            return found
+        return Difference(True, f"{text}; its type and shape agree", is_random=True)
 
     def first_parting(self, name: str, feed: Arrays) -> str:
         """Describes a node behind the tensor whose result differs although its inputs agree."""
@@ -136,10 +170,18 @@ class Comparison:
 
 def run_for(
     model: OnnxModel, names: Sequence[str], feed: Arrays, options: Options
-) -> dict[str, Array]:
+) -> dict[str, Any]:
     """The values of any of the model's tensors."""
+    compiled, arrays = _prepared(model, names, feed, options)
     with warnings.catch_warnings(action="ignore"):
-        return Module(compile_read(_with_outputs(model, names), options)).run(feed)
+        return compiled.run(arrays)
+
+
+def _prepared(
+    model: OnnxModel, names: Sequence[str], feed: Arrays, options: Options
+) -> tuple[CompiledModel, list[Value]]:
+    with warnings.catch_warnings(action="ignore"):
+        return prepared(compile_read(_with_outputs(model, names), options), feed)
 
 
 def _with_outputs(model: OnnxModel, names: Sequence[str]) -> OnnxModel:

@@ -7,6 +7,7 @@ from tilewright.cli.timing import STEP_HEADER, step_cells
 from tilewright.errors import Error
 from tilewright.runtime.archive import is_archive
 from tilewright.runtime.memory import format_bytes
+from tilewright.runtime.module import CompiledModel
 
 
 def inspect(
@@ -23,8 +24,10 @@ def inspect(
     if shapes and is_archive(file):
         raise Error(f"{file} is compiled already, so --input-shapes cannot apply. Drop it.")
     model = options.Flags(target, opt_level, precision, device).opened(Source(file, shapes, params))
-    for title, infos in (("Inputs", model.inputs), ("Outputs", model.outputs)):
-        console.say("\n  ".join([title, *map(str, infos)]))
+    console.say("\n  ".join(["Inputs", *map(str, model.inputs)]))
+    if model.overridable:
+        console.say("\n  ".join(["Defaults that a run may override", *map(str, model.overridable)]))
+    console.say("\n  ".join(["Outputs", *map(str, model.outputs)]))
     program = model.program
     platform, distinct = program.platform, len({step.symbol for step in program.steps})
     console.say(f"Target\n  {platform.target} on {platform.triple}")
@@ -45,8 +48,15 @@ def inspect(
         f"  code: {format_bytes(sum(map(len, codes)))}\n"
         f"  intermediate tensors: {'set by the sizes' if arena is None else format_bytes(arena)}"
     )
+    if further := _further_programs(model):
+        console.say("\n  ".join(["Further programs, which are not shown", *further]))
     console.say(f"Kernels: {len(program.steps)} calls of {distinct} distinct ones")
     if code:
         console.say(f"  on the CPU: {sum(step.place == 'cpu' for step in program.steps)}")
     rows = [[number, *step_cells(step)] for number, step in enumerate(program.steps, start=1)]
     console.table(["step", *STEP_HEADER], rows, numeric=[0])
+
+
+def _further_programs(model: CompiledModel) -> list[str]:
+    unequal = "for open sizes that differ although they share a name or are broadcast"
+    return [unequal] * model.has_fallback + ["for overridden defaults"] * bool(model.overridable)

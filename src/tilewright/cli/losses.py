@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx
 
 from tilewright.cli.comparison import Arrays, relative_error, run_for, tensors_behind
 from tilewright.compiler.options import Options
 from tilewright.errors import Error
 from tilewright.frontends.onnx.model import OnnxModel, OnnxNode
-from tilewright.runtime.memory import Array
+from tilewright.runtime.arguments import Value
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,9 @@ def losses(original: OnnxModel, model: OnnxModel, feed: Arrays, options: Options
     return sorted(growing, key=lambda loss: loss.before - loss.after)
 
 
-def _are_alike(actual: Array, expected: Array) -> bool:
+def _are_alike(actual: Value, expected: Value) -> bool:
+    if not (isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray)):
+        return False
     is_same_type = (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     return is_same_type and "float" in expected.dtype.name
 

@@ -1,29 +1,30 @@
 """`tilewright run` on a fleet: this machine compiles, and a worker runs."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from tilewright.cli.options import Flags
 from tilewright.cli.sources import Source
 from tilewright.cli.timing import Errand
 from tilewright.errors import Error
 from tilewright.runtime.archive import is_archive
-from tilewright.runtime.memory import Array
+from tilewright.runtime.module import CompiledModel
 from tilewright.runtime.pool import thread_count
-from tilewright.runtime.program import Program, TensorInfo
+from tilewright.runtime.program import Program
 from tilewright.runtime.versions import runnable
 from tilewright.tuner.places import Place, machine_of
 from tilewright.tuner.worker import Failed
 
-Results = tuple[dict[str, Array], list[str]]
+Results = tuple[dict[str, Any], list[str]]
 
 
 def run_on_fleet(
     place: Place,
     source: Source,
     flags: Flags,
-    fill: Callable[[Sequence[TensorInfo]], Mapping[str, Array]],
+    fill: Callable[[CompiledModel], Mapping[str, Any]],
     errand: Errand,
 ) -> Results:
     with place.opened() as devices:
@@ -32,8 +33,8 @@ def run_on_fleet(
                 devices, flags.target or "llvm", flags.device, flags.threads
             )
             flags = replace(flags, machine=machine, threads=threads)
-        program = flags.opened(source).whole_program()
-        arguments = (program, fill(program.inputs), flags.threads, flags.device, errand)
+        model = flags.opened(source)
+        arguments = (model.whole_program(), fill(model), flags.threads, flags.device, errand)
         try:
             return devices.call(math.inf, _run_here, *arguments)
         except Failed as failed:
@@ -42,7 +43,7 @@ def run_on_fleet(
 
 def _run_here(
     program: Program,
-    feed: Mapping[str, Array],
+    feed: Mapping[str, Any],
     threads: int | None,
     device: str | None,
     errand: Errand,

@@ -10,14 +10,15 @@ import typer
 
 from tilewright import console, dtypes
 from tilewright.cli import options, tvmc
-from tilewright.cli.arrays import read_arrays, write_arrays
+from tilewright.cli.arrays import feed_for, read_arrays, write_arrays
 from tilewright.cli.sources import Source, refuse_overwriting
 from tilewright.cli.timing import Errand
 from tilewright.errors import Error
 from tilewright.runtime.archive import is_archive, read_program
-from tilewright.runtime.filling import FillMode, with_missing_filled
+from tilewright.runtime.filling import FillMode
 from tilewright.runtime.memory import Array
 from tilewright.runtime.program import TensorInfo
+from tilewright.runtime.structures import flattened
 from tilewright.target import Target
 
 _MOST_PRINTED_ROWS = 16
@@ -66,22 +67,26 @@ def run(
     flags = _on_device(options.Flags(target, opt_level, precision, device, threads, records), file)
     source = Source(file, shapes, params)
     errand = Errand(print_time, repeat, number, profile)
-    fill = partial(with_missing_filled, given, shapes=shapes, mode=fill_mode)
+    fill = partial(feed_for, arrays=given, shapes=shapes, mode=fill_mode)
     if (scheduler, key, credentials) == (None, None, None):
         model = flags.opened(source)
-        results, timings = errand.run(model, fill(model.inputs))
+        results, timings = errand.run(model, fill(model))
     else:
         from tilewright.cli.remote import run_on_fleet  # loads the compiler, which is slow
         from tilewright.tuner.places import Place
 
         place = Place(scheduler, key, credentials)
         results, timings = run_on_fleet(place, source, flags, fill, errand)
-    for name, array in results.items():
-        console.say(str(TensorInfo(name, array.shape, array.dtype.name)))
+    arrays = flattened(results)
+    for name, array in arrays.items():
+        if isinstance(results.get(name), list):
+            console.say(f"{name}: an empty sequence")
+        else:
+            console.say(str(TensorInfo(name, array.shape, array.dtype.name)))
     if outputs:
-        write_arrays(results, outputs)
-    if print_top:
-        print_largest(next(iter(results.values())), print_top)
+        write_arrays(arrays, outputs)
+    if print_top and arrays:
+        print_largest(next(iter(arrays.values())), print_top)
     for text in timings:
         console.say(text)
 

@@ -4,12 +4,12 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tilewright import console
 from tilewright.cli.peak import peak_operations_per_second
 from tilewright.runtime.arguments import Value
 from tilewright.runtime.executable import Executable
-from tilewright.runtime.memory import Array
 from tilewright.runtime.module import CompiledModel, Module, prepared
 from tilewright.runtime.program import Step
 
@@ -28,8 +28,8 @@ class Errand:
     is_profiled: bool
 
     def run(
-        self, model: CompiledModel, feed: Mapping[str, Array]
-    ) -> tuple[dict[str, Array], list[str]]:
+        self, model: CompiledModel, feed: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], list[str]]:
         """The outputs, and the tables to print."""
         module, tables = Module(model), []
         results = module.run(feed)

@@ -9,7 +9,7 @@ import typer
 
 from tilewright import console
 from tilewright.cli import options, tvmc
-from tilewright.cli.arrays import read_arrays
+from tilewright.cli.arrays import read_arrays, with_sequences
 from tilewright.cli.sources import Source, refuse_overwriting
 from tilewright.errors import Error
 from tilewright.runtime.archive import is_archive
@@ -82,14 +82,15 @@ def tune(
     if (number, repeat, min_repeat_ms) != (None, None, None):
         effort = Effort.counted(number or 10, repeat or 1, min_repeat_ms or 0)  # tvmc's defaults
     source = model and Source(model, options.parse_shapes(input_shapes), params, model_format)
+    read = source.read() if source and replay is None else None
     job = driver.Job(
-        source.read() if source and replay is None else None,
+        read,
         output,
         300 if budget is None else budget,
         tuner,
         timeout,
         report,
-        read_arrays(inputs) if inputs else {},
+        with_sequences(read_arrays(inputs), read.graph.inputs) if inputs and read else {},
         target="llvm" if target is None else target,
         opt_level=3 if opt_level is None else opt_level,
         precision=precision and precision.lower(),

@@ -9,10 +9,10 @@ import typer
 
 from tilewright import console
 from tilewright.cli import options
-from tilewright.cli.arrays import read_arrays
+from tilewright.cli.arrays import feed_for, read_arrays
 from tilewright.errors import Error
 from tilewright.runtime.archive import is_archive
-from tilewright.runtime.filling import FillMode, with_missing_filled
+from tilewright.runtime.filling import FillMode
 
 _MOST_LOSSES = 10
 
@@ -60,7 +60,7 @@ def verify(
     exact = bind_inputs(read_model(original), shapes, None) if original else comparison.model
     settings.warn_of_missing_precision()
     given = read_arrays(inputs) if inputs else {}
-    feed = with_missing_filled(given, comparison.model.graph.inputs, shapes, FillMode.RANDOM)
+    feed = feed_for(comparison.model.graph, given, shapes, FillMode.RANDOM)
     has_onnxruntime = against is Reference.ONNXRUNTIME or (not against and find_spec("onnxruntime"))
     title = "the unoptimised build"
     if has_onnxruntime:
@@ -87,8 +87,9 @@ def verify(
         rows = ((x.node.name, x.node.operator, f"{x.before:.1e}", f"{x.after:.1e}") for x in lost)
         console.table(("node", "operator", "inputs", "result"), rows, numeric=(2, 3))
     for name, difference in differences.items():
-        console.say(f"{'ok' if difference.is_small else 'DIFFERS':8}{name}: {difference.text}")
+        console.say(f"{difference.verdict:8}{name}: {difference.text}")
     if failed:
         console.say(culprit)
         raise typer.Exit(1)
-    console.say(f"Every output agrees with {title}.")
+    is_partial = any(difference.is_random for difference in differences.values())
+    console.say(f"Every output agrees with {title}{', as far as it can be compared' * is_partial}.")

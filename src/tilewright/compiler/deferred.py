@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import os
 import threading
 import traceback
 import warnings
@@ -38,7 +39,7 @@ _MOST_PROGRAMS = 64
 def compile_first(model: Model, options: Options, pool: WeightPool | None = None) -> CompiledModel:
     """Compiles the program that serves the usual runs. `pool` has the weights of related ones."""
     try:
-        graph = _first_graph(model)
+        graph = first_graph(model)
     except NeedsSpecialising as obstacle:
         return Deferred(model, options, obstacle, pool=pool)
     program = build_program(graph, options)
@@ -48,7 +49,7 @@ def compile_first(model: Model, options: Options, pool: WeightPool | None = None
     return Executable(program, options.threads, options.machine.device)
 
 
-def _first_graph(model: Model) -> Graph:
+def first_graph(model: Model) -> Graph:
     try:
         return import_graph(model)
     except NeedsSpecialising:
@@ -76,16 +77,21 @@ class Deferred:
         self._options = options.unobserved()
         described = first if isinstance(first, Program) else model.graph
         self.inputs, self.outputs = described.inputs, described.outputs
-        self.overridable = frozenset(info.name for info in model.graph.overridable)
+        self.overridable = model.graph.overridable
         self._pool = pool or WeightPool(first.weights if isinstance(first, Program) else ())
-        self._runs = itertools.count()
         versions = (first, first.fallback) if isinstance(first, Program) else ()
         self._general = [self._executable(program) for program in versions if program]
+        self.has_fallback = has_guesses or len(self._general) > 1
         self._no_fallback: Error | None = None  # why there is none
         self._specialised: dict[Hashable, Executable] = {}
         self._overriding: dict[Hashable, CompiledModel] = {}
         self._deciding: frozenset[str] = frozenset()
-        self._compiling = threading.Lock()
+        self._locks: dict[int, threading.Lock] = {}
+
+    @property
+    def _compiling(self) -> threading.Lock:
+        """One for each process, since a forked child lacks the thread that held its parent's."""
+        return self._locks.setdefault(os.getpid(), threading.Lock())
 
     @property
     def program(self) -> Program:
@@ -111,8 +117,10 @@ class Deferred:
         with self._compiling:
             return _remembered(self._overriding, frozenset(names), compiled), {}
 
-    def run(self, arrays: Sequence[Value], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        return self._served(arrays, lambda executable: executable.run(arrays, out))
+    def run(
+        self, arrays: Sequence[Value], out: Mapping[str, Any] | None = None, turn: int | None = None
+    ) -> dict[str, Any]:
+        return self._served(arrays, lambda executable: executable.run(arrays, out, turn))
 
     def for_arrays(self, arrays: Sequence[Value]) -> Executable:
         return self._served(arrays, lambda executable: tried(executable, arrays))
@@ -143,7 +151,7 @@ class Deferred:
 
     def _with_all_defaults_open(self) -> Program | None:
         """But for those that decide the model's structure."""
-        names, program = set(self.overridable), None
+        names, program = {info.name for info in self.overridable}, None
         while names and program is None:
             try:
                 import_graph(with_defaults_open(self._model, names))
@@ -199,7 +207,7 @@ class Deferred:
         return self._executable(self._pool.adopted(build_program(graph, options)))
 
     def _executable(self, program: Program) -> Executable:
-        return Executable(program, self._options.threads, self._options.machine.device, self._runs)
+        return Executable(program, self._options.threads, self._options.machine.device)
 
 
 def _remembered(memory: dict[Hashable, T], key: Hashable, make: Callable[[], T]) -> T:

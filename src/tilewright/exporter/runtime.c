@@ -112,6 +112,7 @@ typedef struct NAMED(model) {
     Thread *threads;
     int started_threads, turn;
     bool lacked_memory;
+    bool had_unequal_sizes; /* that share a name */
     atomic_bool is_running;
 } Model;
 
@@ -349,6 +350,7 @@ static tw_status bind_input(
             int64_t *open = &model->sizes[version->size_numbers[number][axis]];
             wanted = *open = *open < 0 ? size : *open;
         }
+        model->had_unequal_sizes |= size != wanted && info->shape[axis] < 0;
         if (size != wanted)
             return fail(
                 error, TW_WRONG_SIZE, "Axis %zu of input '%s' must be %lld%s, not %lld.", axis, name,
@@ -456,14 +458,18 @@ static tw_status run_version(
 
 static tw_status run(Model *model, const tw_tensor *inputs, tw_tensor *outputs, tw_error *error) {
     const Variant *variant = model->variant;
-    tw_status status = TW_WRONG_SIZE;
-    tw_error cause; /* of a failure, which the next version may make good */
+    tw_error first, last; /* causes of failure; the fallback may make the first good */
     if (variant->versions->draws)
         model->draws[0] = nanoseconds() ^ (uint64_t)(uintptr_t)model << 16;
-    for (size_t number = 0; number < variant->version_count && status == TW_WRONG_SIZE; number++)
-        status = run_version(model, &variant->versions[number], inputs, outputs, &cause);
+    model->had_unequal_sizes = false;
+    tw_status status = run_version(model, &variant->versions[0], inputs, outputs, &first);
+    bool falls_back = status == TW_WRONG_SIZE && variant->version_count > 1;
+    if (falls_back)
+        status = run_version(model, &variant->versions[1], inputs, outputs, &last);
     model->draws[1]++;
-    return status ? fail(error, status, "%s", cause.message) : TW_OK;
+    if (falls_back && status == TW_WRONG_SIZE && model->had_unequal_sizes)
+        return fail(error, status, "%s %s", last.message, first.message);
+    return status ? fail(error, status, "%s", (falls_back ? &last : &first)->message) : TW_OK;
 }
 
 PUBLIC tw_status NAMED(run)(

@@ -139,6 +139,7 @@ def read_noted_program(path: PathLike) -> tuple[Program, dict[str, Any]]:
             return _read(file, path)
         except (
             zipfile.BadZipFile,
+            AttributeError,
             EOFError,
             KeyError,
             OSError,

@@ -2,7 +2,7 @@
 
 import itertools
 import secrets
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -29,20 +29,13 @@ class StepTime:
 
 
 class Executable:
-    overridable: frozenset[str] = frozenset()
+    overridable: tuple[TensorInfo, ...] = ()
+    has_fallback = False
 
-    def __init__(
-        self,
-        program: Program,
-        threads: int,
-        device: Choice = None,
-        runs: Iterator[int] | None = None,
-    ) -> None:
-        """`runs` numbers the runs of all the programs of one model, for its random operators."""
+    def __init__(self, program: Program, threads: int, device: Choice = None) -> None:
         check_choice(device, is_for_gpu=program.device is not None)
         self.program, self.threads, self._choice = program, threads, device
         self.inputs, self.outputs = program.inputs, program.outputs
-        self._runs = runs or itertools.count()
         self._is_plain = (program.operands, program.results) == (self.inputs, self.outputs)
         self._library: Any = None
         self._resident: Resident | None = None
@@ -81,6 +74,8 @@ class Executable:
         self,
         arrays: Sequence[Value],
         out: Mapping[str, Any] | None = None,
+        turn: int | None = None,
+        *,
         seconds: Array | None = None,
     ) -> dict[str, Any]:
         """`arrays` are the inputs, dense and of the right types."""
@@ -95,7 +90,7 @@ class Executable:
         except IndexError:
             workspace = self._new_workspace()
         try:
-            results = self._run_in(workspace, self._operands(arrays), given, seconds)
+            results = self._run_in(workspace, self._operands(arrays, turn), given, seconds)
         finally:
             self._idle.append(workspace)
         if not self._is_plain:
@@ -115,13 +110,13 @@ class Executable:
     def demands(self, arrays: Sequence[Value]) -> Demands:
         return self._demands(self._operands(arrays))
 
-    def _operands(self, arrays: Sequence[Any]) -> Sequence[Argument]:
+    def _operands(self, arrays: Sequence[Any], turn: int | None = None) -> Sequence[Argument]:
         if self._is_plain:
             return arrays
-        pairs = zip(arrays, self.inputs, strict=True)
-        operands = [part for value, info in pairs for part in taken_apart(value, info)]
+        operands = taken_apart(arrays, self.inputs)
         if self.program.draws:
-            operands.append(np.array([secrets.randbits(64), next(self._runs)], np.uint64))
+            state = (0, 0) if turn is None else (secrets.randbits(64), turn)
+            operands.append(np.array(state, np.uint64))
         return operands
 
     def _demands(self, arrays: Sequence[Argument], last: Demands | None = None) -> Demands:

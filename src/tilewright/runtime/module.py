@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, Protocol
 
@@ -17,7 +18,8 @@ class CompiledModel(Protocol):
 
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
-    overridable: frozenset[str]  # the inputs that have defaults, which are not among `inputs`
+    overridable: tuple[TensorInfo, ...]  # the inputs with defaults, which are not among `inputs`
+    has_fallback: bool  # though it may not be compiled yet
 
     @property
     def program(self) -> Program:
@@ -29,7 +31,10 @@ class CompiledModel(Protocol):
     def overriding(self, names: Set[str]) -> tuple[CompiledModel, Mapping[str, Any]]:
         """A model that has these among its inputs, and the defaults of any others that it adds."""
 
-    def run(self, arrays: Sequence[Value], out: Mapping[str, Any] | None) -> dict[str, Any]: ...
+    def run(
+        self, arrays: Sequence[Value], out: Mapping[str, Any] | None = None, turn: int | None = None
+    ) -> dict[str, Any]:
+        """`turn` numbers a user's runs. A run without one always draws the same numbers."""
 
     def for_arrays(self, arrays: Sequence[Value]) -> Executable: ...
 
@@ -39,7 +44,7 @@ def prepared(
 ) -> tuple[CompiledModel, list[Value]]:
     """What serves these inputs, and its arguments."""
     if compiled.overridable and isinstance(inputs, Mapping):
-        if overridden := compiled.overridable.intersection(inputs):
+        if overridden := {info.name for info in compiled.overridable if info.name in inputs}:
             compiled, defaults = compiled.overriding(overridden)
             inputs = {**defaults, **inputs}
     return compiled, input_arrays(inputs, compiled.inputs)
@@ -49,7 +54,7 @@ class Module:
     """A compiled model, from `compile` or `load`. Several threads may run it at once."""
 
     def __init__(self, compiled: CompiledModel) -> None:
-        self._compiled = compiled
+        self._compiled, self._turns = compiled, itertools.count()
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -65,7 +70,7 @@ class Module:
     ) -> dict[str, Any]:
         """The outputs by name, in the model's order: new arrays, or those that `out` gives."""
         compiled, arrays = prepared(self._compiled, inputs)
-        return compiled.run(arrays, out)
+        return compiled.run(arrays, out, next(self._turns))
 
     def save(self, path: PathLike) -> None:
         """Write the code and the weights as one file, which `load` reads without compiling."""

@@ -168,7 +168,16 @@ class Program:
 
     def resident(self) -> Program:
         """With its weights in one block of huge pages, as after compiling or loading."""
-        blocks = allocate_all(list(map(len, self.weights)), "The model's weights")
-        for block, weight in zip(blocks, self.weights, strict=True):
+        weights = {id(weight): weight for version in self.versions for weight in version.weights}
+        blocks = allocate_all(list(map(len, weights.values())), "The model's weights")
+        for block, weight in zip(blocks, weights.values(), strict=True):
             block[...] = weight
-        return replace(self, weights=tuple(blocks))
+        return self._with_moved(dict(zip(weights, blocks, strict=True)))
+
+    def _with_moved(self, places: Mapping[int, Array]) -> Program:
+        return replace(
+            self,
+            weights=tuple(places[id(weight)] for weight in self.weights),
+            fallback=self.fallback and self.fallback._with_moved(places),
+            overriding=self.overriding and self.overriding._with_moved(places),
+        )

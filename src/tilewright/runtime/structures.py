@@ -6,7 +6,7 @@ a flag, and then its content, which is empty or zero if the flag is false.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -17,8 +17,23 @@ from tilewright.runtime.memory import Array
 from tilewright.runtime.program import MOST_ITEM_RANK, TensorInfo
 
 
-def taken_apart(value: Any, info: TensorInfo) -> list[Any]:
-    """An array for each of `info.parts`."""
+def flattened(values: Mapping[str, Any]) -> dict[str, Array]:
+    """The items of a sequence `s` become `s[0]`, `s[1]` and so on. An empty optional is absent."""
+    arrays: dict[str, Array] = {}
+    for name, value in values.items():
+        if isinstance(value, list) and value:
+            arrays |= {f"{name}[{number}]": item for number, item in enumerate(value)}
+        elif value is not None:
+            arrays[name] = np.asarray(value)
+    return arrays
+
+
+def taken_apart(values: Sequence[Any], infos: Sequence[TensorInfo]) -> list[Any]:
+    """An array for each of their `parts`."""
+    return [part for pair in zip(values, infos, strict=True) for part in _parts(*pair)]
+
+
+def _parts(value: Any, info: TensorInfo) -> list[Any]:
     flag = [np.array(value is not None)] if info.is_optional else []
     if info.is_sequence:
         items = value or []

@@ -1,6 +1,5 @@
 """Runs a model that has several programs, of which the first that fits the inputs serves."""
 
-import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, TypeVar
 
@@ -41,13 +40,13 @@ class Versions:
 
     def __init__(self, program: Program, threads: int, device: Choice) -> None:
         self.program, self.inputs, self.outputs = program, program.inputs, program.outputs
-        runs, overriding = itertools.count(), program.overriding
+        self.has_fallback, overriding = program.fallback is not None, program.overriding
         self._executables = [
-            Executable(version, threads, device, runs)
+            Executable(version, threads, device)
             for version in filter(None, (program, program.fallback))
         ]
         self._overriding = runnable(overriding, threads, device) if overriding else None
-        self.overridable = frozenset(overriding.defaults if overriding else ())
+        self.overridable = overriding.inputs[len(self.inputs) :] if overriding else ()
 
     def link(self) -> None:
         self._executables[0].link()
@@ -59,8 +58,10 @@ class Versions:
         assert self._overriding is not None
         return self._overriding, self._overriding.program.defaults
 
-    def run(self, arrays: Sequence[Value], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        return first_fitting(self._executables, lambda executable: executable.run(arrays, out))
+    def run(
+        self, arrays: Sequence[Value], out: Mapping[str, Any] | None = None, turn: int | None = None
+    ) -> dict[str, Any]:
+        return first_fitting(self._executables, lambda own: own.run(arrays, out, turn))
 
     def for_arrays(self, arrays: Sequence[Value]) -> Executable:
         return first_fitting(self._executables, lambda executable: tried(executable, arrays))

@@ -6,18 +6,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from tilewright.compiler.build import build_program
 from tilewright.compiler.choices import Choices, Naming
+from tilewright.compiler.deferred import first_graph
 from tilewright.compiler.options import Options
 from tilewright.errors import Error
 from tilewright.frontends.ledger import NeedsSpecialising
 from tilewright.frontends.model import Model, import_graph
-from tilewright.frontends.signature import bind_inputs
+from tilewright.frontends.signature import bind_inputs, with_defaults_open
+from tilewright.graph.ir import Graph
+from tilewright.loops import index
+from tilewright.loops.expr import Const, Size, Var
+from tilewright.loops.rewrite import substitute
 from tilewright.records.entries import Config, TaskEntry
-from tilewright.runtime.arguments import bind_sizes, check_names, dense_array
+from tilewright.runtime.arguments import Value, bind_sizes, check_names, check_shape, host_value
 from tilewright.runtime.filling import FillMode, sample_shapes, with_missing_filled
-from tilewright.runtime.memory import Array
-from tilewright.runtime.program import Program, TensorInfo
+from tilewright.runtime.program import Program, TensorInfo, UnequalSizes
+from tilewright.runtime.structures import taken_apart
 from tilewright.tuner.tasks import KernelTask, Task
 
 
@@ -30,21 +37,16 @@ class Network:
         naming: Naming | None = None,
     ) -> None:
         self._options, self._naming = options, naming
+        described = model.graph.inputs + model.graph.overridable
+        check_names(inputs, [info.name for info in described], "input", "inputs")
+        model = with_defaults_open(model, inputs)
         self.arrays = _sample_inputs(model.graph.inputs, inputs)
-        try:
-            self._graph = import_graph(model)
-        except NeedsSpecialising as obstacle:
-            if obstacle.inputs:
-                raise Error(f"{obstacle} Bind {sorted(obstacle.inputs)} with params=.") from None
-            pairs = zip(model.graph.inputs, self.arrays, strict=True)
-            shapes = {info.name: array.shape for info, array in pairs}
-            self._graph = import_graph(bind_inputs(model, shapes, None))
+        self._graph = _serving_graph(model, self.arrays)
         start, choices = time.monotonic(), Choices({}, naming)
         self.default = build_program(self._graph, replace(options, choices=choices))
         self.build_seconds = time.monotonic() - start
 
-        named = bind_sizes(self.arrays, self.default.inputs)
-        known = {size: named[label] for size, label in self._graph.sizes.items()}
+        known = _input_sizes(self._graph, self.arrays)
         weight_bytes = sum(map(len, self.default.weights))
         place = options.machine.gpu.kind if options.machine.gpu else "cpu"
         tasks: dict[str, Task] = {}
@@ -66,9 +68,48 @@ class Network:
         return build_program(self._graph, replace(self._options, choices=choices))
 
 
-def _sample_inputs(expected: Sequence[TensorInfo], given: Mapping[str, Any]) -> list[Array]:
-    check_names(given, [info.name for info in expected], "input", "inputs")
-    arrays = {i.name: dense_array(given[i.name], i) for i in expected if i.name in given}
-    sizes = bind_sizes(list(arrays.values()), [info for info in expected if info.name in arrays])
-    filled = with_missing_filled(arrays, expected, sample_shapes(expected, sizes), FillMode.RANDOM)
-    return [filled[info.name] for info in expected]
+def _sample_inputs(expected: Sequence[TensorInfo], given: Mapping[str, Any]) -> list[Value]:
+    values = {i.name: host_value(given[i.name], i) for i in expected if i.name in given}
+    sizes: dict[str, int] = {}
+    for info in reversed(expected):  # so that the first size of a name counts
+        if isinstance(array := values.get(info.name), np.ndarray):
+            check_shape(array, info)
+            sizes |= {
+                s: n for s, n in zip(info.shape, array.shape, strict=True) if isinstance(s, str)
+            }
+    shapes = sample_shapes([info for info in expected if info.name not in values], sizes)
+    filled = with_missing_filled(values, expected, shapes, FillMode.RANDOM)
+    return [filled.get(info.name) for info in expected]
+
+
+def _serving_graph(model: Model, arrays: Sequence[Value]) -> Graph:
+    """That of the program which a run with these inputs would use."""
+    try:
+        graph = first_graph(model)
+        if graph.has_guesses and not _fits(graph, arrays):
+            return import_graph(model, may_guess=False)
+        return graph
+    except NeedsSpecialising as obstacle:
+        if obstacle.inputs:
+            raise Error(f"{obstacle} Bind {sorted(obstacle.inputs)} with params=.") from None
+        pairs = zip(model.graph.inputs, arrays, strict=True)
+        shapes = {info.name: x.shape for info, x in pairs if isinstance(x, np.ndarray)}
+        return import_graph(bind_inputs(model, shapes, None))
+
+
+def _fits(graph: Graph, arrays: Sequence[Value]) -> bool:
+    """As far as the inputs' shapes tell."""
+    try:
+        sizes: dict[Var, Size] = dict(_input_sizes(graph, arrays))
+    except UnequalSizes:
+        return False
+    for size, formula in graph.derived.items():
+        sizes[size] = substitute(index.of(formula), sizes)
+    conditions = (substitute(requirement.condition, sizes) for requirement in graph.requirements)
+    return all(not isinstance(condition, Const) or condition.value for condition in conditions)
+
+
+def _input_sizes(graph: Graph, arrays: Sequence[Value]) -> dict[Var, int]:
+    inputs = graph.interface.inputs
+    named = bind_sizes(taken_apart(arrays, inputs), [part for i in inputs for part in i.parts])
+    return {size: named[label] for size, label in graph.sizes.items()}

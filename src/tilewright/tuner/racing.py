@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.compiler.options import Options
+from tilewright.runtime.arguments import Value
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.memory import Array
 from tilewright.runtime.program import Program
+from tilewright.runtime.structures import flattened
 from tilewright.tuner import bench, samples
 
 # A model that runs longer than this pushes everything out of the caches by itself.
@@ -27,7 +29,7 @@ class Laps:
 
 
 def race(
-    programs: list[Program], arrays: Sequence[Array], options: Options, seconds: float
+    programs: list[Program], arrays: Sequence[Value], options: Options, seconds: float
 ) -> list[Laps]:
     """A worker's job: runs the programs in turn, so that a drift in speed affects all alike."""
     end = time.perf_counter() + seconds
@@ -36,8 +38,8 @@ def race(
     while programs:  # one at a time, so that only one has its weights twice
         program = programs.pop(0).resident()
         executables.append(Executable(program, options.threads, options.machine.device))
-    expected = executables[0].run(arrays)
-    complaints = [_complaint(e.run(arrays), expected, options) for e in executables]
+    expected = flattened(executables[0].run(arrays))
+    complaints = [_complaint(flattened(e.run(arrays)), expected, options) for e in executables]
 
     rounds: list[list[tuple[float, Array]]] = []
     while len(rounds) < LEAST_ROUNDS or (len(rounds) < _MOST_ROUNDS and time.perf_counter() < end):
@@ -52,13 +54,15 @@ def race(
 def _complaint(
     outputs: Mapping[str, Array], expected: Mapping[str, Array], options: Options
 ) -> str | None:
+    if other := sorted(outputs.keys() ^ expected.keys()):
+        return f"Only one of them gives {other[0]!r}."
     for name, array in outputs.items():
         if complaint := samples.difference(array, expected[name], bool(options.precision)):
             return f"Output {name!r}: {complaint}"
     return None
 
 
-def _lap(executable: Executable, arrays: Sequence[Array], warms_up: bool) -> tuple[float, Array]:
+def _lap(executable: Executable, arrays: Sequence[Value], warms_up: bool) -> tuple[float, Array]:
     steps, is_on_gpu = np.zeros(len(executable.program.steps)), executable.device is not None
     if warms_up or is_on_gpu:
         executable.run(arrays, seconds=steps if is_on_gpu else None)

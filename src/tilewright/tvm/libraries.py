@@ -41,11 +41,15 @@ class CodeModule(Partial):
     program: Program
     weight_bytes: Sequence[int]
     bound: Mapping[str, str]  # the fingerprint of each parameter that the build was given
+    fallback_weights: Sequence[int] = ()  # by their numbers among all the weights
+    weight_count: int | None = None  # of the first program, if the fallback adds some
 
     @cached_property
     def digest(self) -> bytes:
-        modules = self.program.device.modules if self.program.device else ()
-        parts = [*self.program.objects, *(code for module in modules for code in module.values())]
+        parts: list[bytes] = []
+        for version in self.program.versions:
+            modules = version.device.modules if version.device else ()
+            parts += [*version.objects, *(code for module in modules for code in module.values())]
         return hashlib.sha256(b"".join(parts)).digest()
 
     @cached_property
@@ -55,8 +59,8 @@ class CodeModule(Partial):
         sizes = [*self.weight_bytes, len(self.digest)] if self.weight_bytes else []
         return dict(zip(names, sizes, strict=False))
 
-    def parameters(self, weights: Sequence[Array]) -> dict[str, Array]:
-        arrays = [*weights, np.frombuffer(self.digest, np.uint8)]
+    def parameters(self, whole: Program) -> dict[str, Array]:
+        arrays = [*_all_weights(whole), np.frombuffer(self.digest, np.uint8)]
         return dict(zip(self.parameter_bytes, arrays, strict=False))
 
     def check(self, name: str, array: Array) -> None:
@@ -79,7 +83,10 @@ class CodeModule(Partial):
                 "to set_input(**params), or their saved bytes to load_params."
             )
         weights = tuple(parameters[name] for name in self.parameter_bytes)[:-1]
-        return replace(self.program, weights=weights).resident()
+        if fallback := self.program.fallback:
+            fallback = replace(fallback, weights=tuple(weights[n] for n in self.fallback_weights))
+        first = replace(self.program, weights=weights[: self.weight_count], fallback=fallback)
+        return first.resident()
 
     def graph_json(self) -> str:
         nodes = [
@@ -106,8 +113,17 @@ class CodeModule(Partial):
             raise Error("The graph and the library are from different builds. Use those of one.")
 
     def export_library(self, file_name: PathLike, fcompile: Any = None, **linking: Any) -> None:
-        notes = {"kind": "code", "weight_bytes": self.weight_bytes, "bound": self.bound}
+        notes: dict[str, Any] = {"kind": "code", "weight_bytes": self.weight_bytes}
+        notes |= {"bound": self.bound, "weight_count": self.weight_count}
+        notes |= {"fallback_weights": self.fallback_weights}
         write_program(self.program, file_name, notes)
+
+
+def _all_weights(whole: Program) -> list[Array]:
+    """The first program's, and then those that only its fallback has."""
+    others = {id(weight): weight for weight in whole.fallback.weights} if whole.fallback else {}
+    shared = set(map(id, whole.weights))
+    return [*whole.weights, *(weight for key, weight in others.items() if key not in shared)]
 
 
 class FactoryModule(Partial):
@@ -131,9 +147,13 @@ class FactoryModule(Partial):
 
     @cached_property
     def lib(self) -> CodeModule:
-        program = self.compiled.program
-        code = replace(program, weights=(), fallback=None, overriding=None)
-        return CodeModule(code, list(map(len, program.weights)), self.bound)
+        whole = self.compiled.whole_program()
+        weights, fallback = _all_weights(whole), whole.fallback
+        numbers = {id(weight): number for number, weight in enumerate(weights)}
+        taken = [numbers[id(weight)] for weight in fallback.weights] if fallback else []
+        fallback = fallback and replace(fallback, weights=())
+        code = replace(whole, weights=(), fallback=fallback, overriding=None)
+        return CodeModule(code, list(map(len, weights)), self.bound, taken, len(whole.weights))
 
     def get_lib(self) -> CodeModule:
         return self.lib
@@ -142,7 +162,7 @@ class FactoryModule(Partial):
         return self.lib.graph_json()
 
     def get_params(self) -> dict[str, nd.NDArray]:
-        parameters = self.lib.parameters(self.compiled.program.weights)
+        parameters = self.lib.parameters(self.compiled.whole_program())
         return {name: nd.array(array) for name, array in parameters.items()}
 
     get_json = get_executor_config = get_graph_json

@@ -1,16 +1,25 @@
 """From what a script calls its model to one that the compiler takes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tilewright.errors import Error
 from tilewright.frontends.relay.model import RelayModel, relay_model
 from tilewright.frontends.relay.syntax import IRModule
 from tilewright.frontends.signature import bind_inputs
+from tilewright.runtime.program import TensorInfo
 
 
 def as_module(mod: Any) -> IRModule:
     return mod if isinstance(mod, IRModule) else IRModule.from_expr(mod)
+
+
+def refuse_structures(infos: Iterable[TensorInfo]) -> None:
+    if listed := "; ".join(str(info) for info in infos if not info.is_plain):
+        raise Error(
+            f"TVM's interface takes and gives only tensors, but the model has {listed}. "
+            "Use tilewright.compile or tilewright.load."
+        )
 
 
 def with_params(mod: Any, params: Mapping[str, Any] | None) -> RelayModel:

@@ -27,7 +27,8 @@ def load_module(path: PathLike, fmt: str = "") -> Any:
         case {"kind": "model", "name": str(name), "bound": dict(bound)}:
             return FactoryModule(loaded(program), name, bound, program.kind)
         case {"kind": "code", "weight_bytes": list(sizes), "bound": dict(bound)}:
-            return CodeModule(program, sizes, bound)
+            taken, count = notes.get("fallback_weights", ()), notes.get("weight_count")
+            return CodeModule(program, sizes, bound, taken, count)
         case {"kind": "kernel", "name": str(name), "is_input": list(is_input)}:
             return KernelModule(program, name, is_input)
     raise Error(f"{path} holds a kind of library that this Tilewright lacks. Upgrade Tilewright.")

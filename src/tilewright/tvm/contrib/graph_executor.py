@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -18,6 +19,7 @@ from tilewright.te.kernels import check_rounds, seconds_of, timed_rounds
 from tilewright.tvm import nd, runtime
 from tilewright.tvm.absences import Partial
 from tilewright.tvm.libraries import CodeModule, FactoryModule, fingerprint
+from tilewright.tvm.models import refuse_structures
 from tilewright.tvm.placement import BenchmarkResult, Placed, loaded
 
 __all__ = ["GraphModule", "create"]
@@ -52,7 +54,8 @@ class GraphModule(Partial):
         if kind != device.kind:
             raise Error(f"The model was built for {kind}, so it cannot run on {device}.")
         described = module.compiled if is_whole else module.program
-        self._device, self._described = device, described
+        refuse_structures(described.inputs + described.outputs)
+        self._device, self._described, self._turns = device, described, itertools.count()
         self._infos: dict[str, TensorInfo] = {info.name: info for info in described.inputs}
         self._inputs: dict[str, Array] = {}
         self._outputs: list[Array] | None = None
@@ -135,7 +138,7 @@ class GraphModule(Partial):
     def run(self, /, **inputs: Any) -> None:
         self._set(inputs)
         unset = [name for name in self._infos if name not in self._inputs]
-        self._outputs = self._on_device().call(_run, self._arrays())
+        self._outputs = self._on_device().call(_run, self._arrays(), next(self._turns))
         if unset:
             warnings.warn(f"These inputs were never set, and are zeros: {unset[:8]}.", stacklevel=2)
 
@@ -154,7 +157,7 @@ class GraphModule(Partial):
     def _on_device(self) -> Placed:
         if self._parameters or self._compiled is None:
             earlier = (
-                self._code.parameters(self._compiled.program.weights) if self._compiled else {}
+                self._code.parameters(self._compiled.whole_program()) if self._compiled else {}
             )
             self._compiled = loaded(self._code.with_weights(earlier | self._parameters))
             self._parameters, self._placed = {}, None
@@ -188,7 +191,9 @@ class GraphModule(Partial):
 
         def evaluate() -> BenchmarkResult:
             rounds = (number, repeat, min_repeat_ms)
-            self._outputs, seconds = self._on_device().call(_time, self._arrays(), rounds)
+            self._outputs, seconds = self._on_device().call(
+                _time, self._arrays(), next(self._turns), rounds
+            )
             return BenchmarkResult(seconds)
 
         return evaluate
@@ -208,12 +213,12 @@ class GraphModule(Partial):
         return self.time_evaluator(func_name, device, number, repeat, min_repeat_ms or 0)()
 
 
-def _run(compiled: CompiledModel, arrays: Sequence[Array]) -> list[Array]:
-    return list(compiled.run(arrays, None).values())
+def _run(compiled: CompiledModel, arrays: Sequence[Array], turn: int) -> list[Array]:
+    return list(compiled.run(arrays, None, turn).values())
 
 
 def _time(
-    compiled: CompiledModel, arrays: Sequence[Array], rounds: tuple[int, int, float]
+    compiled: CompiledModel, arrays: Sequence[Array], turn: int, rounds: tuple[int, int, float]
 ) -> tuple[list[Array], tuple[float, ...]]:
-    outputs = _run(compiled, arrays)
+    outputs = _run(compiled, arrays, turn)
     return outputs, timed_rounds(partial(seconds_of, partial(compiled.run, arrays, None)), *rounds)

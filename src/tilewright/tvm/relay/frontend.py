@@ -16,6 +16,7 @@ from tilewright.frontends.signature import read_shape
 from tilewright.runtime.arguments import check_names
 from tilewright.runtime.memory import Array
 from tilewright.tvm import nd
+from tilewright.tvm.models import refuse_structures
 from tilewright.tvm.relay.expr import var
 
 __all__ = ["from_onnx"]
@@ -36,6 +37,7 @@ def from_onnx(
         raise Error(f"from_onnx takes what onnx.load gives, not a {type(model).__name__}.")
     content = _serialised(model)
     graph = parse_model(memoryview(content), "The model").graph
+    refuse_structures(graph.inputs + graph.outputs)
     weights = {} if freeze_params else _weights(graph)
     if weights or opset is not None:
         content = _serialised(_altered(content, weights, opset))
