@@ -1,83 +1,203 @@
 """A seeded generator of graphs with awkward shapes, mixed types and shared values.
 
-It runs each node in ONNX Runtime as it goes, so it knows every shape and keeps only valid nodes.
-Steps that jump, such as comparisons, are given only exact values, which no rounding can tip over.
+It runs each step in ONNX Runtime as it goes, so it knows every shape and keeps only valid nodes.
+Half of the graphs have open sizes, and further feeds in which those are 0, 1 or unequal.
 """
 
 import math
 import random
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
-from models import Net, reference
-from onnx import TensorProto
+import onnxruntime
+from models import Net
+from onnx import TensorProto, helper
+from random_steps import SIZE_STEPS, SIZES, STEPS
 
-SIZES = (1, 1, 2, 3, 4, 5, 7, 8, 16, 17, 33)
 MOST_ELEMENTS = 40_000
+GROWN = "the sizes that it was grown with"
 
 
 @dataclass
 class Value:
     name: str
-    array: np.ndarray
+    arrays: dict[str, np.ndarray]  # for each feed that ONNX Runtime has run so far
     is_exact: bool
 
     @property
     def shape(self):
-        return self.array.shape
+        return self.arrays[GROWN].shape
 
     @property
     def rank(self):
-        return self.array.ndim
+        return len(self.shape)
+
+    @property
+    def steady_shape(self):
+        """With 1 for each size that differs between the feeds."""
+        shapes = [array.shape for array in self.arrays.values() if array.ndim == self.rank]
+        return [sizes[0] if len(set(sizes)) == 1 else 1 for sizes in zip(*shapes, strict=True)]
+
+    @property
+    def is_finite(self):
+        return all(np.isfinite(array).all() for array in self.arrays.values())
 
 
 class Generator:
     def __init__(self, seed):
         self.net, self.chance = Net(19, seed), random.Random(seed)
-        self.values = []
         shape = self.chance.choices(SIZES, k=self.chance.choice((1, 2, 3, 3, 4, 4, 4)))
         while math.prod(shape) > MOST_ELEMENTS // 4:
             shape[shape.index(max(shape))] = 3
-        has_open_size = self.chance.random() < 0.25
-        for _ in range(2):
-            array = self.net.normal(*shape)
-            declared = ["n", *shape[1:]] if has_open_size else shape
-            self.values.append(Value(self.net.input(array, declared), array, True))
+        declared, shapes, self.steps = [shape, shape], {GROWN: [shape, shape]}, STEPS + SIZE_STEPS
+        if self.chance.random() < 0.5:
+            declared = self.opened(shape)
+            shapes |= self.other_shapes(shape, declared)
+            self.steps += SIZE_STEPS
+        self.feeds, self.values = {label: {} for label in shapes}, []
+        for number in range(2):
+            arrays = {label: self.net.normal(*pair[number]) for label, pair in shapes.items()}
+            name = self.net.input(arrays[GROWN], declared[number])
+            self.values.append(Value(name, arrays, True))
+            for label, array in arrays.items():
+                self.feeds[label][name] = array
+        self.running = list(self.feeds)  # those that ONNX Runtime has not refused
+        self.dead_ends = []
 
-    def outputs(self, length):
-        for _ in range(6 * length):
+    def opened(self, shape):
+        """Two inputs' shapes. Sizes share a name, on one axis or across axes, or they do not."""
+        first, second = list(shape), list(shape)
+        count = min(len(shape), self.chance.choice((1, 1, 2, 2, 3, 4)))
+        for axis in self.chance.sample(range(len(shape)), count):
+            name = f"n{axis}"
+            pairs = [(name, name)] * 3 + [(name, f"m{axis}"), (None, None), ("n", "n")]
+            first[axis], second[axis] = self.chance.choice([*pairs, (name, shape[axis])])
+        return self.chance.sample([first, second], 2)
+
+    def other_shapes(self, shape, declared):
+        axes = [a for a in range(len(shape)) if any(sizes[a] != shape[a] for sizes in declared)]
+
+        def some(*sizes):
+            chosen = self.chance.sample(axes, self.chance.randint(1, len(axes)))
+            return {axis: self.chance.choice(sizes) for axis in chosen}
+
+        def changed(*changes):
+            return [
+                [n if sizes[axis] == n else change.get(axis, n) for axis, n in enumerate(shape)]
+                for sizes, change in zip(declared, changes, strict=True)
+            ]
+
+        others, ones, zeros = some(2, 3, 6, 9), some(1), some(0)
+        return {
+            "other sizes": changed(others, others),
+            "ones": changed(ones, ones),
+            "ones in one input": changed(*self.chance.sample([some(1), {}], 2)),
+            "zeros": changed(zeros, zeros),
+            "zeros against ones": changed(*self.chance.sample([zeros, dict.fromkeys(zeros, 1)], 2)),
+            "unequal sizes": changed(some(0, 1, 2, 3, 6), some(1, 2, 4, 9)),
+        }
+
+    def graph(self, length):
+        """A model, and its runs: a label, a feed, and the outputs unless ONNX Runtime refuses."""
+        for _ in range(8 * length):
             if len(self.values) < length + 2:
                 self.grow()
         made = self.values[2:]
-        chosen = [*made[-1:], *self.chance.sample(made, min(len(made), 2))]
-        return list(dict.fromkeys(value.name for value in chosen))
+        chosen = [*made[-1:], *self.chance.sample(made, min(len(made), 2)), *self.dead_ends[:1]]
+        runs = [
+            (
+                label,
+                self.net.feed | feed,
+                {v.name: v.arrays[label] for v in chosen} if label in self.running else None,
+            )
+            for label, feed in self.feeds.items()
+        ]
+        return self.net.model(*dict.fromkeys(value.name for value in chosen)), runs
 
     def grow(self):
-        net, (step, keeps_exact) = self.net, self.chance.choice(STEPS)
+        net, (step, keeps_exact) = self.net, self.chance.choice(self.steps)
         x = self.chance.choice(self.values[-3:])
-        node_count, self.read = len(net.nodes), [x]
+        self.read, self.distrusted, lists = [x], set(), (net.nodes, net.inputs, net.constants)
+        lengths = list(map(len, lists))
         try:
             name = step(self, net, x)
-            array = reference(net.model(name), net.feed)[name]
+            arrays = self.results(name)
         except Exception:  # the step does not suit this value
-            array = None
-        # Tiny results are mostly cancellation, and huge ones swamp what follows.
-        if array is None or array.size > MOST_ELEMENTS or not 0.05 < abs(array).max(initial=0) < 30:
-            del net.nodes[node_count:]
-        else:
-            is_exact = keeps_exact and all(value.is_exact for value in self.read)
-            self.values.append(Value(name, array, is_exact))
+            arrays = {}
+        is_exact = keeps_exact and all(value.is_exact for value in self.read)
+        if self.is_worth_keeping(arrays, is_exact):
+            value, self.running = Value(name, arrays, is_exact), list(arrays)
+            # An empty reduction may be infinite, and operators differ on the NaN that would follow.
+            (self.values if value.is_finite else self.dead_ends).append(value)
+            return
+        for feed in (net.feed, *self.feeds.values()):
+            for added in net.inputs[lengths[1] :]:
+                feed.pop(added.name, None)
+        for entries, length in zip(lists, lengths, strict=True):
+            del entries[length:]
+
+    def results(self, name):
+        """ONNX Runtime's, with none of its own rewrites, for each feed that it runs."""
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.intra_op_num_threads, options.log_severity_level = 1, 4
+        options.enable_mem_reuse = False  # which counts on sizes of one name being equal
+        session = onnxruntime.InferenceSession(self.net.model(name).SerializeToString(), options)
+        arrays = {}
+        for label in (label for label in self.running if label not in self.distrusted):
+            with suppress(Exception):  # its errors have no base of their own
+                (arrays[label],) = session.run(None, self.net.feed | self.feeds[label])
+            if GROWN not in arrays:
+                break
+        return arrays
+
+    def is_worth_keeping(self, arrays, is_exact):
+        if GROWN not in arrays or not arrays[GROWN].any():
+            return False
+        for label, array in arrays.items():
+            is_unrounded = is_exact or any(not value.arrays[label].any() for value in self.read)
+            largest = abs(array[np.isfinite(array)]).max(initial=0)
+            # Tiny results are mostly cancellation, and huge ones swamp what follows.
+            is_sound = 0.05 < largest < 30 or not array.size or (largest == 0 and is_unrounded)
+            if array.size > MOST_ELEMENTS or not is_sound:
+                return False
+        # A refused feed tests only that we do not crash, so most must last.
+        return self.chance.random() < 0.4 ** (len(self.running) - len(arrays))
+
+    def distrust(self, is_faulty, *values):
+        """Count a feed as refused if its arrays show a known fault of ONNX Runtime."""
+        for label in self.running:
+            if is_faulty(*(value.arrays[label] for value in values)):
+                self.distrusted.add(label)
 
     def axis(self, x):
         return self.chance.randrange(-x.rank, x.rank)
 
+    def other(self, x):
+        """Any tensor, but mostly one that broadcasts with `x` as the graph is grown."""
+        others = [value for value in self.values if value is not x]
+        fitting = [value for value in others if broadcast(value.shape, x.shape)]
+        self.read.append(self.chance.choice(fitting * 4 + others))
+        return self.read[-1]
+
     def partner(self, x):
-        """Another tensor that broadcasts with `x`."""
+        """A tensor or a constant that broadcasts with `x`."""
         if self.chance.random() < 0.5:
             self.read.append(self.chance.choice([v for v in self.values if v.shape == x.shape]))
             return self.read[-1].name
-        shape = [self.chance.choice((1, size)) for size in x.shape]
+        sizes = x.shape if self.chance.random() < 0.3 else x.steady_shape
+        shape = [self.chance.choice((1, size)) for size in sizes]
         return self.net.normal(*shape[self.chance.randint(0, x.rank) :])
+
+    def default(self, shape):
+        """An initializer that is also an input, which only some feeds give."""
+        name = self.net.constant(self.net.normal(*shape))
+        self.net.inputs.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
+        for feed in self.feeds.values():
+            if self.chance.random() < 0.5:
+                feed[name] = self.net.normal(*shape)
+        return name
 
     def exact(self, x):
         assert x.is_exact
@@ -94,157 +214,5 @@ class Generator:
         return self.net.input(array) if self.chance.random() < 0.15 else array
 
 
-def unary(g, net, x):
-    names = (
-        "Relu",
-        "Tanh",
-        "Sigmoid",
-        "Neg",
-        "Abs",
-        "Erf",
-        "LeakyRelu",
-        "Softplus",
-        "HardSwish",
-        "Elu",
-    )
-    return getattr(net, g.chance.choice(names))(x.name)
-
-
-def binary(g, net, x):
-    operands = g.chance.sample([x.name, g.partner(x)], 2)
-    return getattr(net, g.chance.choice(("Add", "Add", "Mul", "Mul", "Sub", "Max", "Min")))(
-        *operands
-    )
-
-
-def convolution(g, net, x):
-    channels, window = x.shape[1], g.window(x)
-    groups = g.chance.choice([n for n in (1, 1, 2, channels) if channels % n == 0])
-    outputs, taps = groups * g.chance.choice((1, 1, 3, 16)), window["kernel_shape"]
-    weights = g.weights(
-        outputs, channels // groups, *taps, fan_in=channels // groups * math.prod(taps)
-    )
-    return net.Conv(x.name, weights, net.normal(outputs), group=groups, **window)
-
-
-def transposed_convolution(g, net, x):
-    window = g.window(x)
-    weights = g.weights(
-        x.shape[1], g.chance.choice(SIZES), *window["kernel_shape"], fan_in=x.shape[1]
-    )
-    return net.ConvTranspose(x.name, weights, **window)
-
-
-def pool(g, net, x):
-    window = g.window(x)
-    assert all(size >= taps for size, taps in zip(x.shape[2:], window["kernel_shape"], strict=True))
-    if g.chance.random() < 0.5:
-        return net.MaxPool(x.name, **window)
-    return net.AveragePool(x.name, count_include_pad=g.chance.randrange(2), **window)
-
-
-def batch_norm(g, net, x):
-    scale, bias, mean, variance = (net.normal(x.shape[1]) for _ in range(4))
-    scale = abs(scale) if g.chance.random() < 0.7 else scale
-    return net.BatchNormalization(x.name, scale, bias, mean, abs(variance) + 0.5)
-
-
-def matmul(g, net, x):
-    depth = x.shape[-1]
-    return net.MatMul(x.name, g.weights(depth, g.chance.choice(SIZES), fan_in=depth))
-
-
-def attention(g, net, x):
-    keys = net.Transpose(x.name, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
-    scores = net.Div(net.MatMul(net.Tanh(x.name), keys), float(x.shape[-1]))
-    return net.MatMul(net.Softmax(net.Add(scores, net.normal(x.shape[-2]))), x.name)
-
-
-def reshape(g, net, x):
-    axis = g.chance.randrange(x.rank)
-    factor = g.chance.choice([n for n in range(1, 9) if x.shape[axis] % n == 0])
-    if g.chance.random() < 0.5 and x.rank < 5:
-        return net.Reshape(x.name, [*[0] * axis, factor, -1, *x.shape[axis + 1 :]])
-    return net.Reshape(x.name, [*[0] * axis, -1, *x.shape[axis + 2 :]])
-
-
-def reduction(g, net, x):
-    name = g.chance.choice(("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2"))
-    axes = g.chance.sample(range(x.rank), g.chance.randint(1, min(x.rank, 2)))
-    return getattr(net, name)(x.name, axes, keepdims=int(x.rank < 3 or g.chance.random() < 0.6))
-
-
-def slice_(g, net, x):
-    ends = g.chance.choices((-99, -2, -1, 0, 1, 3, 99), k=2)
-    return net.Slice(x.name, ends[:1], ends[1:], [g.axis(x)], [g.chance.choice((1, 1, 2, -1, -3))])
-
-
-def pad(g, net, x):
-    mode = g.chance.choice(("constant", "constant", "edge", "reflect"))
-    value = g.chance.choice((0.0, 0.5)) if mode == "constant" else None
-    return net.Pad(x.name, g.chance.choices((0, 1, 2), k=2), value, [g.axis(x)], mode=mode)
-
-
-def gather(g, net, x):
-    axis = g.axis(x)
-    indices = net.random.integers(-x.shape[axis], x.shape[axis], g.chance.choice(SIZES))
-    return net.Gather(x.name, net.input(indices) if g.chance.random() < 0.5 else indices, axis=axis)
-
-
-def through_integers(g, net, x):
-    kind = g.chance.choice((TensorProto.INT32, TensorProto.INT64))
-    whole = net.Cast(net.Mul(g.exact(x), 4.0), to=kind)
-    other = net.CastLike(np.int64(g.chance.choice((-3, 2, 5))), whole)
-    result = getattr(net, g.chance.choice(("Div", "Mod", "Add", "Max")))(whole, other)
-    return net.Cast(result, to=TensorProto.FLOAT)
-
-
-def resize(g, net, x):
-    scales = np.float32([1, 1, *g.chance.choices((1, 2, 1.5, 0.75), k=x.rank - 2)])
-    assert x.rank == 4 and all(size > 1 for size in x.shape[2:])
-    return net.Resize(x.name, None, scales, mode=g.chance.choice(("nearest", "linear")))
-
-
-def top(g, net, x):
-    axis = g.axis(x)
-    return net.TopK(x.name, [g.chance.randint(1, x.shape[axis])], axis=axis, outputs=2)[0]
-
-
-def compress(g, net, x):
-    axis = g.axis(x)
-    return net.Compress(x.name, net.input(net.normal(x.shape[axis]) > -0.5), axis=axis)
-
-
-def layer_norm(g, net, x):
-    width = x.shape[-1]
-    assert x.array.std(-1).min() > 0.05
-    return net.LayerNormalization(x.name, net.normal(width), net.normal(width))
-
-
-# Each with whether it keeps exact values exact.
-STEPS = [
-    *[(unary, False), (binary, False), (convolution, False)] * 3,
-    *[(lambda g, net, x: net.Transpose(x.name, perm=g.chance.sample(range(x.rank), x.rank)), True)]
-    * 2,
-    *[(step, False) for step in (transposed_convolution, pool, batch_norm, matmul, attention)],
-    *[(step, False) for step in (reduction, resize, layer_norm)],
-    *[
-        (step, True)
-        for step in (reshape, reshape, slice_, pad, gather, through_integers, top, compress)
-    ],
-    (lambda g, net, x: net.Concat(x.name, net.Neg(x.name), x.name, axis=g.axis(x)), True),
-    (lambda g, net, x: net.Where(net.Less(g.exact(x), 0.25), g.partner(x), x.name), True),
-    (
-        lambda g, net, x: net.Cast(net.Cast(net.Floor(g.exact(x)), to=TensorProto.FLOAT16), to=1),
-        True,
-    ),
-    (lambda g, net, x: net.Softmax(x.name, axis=g.axis(x)), False),
-    (lambda g, net, x: net.CumSum(x.name, np.int64(g.axis(x))), False),
-    (lambda g, net, x: net.Clip(x.name, -0.5, 1.5), True),
-    (
-        lambda g, net, x: net.Expand(
-            x.name, [g.chance.choice((1, 3)) if n == 1 else 1 for n in x.shape]
-        ),
-        True,
-    ),
-]
+def broadcast(first, second):
+    return all(a == b or 1 in (a, b) for a, b in zip(first[::-1], second[::-1], strict=False))

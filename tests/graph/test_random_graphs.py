@@ -1,32 +1,40 @@
 """Random graphs, for the ways in which passes and the memory plan meet."""
 
 import os
+from contextlib import suppress
 from itertools import combinations
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from models import assert_same, reference
+from models import assert_same
 from random_graphs import Generator
 
 import tilewright as tw
 from tilewright.graph.ir import INPUT, Node
 from tilewright.graph.memory import plan_memory
 
-GRAPHS = int(os.environ.get("RANDOM_GRAPHS", 200))
+# A count, or a range such as 1000-1400.
+SEEDS = range(*map(int, os.environ.get("RANDOM_GRAPHS", "200").split("-")))
+QUICK_SEEDS = 30
 
 
-@pytest.mark.filterwarnings("ignore:Compiling the model for each")
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
-    "seed", [*range(30), *(pytest.param(n, marks=pytest.mark.full) for n in range(30, GRAPHS))]
+    "seed", [n if n < QUICK_SEEDS else pytest.param(n, marks=pytest.mark.full) for n in SEEDS]
 )
-def test_random_graphs_agree_with_onnx_runtime(seed):
-    generator = Generator(seed)
-    model, feed = generator.net.model(*generator.outputs(8)), generator.net.feed
-    expected = reference(model, feed)
-    for opt_level in (seed % 3, 3):
-        assert_same(tw.compile(model, opt_level=opt_level).run(feed), expected, tolerance=1e-4)
+def test_saved_random_graphs_agree_with_onnx_runtime(seed, tmp_path):
+    model, runs = Generator(seed).graph(8)
+    tw.compile(model, opt_level=min(seed % 9, 3)).save(tmp_path / "model.tw")
+    module = tw.load(tmp_path / "model.tw")
+    for label, feed, expected in runs:
+        print(label, [array.shape for array in feed.values()])
+        if expected is None:
+            with suppress(tw.Error):
+                module.run(feed)
+        else:
+            assert_same(module.run(feed), expected, tolerance=1e-4)
 
 
 def tensor(size):

@@ -95,9 +95,10 @@ def test_non_zero(shape):
 def test_compress():
     net = Net()
     x, flags = net.input(net.normal(4, 5)), net.input([True, False, True], ["n"])
-    module = net.check(net.Compress(x, flags, axis=-1), net.Compress(x, flags))
-    with pytest.raises(tw.Error, match=r"Compress0.*out of range"):
-        module.run(net.feed | {flags: np.ones(6, bool)})
+    outputs = net.Compress(x, flags, axis=-1), net.Compress(x, flags)
+    module, model = net.check(*outputs), net.model(*outputs)
+    too_many = net.feed | {flags: np.arange(23) % 4 != 1}
+    assert_same(module.run(too_many), reference(model, too_many))
 
 
 @pytest.mark.parametrize("ascending", [0, 1])

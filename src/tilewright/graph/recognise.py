@@ -11,6 +11,7 @@ from tilewright.graph.ir import Graph, Node
 from tilewright.graph.rewrite import Rewriter, rewrite
 from tilewright.graph.simplify import SIMPLIFICATIONS
 from tilewright.graph.sizes import size_values
+from tilewright.loops import index
 from tilewright.operators import elementwise, reductions
 from tilewright.operators.elementwise import add, divide, integer_power, multiply
 
@@ -97,7 +98,8 @@ def _averaged(node: Node) -> Node | None:
         size_values(count.inputs[0]) if count.operator is elementwise.cast else (count.scalar,)
     )
     is_sum = total.attributes == {"axes": (x.rank - 1,), "reducer": "sum"}
-    return x if is_sum and counted == x.shape[-1:] else None
+    divisors = [(size,) for n in x.shape[-1:] for size in (n, index.plain(index.maximum(n, 1)))]
+    return x if is_sum and counted in divisors else None
 
 
 def _is_arithmetic(node: Node) -> bool:

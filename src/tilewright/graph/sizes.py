@@ -46,7 +46,8 @@ def fold_sizes(node: Node) -> Node | None:
     if any(values is None for values in known) or index.of(node.size).high > _MOST_ELEMENTS:
         return None
     result, placeholders = instantiate(node.operator, node.inputs, node.attributes)
-    if result.op.reducer or not all(isinstance(size, int) for size in node.shape):
+    is_formula = result.op.body is not None and not result.op.reducer
+    if not is_formula or not all(isinstance(size, int) for size in node.shape):
         return None
     elements: dict[Buffer, Any] = dict(zip(placeholders, known, strict=True))
     dimensions: Any = node.shape

@@ -37,7 +37,10 @@ def rewriter(
             else:
                 operands = [visit(operand) for operand in value.operands]
                 is_same = all(map(operator.is_, operands, value.operands))
-                result = rule(value if is_same else rebuild(value, operands))
+                result = value if is_same else rebuild(value, operands)
+                # A load that is all that remains of an expression has had its turn already.
+                if isinstance(value, Load) or not isinstance(result, Load):
+                    result = rule(result)
             done[value] = result
         return result
 

@@ -27,7 +27,9 @@ total = partial(reduce, "sum")
 
 
 def mean(build: Builder, x: Node, axes: tuple[int, ...]) -> Node:
-    count = tensor_of_sizes((index.product(x.shape[axis] for axis in axes),), (), "int64")
+    """That of no elements is 0, as in ONNX Runtime. The standard leaves it open."""
+    divisor = index.maximum(index.product(x.shape[axis] for axis in axes), 1)
+    count = tensor_of_sizes((divisor,), (), "int64")
     # The mean of narrow integers fits their type even where their sum does not.
     wide = x if dtypes.is_float(x.dtype) or x.dtype == "uint64" else cast(build, x, "int64")
     quotient = build(elementwise.divide, total(build, wide, axes), cast(build, count, wide.dtype))

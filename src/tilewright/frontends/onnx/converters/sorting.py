@@ -56,8 +56,11 @@ def _compress(build: Builder, x: Node, condition: Node, *, axis: int | None = No
         raise Error("its condition must have one axis")
     if axis is None:
         x, axis = build.reshape(x, (x.size,)), 0
-    positions = _true_positions(build, condition)
-    return build(movement.gather, x, positions, axis=normal_axis(axis, x.rank))
+    axis = normal_axis(axis, x.rank)
+    # As in ONNX Runtime, flags beyond the end of the axis count for nothing.
+    length = index.plain(index.minimum(condition.size, x.shape[axis]))
+    positions = _true_positions(build, take(build, condition, 0, 0, length))
+    return build(movement.gather, x, positions, axis=axis)
 
 
 @converts("Unique")

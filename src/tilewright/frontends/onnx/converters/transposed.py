@@ -71,10 +71,9 @@ def _kept_part(
         if wanted or auto_pad.startswith("SAME"):
             length = wanted[axis - rank] if wanted else size * stride
             start = (index.maximum(full - length, 0) + int(auto_pad != "SAME_UPPER")) // 2
-        need = (
-            f"its sizes {build.text(size)} and, in the result, {build.text(length)} to be positive"
+        build.require(
+            index.less(0, length), f"its result's size {build.text(length)} to be positive"
         )
-        build.require(index.less(0, size) & index.less(0, length), need)
         starts.append(index.plain(start))
         lengths.append(index.plain(length))
     return tuple(starts), tuple(lengths)

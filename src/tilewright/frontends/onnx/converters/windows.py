@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tilewright.errors import Error
 from tilewright.frontends.builder import Builder
+from tilewright.frontends.onnx.converters.indexing import take
 from tilewright.frontends.onnx.registry import converts
 from tilewright.graph.ir import Node
 from tilewright.loops import arithmetic, index
@@ -57,11 +58,6 @@ def require_fit(build: Builder, sizes: Shape, window: Window) -> None:
         build.require(index.less(reach - 1, size + sum(pair)), need)
 
 
-def channels_last(build: Builder, x: Node, window: Window) -> Node:
-    require_fit(build, x.shape[2:], window)
-    return build.move_axis(x, 1, -1)
-
-
 @converts("Conv")
 def convolution(
     build: Builder,
@@ -99,7 +95,8 @@ def convolve(
     window = checked_window(x.shape[2:], filters[2:], auto_pad, pads, strides, dilations)
     if not isinstance(x.shape[1], int):
         x = build.assume_shape(x, replace_at(x.shape, 1, filters[1] * group))
-    data = channels_last(build, x, window)
+    require_fit(build, x.shape[2:], window)
+    data = build.move_axis(x, 1, -1)
     result = build(windows.convolution, data, weight, window=window, groups=group, **widening)
     if bias is not None:
         result = build(add, result, build.assume_shape(bias, filters[:1]))
@@ -118,6 +115,38 @@ def _rounded_up(window: Window, x: Node) -> Window:
     return replace(window, padding=tuple(padding))
 
 
+def _pooling(build: Builder, x: Node, stated: Window, ceil_mode: int) -> tuple[Window, Shape]:
+    """The window to compute with, and the spatial sizes of the result.
+
+    As in ONNX Runtime, a window that overhangs the padded data by less than a stride still gives
+    one element, and one that overhangs by less than two strides gives none.
+    """
+    window = _rounded_up(stated, x) if ceil_mode else stated
+    padding, kept = [], []
+    for size, reach, stride, (before, after) in zip(
+        x.shape[2:], window.reaches, window.strides, window.padding, strict=True
+    ):
+        overhang = index.of(reach - before - size - after)
+        need = f"its window of {reach} to fit in the size {build.text(size)} with its padding"
+        if index.of(reach - before - after).high <= 1:  # only empty data is too small
+            build.require(overhang <= 0, need)
+        count = -overhang // stride + 1
+        if not build.guesses(overhang <= 0, need):
+            build.require(index.less(0, size) & (overhang < 2 * stride), need)
+            after = index.plain(after + index.maximum(overhang, 0))
+            count = arithmetic.select(overhang < stride, index.maximum(count, 1), 0)
+        padding.append((before, after))
+        kept.append(index.plain(count))
+    return replace(window, padding=tuple(padding)), tuple(kept)
+
+
+def _channels_first(build: Builder, pooled: Node, kept: Shape) -> Node:
+    for axis, size in enumerate(kept, start=1):
+        if size != pooled.shape[axis]:
+            pooled = take(build, pooled, axis, 0, size)
+    return build.move_axis(pooled, -1, 1)
+
+
 @converts("MaxPool")
 def _max_pool(
     build: Builder,
@@ -132,8 +161,8 @@ def _max_pool(
     strides: Integers = None,
 ) -> list[Node]:
     window = checked_window(x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations)
-    window = _rounded_up(window, x) if ceil_mode else window
-    data = channels_last(build, x, window)
+    window, kept = _pooling(build, x, window, ceil_mode)
+    data = build.move_axis(x, 1, -1)
     results = [build(windows.pool, data, window=window, reducer="max")]
     if build.output_count > 1:
         results.append(
@@ -145,7 +174,7 @@ def _max_pool(
                 is_column_major=bool(storage_order),
             )
         )
-    return [build.move_axis(result, -1, 1) for result in results]
+    return [_channels_first(build, result, kept) for result in results]
 
 
 @converts("AveragePool")
@@ -162,8 +191,8 @@ def _average_pool(
     strides: Integers = None,
 ) -> Node:
     stated = checked_window(x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations)
-    window = _rounded_up(stated, x) if ceil_mode else stated
-    sums = build(windows.pool, channels_last(build, x, window), window=window, reducer="sum")
+    window, kept = _pooling(build, x, stated, ceil_mode)
+    sums = build(windows.pool, build.move_axis(x, 1, -1), window=window, reducer="sum")
     # The divisor is the same pooling, over ones wherever elements count.
     counted = stated.padding if count_include_pad else ((0, 0),) * len(kernel_shape)
     sizes = [index.plain(size + sum(pair)) for size, pair in zip(x.shape[2:], counted, strict=True)]
@@ -175,7 +204,7 @@ def _average_pool(
     if rest.is_padded:
         ones = build(movement.broadcast, build.scalar(1, x.dtype), shape=(1, *sizes, 1))
         counts = build(windows.pool, ones, window=rest, reducer="sum")
-    return build.move_axis(build(divide, sums, counts), -1, 1)
+    return _channels_first(build, build(divide, sums, counts), kept)
 
 
 @converts("LpPool")
@@ -194,11 +223,11 @@ def _lp_pool(
     if p < 1:
         raise Error(f"p={p} must be at least 1")
     window = checked_window(x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations)
-    window = _rounded_up(window, x) if ceil_mode else window
-    magnitudes = build(elementwise.absolute, channels_last(build, x, window))
+    window, kept = _pooling(build, x, window, ceil_mode)
+    magnitudes = build(elementwise.absolute, build.move_axis(x, 1, -1))
     powers = build(elementwise.integer_power, magnitudes, exponent=p)
     sums = build(windows.pool, powers, window=window, reducer="sum")
-    return build.move_axis(_raised(build, sums, 1 / p), -1, 1)
+    return _channels_first(build, _raised(build, sums, 1 / p), kept)
 
 
 def _raised(build: Builder, x: Node, exponent: float) -> Node:
