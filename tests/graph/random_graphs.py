@@ -165,10 +165,10 @@ class Generator:
         # A refused feed tests only that we do not crash, so most must last.
         return self.chance.random() < 0.4 ** (len(self.running) - len(arrays))
 
-    def distrust(self, is_faulty, *values):
-        """Count a feed as refused if its arrays show a known fault of ONNX Runtime."""
+    def distrust(self, applies, *values):
+        """Count a feed as refused if a rule explains why we need not match ONNX Runtime."""
         for label in self.running:
-            if is_faulty(*(value.arrays[label] for value in values)):
+            if applies(*(value.arrays[label] for value in values)):
                 self.distrusted.add(label)
 
     def axis(self, x):

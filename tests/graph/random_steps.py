@@ -55,7 +55,14 @@ def transposed_convolution(g, net, x):
     return net.ConvTranspose(x.name, weights, **window)
 
 
+def is_no_images_of_no_pixels(x):
+    """ONNX Runtime refuses to pool along an empty axis, unless the batch is empty too. We may
+    refuse that as well, or most networks for images would need a second program for it."""
+    return x.shape[:1] == (0,) and 0 in x.shape[2:]
+
+
 def pool(g, net, x):
+    g.distrust(is_no_images_of_no_pixels, x)
     window = g.window(x)
     window["ceil_mode"] = int(g.chance.random() < 0.25)
     if g.chance.random() < 0.5:
@@ -155,16 +162,22 @@ def against_last_row(g, net, x):
     return getattr(net, g.chance.choice(("Add", "Mul")))(x.name, row)
 
 
-def leaves_a_gap(axis, first, second):
-    """ONNX Runtime's Concat lets an empty input have other sizes than the standard demands, but
-    counts its length along the axis, and leaves that part of the result uninitialised."""
-    has_length = all(x.size or x.shape[axis:][:1] != (0,) for x in (first, second))
-    return has_length and bool(first.size) != bool(second.size)
+def is_unchecked_join(axis, first, second):
+    """The standard demands equal sizes beside the axis, but ONNX Runtime checks no empty input.
+
+    That has a meaning where such an input has no length and the other has elements. Otherwise its
+    result is partly uninitialised, or is empty and has sizes that depend on the inputs' order.
+    """
+    if not -first.ndim <= axis < first.ndim or first.ndim != second.ndim:
+        return False
+    if np.array_equal(np.delete(first.shape, axis), np.delete(second.shape, axis)):
+        return False
+    return not any(a.size and not b.shape[axis] for a, b in ((first, second), (second, first)))
 
 
 def joined_with_another(g, net, x):
     other, axis = g.other(x), g.axis(x)
-    g.distrust(partial(leaves_a_gap, axis), x, other)
+    g.distrust(partial(is_unchecked_join, axis), x, other)
     return net.Concat(x.name, other.name, axis=axis)
 
 
@@ -210,7 +223,7 @@ def loop(g, net, x):
     joining = f"Concat<axis={axis}>(@bent, {other.name})"
     update = g.chance.choice((f"Add(@bent, {other.name})", joining, "Neg(@bent)"))
     if update is joining:
-        g.distrust(partial(leaves_a_gap, axis), x, other)
+        g.distrust(partial(is_unchecked_join, axis), x, other)
     body = f"""body (int64 @count, bool @go, float[] @state) => (bool @again, float[] @next) {{
         @again = Identity(@go)
         @bent = Tanh(@state)

@@ -63,3 +63,12 @@ def test_rows_that_are_cut_and_joined_again(tmp_path):
     x = net.input(floats(4, 2, 3), [4, "n", 3])
     y = net.Concat(*net.Split(x, num_outputs=4, outputs=4), axis=1)
     assert_serves_shapes(net, [y], [(4, 2, 3), (4, 0, 3)], tmp_path)
+
+
+@pytest.mark.parametrize("width", ["m", 3])
+def test_either_input_of_a_join_may_be_empty_and_of_another_width(width, tmp_path):
+    net = Net()
+    x, y = net.input(floats(2, 3), ["a", "n"]), net.input(floats(2, 3), ["b", width])
+    model = net.model(net.Concat(x, y, axis=0), net.Concat(y, x, axis=0))
+    pairs = ((2, 3), (4, 3)), ((0, 5), (4, 3)), ((2, 5), (0, 3)), ((0, 3), (0, 3))
+    assert_serves(model, [{x: floats(*a), y: floats(*b)} for a, b in pairs], tmp_path)

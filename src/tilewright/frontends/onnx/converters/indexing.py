@@ -156,17 +156,35 @@ def concatenate(build: Builder, *parts: Node, axis: int) -> Node:
         raise Error("its inputs must have the same number of axes")
     filled = [part for part in fitting if part.shape[axis] != 0] or [reference]
     # Sizes are taken from an input that is surely not empty, or else from the last, since what
-    # grows comes first. An open size gives way to a constant one.
+    # grows comes first.
     leaders = sorted(filled, key=lambda part: index.of(part.shape[axis]).low <= 0)
     leaders = leaders if index.of(leaders[0].shape[axis]).low > 0 else leaders[::-1]
+    lengths = [part.shape[axis] for part in leaders]
     shape = [
-        min(sizes, key=lambda size: not isinstance(size, int))
-        for sizes in zip(*(part.shape for part in leaders), strict=True)
+        0 if number == axis else _shared_size(build, sizes, lengths)
+        for number, sizes in enumerate(zip(*(part.shape for part in leaders), strict=True))
     ]
     fitted = (
         _fitted(build, part, replace_at(shape, axis, part.shape[axis]), axis) for part in filled
     )
     return build(movement.concatenate, *fitted, axis=axis)
+
+
+def _shared_size(build: Builder, sizes: Shape, lengths: Sequence[Size]) -> Size:
+    """That of the first input to have a length. Where it can, it gives way to a constant."""
+    usual = min(sizes, key=lambda size: not isinstance(size, int))
+    pairs = list(zip(sizes, lengths, strict=True))
+    agreeing = [length for size, length in pairs if build.are_equal(size, usual)]
+    if len(agreeing) == len(pairs):
+        return usual
+    has_a_say = index.less(0, index.total(agreeing))
+    is_right = has_a_say | arithmetic.all_of(index.equal(size, usual) for size in sizes)
+    if build.guesses(is_right, f"the sizes {' and '.join(map(build.text, sizes))} to be equal"):
+        return usual
+    exact = usual
+    for size, length in reversed(pairs):
+        exact = arithmetic.select(index.less(0, length), size, exact)
+    return build.define(exact)
 
 
 def _is_like(part: Node, other: Node, axis: int) -> bool:
