@@ -24,6 +24,7 @@ from tilewright.frontends.onnx.functions import (
     standard_function,
 )
 from tilewright.frontends.onnx.halves import half_results
+from tilewright.frontends.onnx.lists import for_each_list
 from tilewright.frontends.onnx.model import OnnxGraph, OnnxModel, OnnxNode
 from tilewright.frontends.onnx.registry import Converter, Subgraph, find_converter
 from tilewright.frontends.onnx.signatures import check_signature
@@ -129,9 +130,9 @@ class _Importer:
         plain = [resolved(self.build, operand) for operand in operands]
         operands[:] = plain  # for any message
         if converter:
-            return dict(
-                zip(node.outputs, self.convert(node, converter, plain, names), strict=False)
-            )
+            convert = partial(self.convert, node, converter, names=names)
+            results = for_each_list(self.build, node, plain, convert)
+            return dict(zip(node.outputs, results, strict=False))
         if defining_schema(node.operator, node.opset) is None:
             raise Error(f"the operator is not supported in opset {node.opset}")
         return self.expand(node, standard_function(node, _tensors(plain), self.opset), operands)

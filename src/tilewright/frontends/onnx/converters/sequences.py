@@ -157,18 +157,21 @@ def _appended(build: Builder, sequence: AnySequence, value: Value) -> Value:
 def _split(
     build: Builder, x: Node, split: Node | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> list[Value]:
-    axis, keeps_axis = normal_axis(axis, x.rank), bool(keepdims or split)
+    axis, keeps_axis = normal_axis(axis, x.rank), True
     size = x.shape[axis]
     if split is not None and split.rank:
         count, lengths = split.size, build.reshape(split, (split.size,))
+        is_filled = split.operator is movement.broadcast
+        common = split.inputs[0].scalar if is_filled else None
     else:
         (step,) = (1,) if split is None else build.values(split, "split")
         build.require(index.less(0, step), "parts of a positive size")
         count = build.natural(index.ceil_divide(size, step), "number of parts")
-        lengths = _even_lengths(build, size, step, count)
+        lengths, common = _even_lengths(build, size, step, count), 1 if step == 1 else None
+        # ONNX ignores keepdims beside a split. PyTorch's unbind needs what ONNX Runtime does.
+        keeps_axis = bool(keepdims) or not build.decide(index.equal(step, 1))
     if not isinstance(count, int) or count > _MOST_LISTED:
-        is_even = split is None
-        return [split_along(build, x, axis, lengths, 1 if is_even else None, keeps_axis)]
+        return [split_along(build, x, axis, lengths, common, keeps_axis)]
     sizes = [build.natural(length, "part") for length in build.values(lengths, "split")]
     build.require_equal(index.plain(index.total(sizes)), size, "the parts' sum and the size,")
     starts = accumulate(sizes, initial=0)

@@ -1,6 +1,7 @@
 """Constants, and operators that read or change a shape."""
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from tilewright.loops.rewrite import is_select
 from tilewright.operators import movement
 from tilewright.operators.elementwise import add, multiply
 from tilewright.operators.operator import replace_at
+
+_MOST_DECIDED_ONES = 2
 
 
 @converts("Constant")
@@ -104,16 +107,23 @@ def _unless_zero(build: Builder, size: Size, x: Node, axis: int) -> Size:
     is_literal = arithmetic.any_of([index.less(0, size), index.equal(own, 0)])
     need = f"its size {build.text(size)} not to be 0"
     # One of the input's own sizes is 0 only if that is empty, which is not worth slower code.
-    if build.comes_from_data(size) or build.origins([size])[0] <= build.origins(x.shape)[0]:
+    if build.comes_from_data(size) or _is_factor(size, x):
         build.require(is_literal, need)
     elif not build.guesses(is_literal, need):
         return build.define(arithmetic.select(is_literal, build.natural(size, "size"), own))
     return size
 
 
+def _is_factor(size: Size, x: Node) -> bool:
+    return size in x.shape or index.divides(size, x.size)
+
+
 def _may_be_anything(build: Builder, size: Size, x: Node) -> bool:
-    """Whether a size comes from data, other than through the shape of `x` itself."""
+    """Whether a size comes from data, other than through the shape of `x` itself, or may be -1."""
     value = index.of(size)
+    if not isinstance(size, int) and not build.comes_from_data(size) and not is_select(value):
+        need = f"its size {build.text(size)} to be at least 0"
+        return not _is_factor(size, x) and not build.guesses(value >= 0, need)
     is_own = value.low >= 0 and value.variables <= index.total(x.shape).variables
     return (build.comes_from_data(size) and not is_own) or (is_select(value) and value.low < 0)
 
@@ -156,19 +166,51 @@ def _flatten(build: Builder, x: Node, *, axis: int = 1) -> Node:
     return build.reshape(x, (index.product(x.shape[:axis]), index.product(x.shape[axis:])))
 
 
-@converts("Squeeze")
 def squeeze(build: Builder, x: Node, *, axes: Iterable[int] | None = None) -> Node:
     if axes is None:
-        axes = [axis for axis, size in enumerate(x.shape) if build.decide(index.equal(size, 1))]
+        return build.reshape(x, _without_ones(build, x.shape))
     dropped = normal_axes(axes, x.rank)
     for axis in dropped:
         build.require_equal(x.shape[axis], 1)
     return build.reshape(x, (size for axis, size in enumerate(x.shape) if axis not in dropped))
 
 
+def _without_ones(build: Builder, shape: Shape) -> Shape:
+    sizes = [size for size in shape if not build.holds(index.equal(size, 1))]
+    stays = [arithmetic.logical_not(index.equal(size, 1)) for size in sizes]
+    unsure = [axis for axis, condition in enumerate(stays) if not build.holds(condition)]
+    if len(unsure) <= _MOST_DECIDED_ONES:
+        return tuple(size for size in sizes if not build.decide(index.equal(size, 1)))
+    # Only the rank is decided, since the patterns of ones double with each open size.
+    *places, count = accumulate((arithmetic.select(stay, 1, 0) for stay in stays), initial=0)
+    ranks = range(len(sizes) - len(unsure), len(sizes))
+    rank = next((r for r in ranks if build.decide(index.equal(count, r))), len(sizes))
+
+    def size_at(place: int) -> Size:
+        found: Size | None = None
+        for axis, size in enumerate(sizes):
+            before = sum(other < axis for other in unsure)
+            after = sum(other > axis for other in unsure)
+            dropped = axis - place, len(sizes) - rank - (axis - place)
+            if 0 <= dropped[0] <= before and 0 <= dropped[1] <= after:
+                # The last axis with so many sizes before it is the one that stays.
+                is_here = index.equal(places[axis], place)
+                found = size if found is None else arithmetic.select(is_here, size, found)
+        assert found is not None
+        return build.define(found) if is_select(index.of(found)) else index.plain(found)
+
+    return tuple(map(size_at, range(rank)))
+
+
+@converts("Squeeze")
+def _squeeze(build: Builder, x: Node, *, axes: Iterable[int] = ()) -> Node:
+    """As in ONNX Runtime, axes may repeat, and an empty list is like none."""
+    return squeeze(build, x, axes={normal_axis(axis, x.rank) for axis in axes} or None)
+
+
 @converts("Squeeze", since=13)
 def _squeeze_by_input(build: Builder, x: Node, axes: Node | None = None) -> Node:
-    return squeeze(build, x, axes=None if axes is None else build.integers(axes, "axes"))
+    return _squeeze(build, x, axes=() if axes is None else build.integers(axes, "axes"))
 
 
 @converts("Unsqueeze")
