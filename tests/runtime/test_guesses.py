@@ -79,7 +79,20 @@ def test_an_empty_cache_under_another_size_s_name(tmp_path):
     runs = [(False, floats(2, 0, 4)), (True, floats(2, 5, 4)), (False, floats(1, 1, 4))]
     all_feeds = [given | {"cached": np.array(cached), "past": past} for cached, past in runs]
     for module in assert_serves(parsed(MERGED), all_feeds, tmp_path):
-        assert module.inputs[3].shape == ("b", "n", 4)
+        assert module.inputs[3].shape == module.outputs[0].shape == ("b", "n", 4)
+        for feed in all_feeds:
+            arrays = [feed[info.name] for info in module.inputs]
+            assert module._compiled.for_arrays(arrays).program is module._compiled.program
+
+
+def test_a_side_that_reads_unequal_sizes_of_one_name(tmp_path):
+    model = parsed("""g (bool both, float[n] x, float[n] z) => (y) {
+      y = If(both) <then_branch = a () => (p) { p = Concat<axis = 0>(x, z) },
+                    else_branch = b () => (q) { q = Neg(z) }>
+    }""")
+    runs = itertools.product((True, False), (3, 0, 5))
+    all_feeds = [{"both": np.array(both), "x": floats(n), "z": floats(3)} for both, n in runs]
+    assert_serves(model, all_feeds, tmp_path)
 
 
 def test_sizes_of_one_name_that_can_never_be_equal(tmp_path):

@@ -91,6 +91,7 @@ def build_program(graph: Graph, options: Options) -> Program:
         ),
         device=entries.device_code(),
         draws=graph.interface.draws,
+        unshared=graph.interface.unshared,
     )
 
 

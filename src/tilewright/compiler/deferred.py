@@ -86,6 +86,7 @@ class Deferred:
         self._specialised: dict[Hashable, Executable] = {}
         self._overriding: dict[Hashable, CompiledModel] = {}
         self._deciding: frozenset[str] = frozenset()
+        self._has_warned = False
         self._locks: dict[int, threading.Lock] = {}
 
     @property
@@ -127,15 +128,21 @@ class Deferred:
 
     def _served(self, arrays: Sequence[Value], attempt: Callable[[Executable], T]) -> T:
         if isinstance(self._first, NeedsSpecialising):
-            return attempt(self._for_shapes(arrays, self._first))
-        try:
-            return first_fitting(self._general_executables(), attempt)
-        except UnmetRequirement as unmet:
+            executable, reason = self._for_shapes(arrays), str(self._first)
+        else:
             try:
-                executable = self._for_shapes(arrays, unmet)
-            except Error:
-                raise unmet from None
-        return attempt(executable)
+                return first_fitting(self._general_executables(), attempt)
+            except UnmetRequirement as unmet:
+                try:
+                    executable, reason = self._for_shapes(arrays), str(unmet)
+                except Error:
+                    raise unmet from None
+        result = attempt(executable)
+        if not self._has_warned:  # only now, since inputs that are invalid need no warning
+            self._has_warned = True
+            values = f" and each value of {sorted(self._deciding)}" if self._deciding else ""
+            _warn(f"Compiling the model for each new input shape{values}. {reason}")
+        return result
 
     def _general_executables(self) -> Iterator[Executable]:
         yield self._general[0]
@@ -166,7 +173,7 @@ class Deferred:
             program, defaults={name: constants[name] for name in sorted(names)}
         )
 
-    def _for_shapes(self, arrays: Sequence[Value], reason: Error) -> Executable:
+    def _for_shapes(self, arrays: Sequence[Value]) -> Executable:
         given: dict[str, Any] = {}
         for info, array in zip(self.inputs, arrays, strict=True):
             if info.is_plain:
@@ -182,11 +189,6 @@ class Deferred:
         with self._compiling:
             if (executable := self._specialised.get(key())) is None:
                 executable = self._built(self._specialised_graph(given))
-                if not self._specialised:
-                    values = (
-                        f" and each value of {sorted(self._deciding)}" if self._deciding else ""
-                    )
-                    _warn(f"Compiling the model for each new input shape{values}. {reason}")
             return _remembered(self._specialised, key(), lambda: executable)
 
     def _specialised_graph(self, given: Mapping[str, Any]) -> Graph:

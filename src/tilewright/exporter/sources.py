@@ -14,7 +14,7 @@ from tilewright.processors import VectorUnit
 from tilewright.runtime import abi
 from tilewright.runtime.filling import sample_shapes
 from tilewright.runtime.memory import Array
-from tilewright.runtime.program import Program, TensorInfo
+from tilewright.runtime.program import Program, TensorInfo, input_parts
 
 # Where CPUID reports each feature: in leaf 1's ECX, and in leaf 7's EBX.
 _LEAF_1 = {
@@ -146,7 +146,7 @@ def _version(prefix: str, program: Program, weights: Sequence[int]) -> str:
     nodes = (_array("char *const", map(literal, step.nodes)) for step in program.steps)
     size_numbers = (
         _array("int", (program.sizes.index(s) if isinstance(s, str) else 0 for s in info.shape))
-        for info in program.inputs
+        for info in input_parts(program.inputs, program.unshared)
     )
     return _structure(
         measure=prefix + abi.MEASURE,

@@ -43,6 +43,7 @@ class Scope:
     iteration: Node | None = None  # in the body of a loop
     # For a size, those that are known to be equal to it or else 1.
     covered: dict[Size, frozenset[Size]] = field(default_factory=dict)
+    named: dict[str, Var] = field(default_factory=dict)  # what each of the model's names is here
 
     def owns(self, size: Size) -> bool:
         """Whether the size means nothing outside."""
@@ -64,7 +65,7 @@ class Ledger:
         """`sizes` are the inputs' open ones. A graph that `may_guess` serves the usual runs."""
         self.sizes, self.labels = sizes, dict(sizes)
         self.derived: dict[Var, Size] = {}
-        self.scopes = [Scope()]
+        self.scopes = [Scope(named={label: size for size, label in sizes.items()})]
         self.has_guessed, self._may_guess = False, may_guess
         self._definitions: dict[Var, Definition] = {}
         self._unnamed: set[Var] = set()
@@ -98,7 +99,8 @@ class Ledger:
         if source or self.comes_from_data(value):
             self.scopes[-1].definitions.append(definition)
         else:
-            self.derived[size] = value
+            # Memory is also planned for a branch's other side, whose requirements may not hold.
+            self.derived[size] = index.plain(index.maximum(value, least))
         label = f"{source.name or self.name}[{value}]" if source else self.text(value)
         self.labels[size] = shorten(label, _MOST_LABEL_LENGTH)
         self._unnamed.add(size)
@@ -163,6 +165,13 @@ class Ledger:
         self.require(condition, need)
         return True
 
+    def size_named(self, label: str, size: Var) -> Var:
+        """For a size that the model calls `label`: the first that was so called in this scope."""
+        known = (scope.named[label] for scope in self.scopes if label in scope.named)
+        first = self.scopes[-1].named[label] = next(known, size)
+        need = f"the sizes that are called {label!r} to be equal"
+        return first if first is not size and self.guesses(index.equal(size, first), need) else size
+
     def decide(self, condition: Expr) -> bool:
         """Whether a condition holds. If only a run can tell, the node is converted for both."""
         for outcome, spelling in ((True, condition), (False, arithmetic.logical_not(condition))):
@@ -221,7 +230,7 @@ class Ledger:
         *others, formula = sorted(map(index.of, sizes), key=lambda size: size.serial)
         for size in others:
             formula = arithmetic.select(index.equal(size, 1), formula, size)
-        known = (size for size, value in self.derived.items() if value is formula)
+        known = (size for size in self.derived if self._definitions[size].value is formula)
         if (common := next(known, None)) is None:
             common = self.define(formula)
             self.labels[common] = shorten(" or ".join(map(self.text, sizes)), _MOST_LABEL_LENGTH)

@@ -12,7 +12,7 @@ from tilewright.frontends.values import Value
 from tilewright.graph.ir import INPUT, Graph, Interface, Node, constant
 from tilewright.loops.expr import Var
 from tilewright.runtime.memory import Array
-from tilewright.runtime.program import TensorInfo
+from tilewright.runtime.program import TensorInfo, input_parts
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +29,12 @@ class Signature:
 class Model(ABC):
     graph: Signature
 
+    @property
+    def conditional_inputs(self) -> tuple[str, ...]:
+        """Those that only the sides of branches read. A run that takes another side may pass
+        anything for them, so they do not share their sizes with other inputs."""
+        return ()
+
     @abstractmethod
     def convert(self, build: Builder, inputs: Sequence[Any]) -> Mapping[str, Value]:
         """The outputs by name, from a value for each input."""
@@ -42,8 +48,11 @@ def import_graph(
     One that `may_guess` takes sizes with one name, and sizes that broadcast, to be equal.
     """
     infos = model.graph.inputs if may_guess else _with_distinct_sizes(model.graph.inputs)
-    parts = [part for info in infos for part in info.parts]
-    build, inputs = start_graph(parts, values is not None, may_guess)
+    unshared = model.conditional_inputs if may_guess else ()
+    build, inputs = start_graph(input_parts(infos, unshared), values is not None, may_guess)
+    for node, part in zip(inputs, input_parts(infos, ()), strict=True):
+        pairs = zip(node.shape, part.shape, strict=True)
+        build.labels |= {size: str(label) for size, label in pairs if isinstance(size, Var)}
     given = (constant(values[n.name], n.name) if values and n.name in values else n for n in inputs)
     arguments = [input_value(build, i, given, i.name in model.graph.unranked) for i in infos]
     outputs = Outputs(build, model.convert(build, arguments), model.graph.outputs)
@@ -53,7 +62,7 @@ def import_graph(
         sizes=build.sizes,
         derived=build.derived,
         labels=build.labels,
-        interface=Interface(infos, outputs.infos, outputs.ranks, draws),
+        interface=Interface(infos, outputs.infos, outputs.ranks, draws, unshared),
         has_guesses=build.has_guessed or infos != _with_distinct_sizes(infos),
     )
 

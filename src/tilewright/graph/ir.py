@@ -129,6 +129,7 @@ class Interface:
     # Of each output whose rank varies. It has leading axes of size 1 for the rest.
     ranks: Mapping[str, Size] = field(default_factory=dict)
     draws: bool = False  # whether the graph's last input is the state of the random operators
+    unshared: tuple[str, ...] = ()  # as in `Program`
 
 
 @dataclass(frozen=True, eq=False)

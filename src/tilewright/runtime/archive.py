@@ -82,6 +82,7 @@ def _described(program: Program, folder: str, members: _Members) -> dict[str, An
         "arena_bytes": program.arena_bytes,
         "heap_slots": program.heap_slots,
         "draws": program.draws,
+        "unshared": program.unshared,
         "objects": len(program.objects),
         "weights": [
             members.add_weight(f"{folder}weights/{number}", weight)
@@ -186,7 +187,7 @@ def _from_version_1(entry: Mapping[str, Any], folder: str) -> dict[str, Any]:
         f"{folder}weights/{number}" if shared is None else f"weights/{shared}"
         for number, shared in enumerate(entry.get("shared", [None] * entry["weights"]))
     ]
-    return {**entry, "weights": names, "draws": False, "defaults": {}}
+    return {**entry, "weights": names, "draws": False, "unshared": [], "defaults": {}}
 
 
 def _weight_names(entry: Mapping[str, Any]) -> list[str]:
@@ -217,6 +218,7 @@ def _read_program(
         weights=tuple(weights[name] for name in entry["weights"]),
         device=_read_device(archive, entry["device"], folder) if "device" in entry else None,
         draws=entry["draws"],
+        unshared=tuple(entry["unshared"]),
         fallback=fallback,
         overriding=overriding,
         defaults={

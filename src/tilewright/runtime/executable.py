@@ -36,7 +36,7 @@ class Executable:
         check_choice(device, is_for_gpu=program.device is not None)
         self.program, self.threads, self._choice = program, threads, device
         self.inputs, self.outputs = program.inputs, program.outputs
-        self._is_plain = (program.operands, program.results) == (self.inputs, self.outputs)
+        self._is_plain = not program.draws and all(i.is_plain for i in self.inputs + self.outputs)
         self._library: Any = None
         self._resident: Resident | None = None
         self._idle: list[Workspace] = []

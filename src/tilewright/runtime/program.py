@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -63,6 +63,11 @@ class TensorInfo:
     def __str__(self) -> str:
         kind = "optional " * self.is_optional + "sequence of " * self.is_sequence
         return f"{self.name}: {kind}{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+def input_parts(inputs: Iterable[TensorInfo], unshared: Collection[str]) -> list[TensorInfo]:
+    named = (info.with_own_sizes() if info.name in unshared else info for info in inputs)
+    return [part for info in named for part in info.parts]
 
 
 # What a program that draws random numbers takes after its inputs: fresh random bits, and the number
@@ -139,6 +144,7 @@ class Program:
     siblings: tuple[Program, ...] = ()
     unloaded_siblings: tuple[Platform, ...] = ()
     draws: bool = False
+    unshared: tuple[str, ...] = ()  # the inputs whose open sizes are their own, despite their names
     # For the runs that break a requirement: a program that makes no guesses about sizes.
     fallback: Program | None = None
     # For the runs that override a default: a program that has those as inputs, and their values.
@@ -148,7 +154,7 @@ class Program:
     @cached_property
     def operands(self) -> tuple[TensorInfo, ...]:
         """The tensors that the entry point reads."""
-        return *(part for info in self.inputs for part in info.parts), *[DRAWS] * self.draws
+        return *input_parts(self.inputs, self.unshared), *[DRAWS] * self.draws
 
     @cached_property
     def results(self) -> tuple[TensorInfo, ...]:

@@ -23,7 +23,7 @@ from tilewright.loops.rewrite import substitute
 from tilewright.records.entries import Config, TaskEntry
 from tilewright.runtime.arguments import Value, bind_sizes, check_names, check_shape, host_value
 from tilewright.runtime.filling import FillMode, sample_shapes, with_missing_filled
-from tilewright.runtime.program import Program, TensorInfo, UnequalSizes
+from tilewright.runtime.program import Program, TensorInfo, UnequalSizes, input_parts
 from tilewright.runtime.structures import taken_apart
 from tilewright.tuner.tasks import KernelTask, Task
 
@@ -111,5 +111,5 @@ def _fits(graph: Graph, arrays: Sequence[Value]) -> bool:
 
 def _input_sizes(graph: Graph, arrays: Sequence[Value]) -> dict[Var, int]:
     inputs = graph.interface.inputs
-    named = bind_sizes(taken_apart(arrays, inputs), [part for i in inputs for part in i.parts])
+    named = bind_sizes(taken_apart(arrays, inputs), input_parts(inputs, graph.interface.unshared))
     return {size: named[label] for size, label in graph.sizes.items()}

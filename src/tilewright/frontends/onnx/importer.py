@@ -30,6 +30,7 @@ from tilewright.frontends.onnx.registry import Converter, Subgraph, find_convert
 from tilewright.frontends.onnx.signatures import check_signature
 from tilewright.frontends.values import OneOf, Plain, Value, described, resolved
 from tilewright.graph.ir import Node, constant
+from tilewright.loops.expr import Var
 from tilewright.runtime.memory import Array
 
 _MOST_LISTED_NODES = 3
@@ -74,6 +75,8 @@ class _Importer:
     def __init__(self, model: OnnxModel, builder: Builder) -> None:
         self.functions, self.opset, self.build = model.functions, model.opset, builder
         self.node_count = self.depth = 0
+        conditional = set(model.conditional_inputs)
+        self.conditional = [info for info in model.graph.inputs if info.name in conditional]
         # Arithmetic on 16-bit floats goes on in float32, which is faster and closer to the truth.
         self.unrounded: dict[Node, Node] = {}
 
@@ -86,6 +89,8 @@ class _Importer:
         names.update(zip((info.name for info in graph.inputs), inputs, strict=True))
         nodes = needed_nodes(graph)
         used = {name for node in nodes for name in node.reads} | {o.name for o in graph.outputs}
+        if self.depth == 1:
+            self.share_sizes(used, names)
         caller = self.build.name, self.build.output_count
         self.depth += 1
         try:
@@ -98,6 +103,17 @@ class _Importer:
             return [_value(info.name, names) for info in graph.outputs]
         except Error as error:
             raise Error(f"Among the outputs, {str(error).rstrip('.')}.") from None
+
+    def share_sizes(self, used: set[str], names: Names) -> None:
+        """Guess, of the inputs that this side of a branch reads, that one name means one size."""
+        for info in self.conditional:
+            x = names.parents.get(info.name)
+            if info.name in used and info.name not in names.maps[0] and isinstance(x, Node):
+                shape = [
+                    self.build.size_named(str(label), size) if isinstance(size, Var) else size
+                    for label, size in zip(info.shape, x.shape, strict=True)
+                ]
+                names[info.name] = self.build.assume_shape(x, shape)
 
     def node(self, node: OnnxNode, names: Names, used: set[str]) -> dict[str, Value]:
         wanted = [name for name in node.outputs if name in used]

@@ -84,6 +84,14 @@ class OnnxModel(Model):
     opset: int
     functions: Mapping[str, onnx.FunctionProto]  # by the `operator` of the nodes that call them
 
+    @cached_property
+    def conditional_inputs(self) -> tuple[str, ...]:
+        always = {info.name for info in self.graph.outputs}
+        for node in self.graph.nodes:
+            always.update(node.inputs if node.operator == "If" else node.reads)
+        others = (info for info in self.graph.inputs if info.name not in always)
+        return tuple(info.name for info in others if info.is_plain and not info.is_known)
+
     def convert(self, build: Builder, inputs: Sequence[Value]) -> dict[str, Value]:
         from tilewright.frontends.onnx.importer import convert_model  # which imports this module
 

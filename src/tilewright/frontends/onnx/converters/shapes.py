@@ -182,7 +182,7 @@ def _without_ones(build: Builder, shape: Shape) -> Shape:
     if len(unsure) <= _MOST_DECIDED_ONES:
         return tuple(size for size in sizes if not build.decide(index.equal(size, 1)))
     # Only the rank is decided, since the patterns of ones double with each open size.
-    *places, count = accumulate((arithmetic.select(stay, 1, 0) for stay in stays), initial=0)
+    *places, count = accumulate([index.of(0), *(arithmetic.select(s, 1, 0) for s in stays)])
     ranks = range(len(sizes) - len(unsure), len(sizes))
     rank = next((r for r in ranks if build.decide(index.equal(count, r))), len(sizes))
 
