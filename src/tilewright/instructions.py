@@ -22,7 +22,7 @@ class DotProduct:
     # The vector units that have it, each with the extension that this takes, if any.
     units: tuple[tuple[VectorUnit, str | None], ...] = ()
     spare_registers: int = 0  # what its steps occupy, if it is done in several
-    bound: int | None = None  # it is exact only for right factors up to this magnitude
+    bound: int | None = None  # it is exact only if each pair of right factors averages up to this
 
     @property
     def depth(self) -> int:

@@ -86,6 +86,21 @@ def test_the_greatest_products_do_not_saturate(monkeypatch, cpu, weight):
     assert (result == 255 * right.sum(axis=0)).all()
 
 
+@pytest.mark.parametrize(("depth", "count"), [(64, 0), (64, 3), (201, 15), (258, 24)])
+def test_a_few_large_weights_keep_the_faster_instruction(monkeypatch, depth, count):
+    net = Net()
+    right = codes(net, "int8", depth, 21, bound=64)
+    right[4:6, 0], right[-1] = (127, -128), 127 * (depth % 2)
+    # In few columns, so that the added rows are too large together in their turn.
+    for pair in net.random.choice(depth // 2, count, replace=False):
+        right[2 * pair : 2 * pair + 2, 1 + pair % 3] = (-128, 127)[pair % 2]
+    left = np.concatenate([codes(net, "uint8", 2, 6, depth), np.full((1, 6, depth), 255, "uint8")])
+    y = net.MatMulInteger(net.input(left, ("batch", "n", depth)), right, np.uint8(7))
+    result = tw.compile(net.model(y), target=emulate("haswell", monkeypatch)).run(net.feed)[y]
+    np.testing.assert_array_equal(result, (np.int32(left) - 7) @ right)
+    assert "vpmaddubsw" in assembly(net.model(y), f"{X86} -mcpu=haswell")[0]
+
+
 @pytest.mark.parametrize(
     ("target", "weights", "instruction", "extension"),
     [

@@ -16,11 +16,15 @@ from tilewright.graph.rewrite import Rewriter, rewrite
 from tilewright.instructions import DotProduct
 from tilewright.operators.attention import attention
 from tilewright.operators.elementwise import add, cast, multiply, subtract
+from tilewright.operators.movement import concatenate, gather
 from tilewright.operators.quantisation import BYTES, centre, flip_sign
 from tilewright.operators.reductions import matmul
 from tilewright.operators.windows import convolution, is_depthwise
 from tilewright.target import Machine
 from tilewright.tensors.evaluate import Array
+
+# As a share of a matrix's rows. With more, the instruction for 16-bit factors is as fast.
+_MOST_ADDED_ROWS = 0.2
 
 
 def narrow_to_bytes(graph: Graph, machine: Machine) -> Graph:
@@ -64,25 +68,34 @@ def multiply_bytes(instructions: list[DotProduct], node: Node, rewriter: Rewrite
         shaped = values if node.operator is matmul else values.ravel()
         return constant(shaped.astype(np.int32))
 
-    def product(right: Array) -> Node:
-        operands = moves.repeat_on(codes, rewriter), constant(right, node.inputs[1].name)
-        return rewriter.apply(node.operator, *operands, **attributes)
+    def product(left: Node, right: Array, bound: int | None = None) -> Node:
+        promise = {"bound": bound} if bound else {}
+        factor = constant(right, node.inputs[1].name)
+        return rewriter.apply(node.operator, left, factor, **attributes, **promise)
 
-    if node.operator is convolution and is_depthwise(weights.shape, attributes["groups"]):
-        sums = product(weights)
-    else:
-        may_shift = attributes.get("groups", 1) == 1
-        shifts = ((p, _shifts_into(p, weights, depth, may_shift)) for p in instructions)
-        instruction, shift = next(((p, m) for p, m in shifts if m is not None), (None, None))
-        if instruction is None or shift is None:
-            return None
-        attributes |= {"bound": instruction.bound} if instruction.bound else {}
-        sums = product((weights - shift).astype(instruction.right))
-        if shift.any():
+    def product_by(instruction: DotProduct, left: Node) -> Node | None:
+        bound, may_shift = instruction.bound, attributes.get("groups", 1) == 1
+        if (shift := _shifts_into(instruction, weights, depth, may_shift)) is not None:
+            sums = product(left, (weights - shift).astype(instruction.right), bound)
+            if not shift.any():
+                return sums
             column = weights[..., :1] if node.operator is matmul else weights[:1]
-            totals = product(np.ones_like(column, instruction.right))
-            sums = rewriter.apply(add, sums, rewriter.apply(multiply, totals, by_column(shift)))
-    if zero.scalar == 0:
+            totals = product(left, np.ones_like(column, instruction.right), bound)
+            return rewriter.apply(add, sums, rewriter.apply(multiply, totals, by_column(shift)))
+        if node.operator is not matmul or not (spread := _outliers_apart(instruction, weights)):
+            return None
+        right, repeated = spread
+        if repeated.size:
+            again = rewriter.apply(gather, left, constant(repeated), axis=left.rank - 1)
+            left = rewriter.apply(concatenate, left, again, axis=left.rank - 1)
+        return product(left, right, bound)
+
+    left = moves.repeat_on(codes, rewriter)
+    if node.operator is convolution and is_depthwise(weights.shape, attributes["groups"]):
+        sums: Node | None = product(left, weights)
+    else:
+        sums = next(filter(None, (product_by(each, left) for each in instructions)), None)
+    if sums is None or zero.scalar == 0:
         return sums
     totals = by_column(weights.sum(depth, np.int32, keepdims=True))
     offset = rewriter.apply(multiply, totals, rewriter.apply(cast, zero, dtype="int32"))
@@ -99,6 +112,28 @@ def _shifts_into(
     shifts = np.maximum(high - greatest, np.minimum(low - least, 0))
     fits = (low - shifts >= least).all() and (may_shift or not shifts.any())
     return shifts if fits else None
+
+
+def _outliers_apart(instruction: DotProduct, weights: Array) -> tuple[Array, Array] | None:
+    """A taller matrix on which the instruction is exact, and the rows that its new ones came from.
+
+    Under one scale for a whole matrix, few weights are large. Where two neighbours are too large
+    together, the first moves to a new row, which multiplies a copy of the same input.
+    """
+    right, bound = weights.astype(instruction.right), instruction.bound
+    if not bound or weights.ndim != 2 or (right != weights).any():
+        return None
+    origins = np.arange(depth := len(weights))
+    while len(right) <= depth * (1 + _MOST_ADDED_ROWS):
+        firsts, seconds = right[:-1:2], right[1::2]
+        is_outlier = abs(firsts.astype(np.int16) + seconds) > 2 * bound
+        if not (pairs := np.flatnonzero(is_outlier.any(axis=1))).size:
+            filling = (0, -len(right) % instruction.depth if len(right) > depth else 0)
+            return np.pad(right, (filling, (0, 0))), np.pad(origins[depth:], filling)
+        moved = firsts[pairs] * is_outlier[pairs]
+        firsts[is_outlier] = 0
+        right, origins = np.concatenate([right, moved]), np.append(origins, origins[2 * pairs])
+    return None
 
 
 def narrow_to_bfloat16(graph: Graph, is_faster_as_it_is: Callable[[Node], bool]) -> Graph:

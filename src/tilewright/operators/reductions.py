@@ -35,7 +35,8 @@ def matmul(left: Tensor, right: Tensor, *, total: str = "", bound: int | None = 
     """Multiplies the last two axes, and broadcasts the others.
 
     With `total`, the factors are bfloat16 or at most 255 in magnitude, and are widened to that
-    type. `bound` is a promise: the right factor's greatest magnitude.
+    type. `bound` is a promise: the greatest magnitude of the mean of the right factor's rows 2i and
+    2i + 1.
     """
     total = total_type(left, right, total)
     if min(left.ndim, right.ndim) < 2 or left.shape[-1] != right.shape[-2]:

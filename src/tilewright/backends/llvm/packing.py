@@ -29,7 +29,8 @@ def translate_nearest_byte(writer: Writer, steps: Value, zero: Value, native: in
     halves = []
     for first in range(0, len(wholes), 2):
         packed = _packed(writer, "ssdw", "int16", wholes[first : first + 2])
-        order = [min(first * native + lane, lanes) for lane in _interleaved(2, native)]
+        # Spare lanes repeat the others, so that one zero point for all stays a broadcast.
+        order = [(first * native + lane) % lanes for lane in _interleaved(2, native)]
         halves.append(intrinsic(writer, "sadd.sat", packed, writer.shuffle(zeros, order)))
     codes = _packed(writer, "uswb" if zero.dtype == "uint8" else "sswb", zero.dtype, halves)
     return writer.shuffle(codes, list(map(_interleaved(_REGISTERS, native).index, range(lanes))))
