@@ -169,8 +169,8 @@ def export(name, batch, path):
         shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", zoo.MINILM_FILES[name]), partial)
     elif name == "minilm-optimised":
         optimise(zoo.model_path("minilm"), partial)
-    elif name == "minilm-optimised-int8":
-        quantise.dynamically(zoo.model_path("minilm-optimised"), partial)
+    elif name in zoo.DYNAMIC:
+        quantise.dynamically(zoo.model_path(zoo.DYNAMIC[name]), partial)
     elif name in zoo.INT8:
         source = zoo.model_path(zoo.INT8[name], batch)
         quantise.statically(source, partial, reduce_range=name.endswith("int7"))

@@ -28,14 +28,15 @@ GROUPS = {"cnns": CNNS, "transformers": TRANSFORMERS, "classics": CLASSICS, "oth
 DECODER = "distilgpt2_cached"  # with a key/value cache
 MINILM_FILES = {"minilm": "onnx/model.onnx", "minilm-int8": "onnx/model_quantized.onnx"}
 # After ONNX Runtime's optimiser, and then its dynamic quantiser. Each with its plain counterpart.
-OPTIMISED = {"minilm-optimised": "minilm", "minilm-optimised-int8": "minilm-int8"}
+OPTIMISED = {"minilm-optimised": "minilm", "minilm-optimised-int8": "minilm-dynamic-int8"}
+DYNAMIC = {"minilm-optimised-int8": "minilm-optimised", "minilm-dynamic-int8": "minilm"}
 # Each with the model that it was made from. int7 has 8-bit tensors, and weights of half the range.
 INT8 = {"minilm-int8": "minilm", "resnet50-int8": "resnet50", "resnet50-int7": "resnet50"}
 # level4 has accuracy_level=4, which allows an engine to round the inputs to 8 bits.
 QUANTISED = INT8 | {f"{DECODER}-int4": DECODER, f"{DECODER}-int4-level4": DECODER}
-QUANTISED |= {"minilm-optimised-int8": "minilm-optimised"}
+QUANTISED |= DYNAMIC
 
-_MINILMS = (*MINILM_FILES, *OPTIMISED)
+_MINILMS = (*MINILM_FILES, *OPTIMISED, *DYNAMIC)
 _LENGTHS = dict.fromkeys((*_MINILMS, "bert"), 128) | {"distilgpt2": 64, "tagger": 64}
 _SHARED_VOCABULARY = 30_000
 

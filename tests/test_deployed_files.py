@@ -1,5 +1,7 @@
 """Files as their own tools write them: compiled with no options, saved, loaded and run."""
 
+from functools import partial
+
 import numpy as np
 import onnx
 import pytest
@@ -129,7 +131,25 @@ def test_kokoro_matches_onnx_runtime_before_and_after_its_phases(kokoro_runs):
 
 def test_quantised_kokoro_is_as_close_to_its_original_as_in_onnx_runtime(kokoro_runs):
     inputs = {ROUNDED_DURATIONS: 2, MAGNITUDES_AND_PHASES: 3}
-    model, (feeds, results) = kokoro_with("kokoro-int8", [DURATIONS], inputs), kokoro_runs
+    model, (feeds, results) = kokoro_with("kokoro-int8", [], inputs), kokoro_runs
     module = saved_and_loaded(model)
     theirs = [reference(model, feed) for feed in feeds]
     assert_as_close([module.run(feed) for feed in feeds], theirs, results)
+
+
+def test_quantised_kokoro_s_durations_are_as_close_as_in_onnx_runtime():
+    """A text has so few that either engine's error may be twice the other's, so many are joined."""
+    model, original = (kokoro_with(name, [DURATIONS], {}) for name in ("kokoro-int8", "kokoro"))
+    model, original = (
+        onnx.utils.Extractor(each).extract_model(["input_ids", "style", "speed"], [DURATIONS])
+        for each in (model, original)
+    )
+    first, random = deployed.sample_feeds("kokoro")[0], np.random.default_rng(0)
+    texts = (random.choice(first["input_ids"][0, 1:-1], count) for count in range(3, 67))
+    feeds = [first | {"input_ids": np.pad(text, 1)[None]} for text in texts]
+
+    def joined(run):
+        return [{DURATIONS: np.concatenate([run(feed)[DURATIONS].ravel() for feed in feeds])}]
+
+    engines = saved_and_loaded(model).run, partial(reference, model), partial(reference, original)
+    assert_as_close(*map(joined, engines))
