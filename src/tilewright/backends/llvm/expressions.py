@@ -168,11 +168,12 @@ class ExpressionWriter(Writer):
             return self._load([e for e in expression.operands if isinstance(e, Load)], guard)
         if mask := self._lane_comparison(expression, guard):
             return mask
-        operands = self._uniform([self.value(operand, guard) for operand in expression.operands])
+        given = [self.value(operand, guard) for operand in expression.operands]
+        operands = self._uniform(given)
         if expression.function in SPELLINGS:
             return translate_dot(self, expression.function, operands, self.machine.lanes(WORD))
         if expression.function == "nearest_byte":
-            steps, zero = operands
+            steps, zero = operands[0], given[1]
             return translate_nearest_byte(self, steps, zero, self.machine.lanes(steps.dtype))
         return translate_call(self, expression, operands)
 

@@ -25,11 +25,11 @@ def translate_nearest_byte(writer: Writer, steps: Value, zero: Value, native: in
     limit = literal(256, steps.dtype, lanes)
     steps = writer.select(writer.binary("fcmp olt", limit, steps), limit, steps)
     wholes = [_rounded(writer, writer.slice(steps, at, native)) for at in range(0, lanes, native)]
-    zeros = convert(writer, zero, "int16")
+    # One zero point for all is widened first, or LLVM would insert it lane by lane.
+    zeros = writer.broadcast(convert(writer, zero, "int16"), lanes)
     halves = []
     for first in range(0, len(wholes), 2):
         packed = _packed(writer, "ssdw", "int16", wholes[first : first + 2])
-        # Spare lanes repeat the others, so that one zero point for all stays a broadcast.
         order = [(first * native + lane) % lanes for lane in _interleaved(2, native)]
         halves.append(intrinsic(writer, "sadd.sat", packed, writer.shuffle(zeros, order)))
     codes = _packed(writer, "uswb" if zero.dtype == "uint8" else "sswb", zero.dtype, halves)
