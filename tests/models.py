@@ -70,14 +70,18 @@ class Net:
 
 
 def reference(model, feed):
-    """ONNX Runtime's outputs, with none of its own rewrites."""
+    return reference_for(model)(feed)
+
+
+def reference_for(model):
+    """A function that gives ONNX Runtime's outputs, with none of its own rewrites."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
-    return dict(zip(names, session.run(None, dict(feed)), strict=True))
+    return lambda feed: dict(zip(names, session.run(None, dict(feed)), strict=True))
 
 
 def assert_same(actual, expected, tolerance=1e-5):

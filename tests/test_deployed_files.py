@@ -1,7 +1,5 @@
 """Files as their own tools write them: compiled with no options, saved, loaded and run."""
 
-from functools import partial
-
 import numpy as np
 import onnx
 import pytest
@@ -13,7 +11,7 @@ from deployed_checks import (
     relative_error,
     saved_and_loaded,
 )
-from models import reference
+from models import reference, reference_for
 
 from benchmarks import deployed
 
@@ -68,8 +66,9 @@ def band_levels(sound):
 
 def test_piper_speaks_with_its_noise_on(piper):
     path, feed = deployed.model_path("piper"), deployed.sample_feeds("piper")[0]
-    ours = [piper.run(feed)["output"].ravel() for _ in range(6)]
-    theirs = [reference(path, feed)["output"].ravel() for _ in range(6)]
+    ours, theirs = (
+        [run(feed)["output"].ravel() for _ in range(24)] for run in (piper.run, reference_for(path))
+    )
     assert len({sound.tobytes() for sound in ours}) == len(ours)
     for measure, margin in [(len, {"rel": 0.1}), (np.std, {"rel": 0.2}), (band_levels, {"abs": 3})]:
         actual, expected = (np.mean([*map(measure, each)], axis=0) for each in (ours, theirs))
@@ -151,5 +150,5 @@ def test_quantised_kokoro_s_durations_are_as_close_as_in_onnx_runtime():
     def joined(run):
         return [{DURATIONS: np.concatenate([run(feed)[DURATIONS].ravel() for feed in feeds])}]
 
-    engines = saved_and_loaded(model).run, partial(reference, model), partial(reference, original)
+    engines = saved_and_loaded(model).run, reference_for(model), reference_for(original)
     assert_as_close(*map(joined, engines))

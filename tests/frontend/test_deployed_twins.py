@@ -6,7 +6,7 @@ import pytest
 import signal_twins
 import text_twins
 from deployed_checks import check_float, check_quantised
-from models import reference
+from models import reference_for
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers.optimizer import optimize_model
 from quantised_models import quantised
@@ -70,8 +70,11 @@ def test_a_voice_with_noise():
     model, feeds = signal_twins.vits_voice()
     module = check_float(model, feeds)
     noisy = feeds[0] | {"scales": np.float32([1, 2, 0.8])}
-    ours = [sound for _ in range(20) for sound in module.run(noisy).values()]
-    theirs = [sound for _ in range(20) for sound in reference(model, noisy).values()]
+    # One session makes all of ONNX Runtime's runs, since each new one repeats the same draws.
+    ours, theirs = (
+        [sound for _ in range(100) for sound in run(noisy).values()]
+        for run in (module.run, reference_for(model))
+    )
     assert len({sound.tobytes() for sound in ours}) == len(ours)
     assert len({sound.size for sound in ours}) > 1
     for measure in (np.size, np.std):

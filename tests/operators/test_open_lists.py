@@ -80,12 +80,3 @@ def test_unbind_as_pytorch_writes_it(tmp_path):
         y = SplitToSequence<keepdims = 0>(x, one)
     }""")
     assert_serves(model, [{"x": floats(n, 3)} for n in (1, 4)], tmp_path)
-
-
-def test_a_loop_that_never_runs_has_no_open_sizes(tmp_path):
-    model = parsed("""g (float[N, 3] x, int64 count) => (float[] y) {
-        y = Loop(count, "") <body = b (int64 i, bool c) => (bool d, float[N, 3] row) {
-            d = Identity(c) row = Relu(x)
-        }>
-    }""")
-    assert_serves(model, [{"x": floats(2, 3), "count": np.array(n)} for n in (2, 0)], tmp_path)

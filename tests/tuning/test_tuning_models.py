@@ -223,7 +223,7 @@ def test_samples_of_unequal_sizes_tune_the_program_that_serves_them(names, tmp_p
     model = parsed(f"""
     g (float[{names[0]}, 2] x, float[{names[1]}, 2] y, float[2, 2] w, seq(float[k]) s) => (t, found)
     <float[2, 2] w = {{1, 2, 3, 4}}> {{
-      sum = Add(x, y)  p = MatMul(sum, w)  r = RandomNormalLike(p)
+      sum = Add(x, y)  p = MatMul(sum, w)  noise = RandomNormalLike(p)  r = Add(p, noise)
       flat = Flatten<axis = 0>(r)  row = Squeeze(flat)  t = SequenceInsert(s, row)
       where = NonZero(x)  found = Squeeze(where)
     }}""")

@@ -18,7 +18,7 @@ from tilewright.frontends.model import Model, import_graph
 from tilewright.frontends.signature import bind_inputs, with_defaults_open
 from tilewright.graph.ir import Graph
 from tilewright.loops import index
-from tilewright.loops.expr import Const, Size, Var
+from tilewright.loops.expr import Const, Var
 from tilewright.loops.rewrite import substitute
 from tilewright.records.entries import Config, TaskEntry
 from tilewright.runtime.arguments import Value, bind_sizes, check_names, check_shape, host_value
@@ -100,16 +100,18 @@ def _serving_graph(model: Model, arrays: Sequence[Value]) -> Graph:
 def _fits(graph: Graph, arrays: Sequence[Value]) -> bool:
     """As far as the inputs' shapes tell."""
     try:
-        sizes: dict[Var, Size] = dict(_input_sizes(graph, arrays))
+        sizes = _input_sizes(graph, arrays)
     except UnequalSizes:
         return False
-    for size, formula in graph.derived.items():
-        sizes[size] = substitute(index.of(formula), sizes)
     conditions = (substitute(requirement.condition, sizes) for requirement in graph.requirements)
     return all(not isinstance(condition, Const) or condition.value for condition in conditions)
 
 
 def _input_sizes(graph: Graph, arrays: Sequence[Value]) -> dict[Var, int]:
+    """And those that are derived from them."""
     inputs = graph.interface.inputs
     named = bind_sizes(taken_apart(arrays, inputs), input_parts(inputs, graph.interface.unshared))
-    return {size: named[label] for size, label in graph.sizes.items()}
+    sizes = {size: named[label] for size, label in graph.sizes.items()}
+    for size, formula in graph.derived.items():
+        sizes[size] = int(substitute(index.of(formula), sizes).low)
+    return sizes

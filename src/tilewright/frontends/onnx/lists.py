@@ -11,7 +11,7 @@ import onnx
 
 from tilewright.errors import Error
 from tilewright.frontends.branches import for_each_outcome
-from tilewright.frontends.builder import Builder, is_choice
+from tilewright.frontends.builder import MOST_RANK, Builder, is_choice
 from tilewright.frontends.ledger import NeedsSpecialising
 from tilewright.frontends.onnx.converters.indexing import take
 from tilewright.frontends.onnx.model import OnnxNode
@@ -93,11 +93,13 @@ def _with_length(build: Builder, x: Node, lengths: Sequence[int], role: str) -> 
 
 def _needs_a_run(build: Builder, axes: Node) -> bool:
     """Axes that the caller passes are left to specialising, which gives the best code."""
+    if not isinstance(axes.size, int) or axes.size > MOST_RANK:
+        return False
     if (values := size_values(axes)) is not None:
         return not all(map(is_choice, values))
     if axes.operator is INPUT and isinstance(build.obstacle(axes, ""), NeedsSpecialising):
         return False
-    return isinstance(axes.size, int) and build.folded(axes) is None
+    return build.folded(axes) is None
 
 
 def _decided_axes(build: Builder, operator: str, values: Sequence[Size], rank: int) -> list[int]:

@@ -12,7 +12,7 @@ from tilewright.frontends.onnx.registry import Subgraph, converts
 from tilewright.frontends.values import Plain, Value, resolved
 from tilewright.graph.ir import Node
 from tilewright.graph.sizes import size_values, tensor_of_sizes
-from tilewright.loops import arithmetic, index
+from tilewright.loops import index
 from tilewright.loops.expr import Size
 from tilewright.operators import elementwise, movement, reductions
 from tilewright.operators.operator import replace_at
@@ -45,20 +45,7 @@ def _loop(
         return Iteration(results[: len(state)], results[len(state) :], goes_on)
 
     state, stacks = loop(build, count, initial, step, condition)
-    return state + [_emptied(build, x) if isinstance(x, Node) else x for x in stacks]
-
-
-def _emptied(build: Builder, stack: Node) -> Node:
-    """As in ONNX Runtime, the open sizes of a stack without rows are 0."""
-    length, *sizes = stack.shape
-    has_rows = index.less(0, length)
-    if all(isinstance(size, int) for size in sizes) or build.guesses(has_rows, "an iteration"):
-        return stack
-    emptied = (
-        size if isinstance(size, int) else build.define(arithmetic.select(has_rows, size, 0))
-        for size in sizes
-    )
-    return build(movement.assume_shape, stack, shape=(length, *emptied))
+    return state + stacks
 
 
 def reversed_along(build: Builder, x: Node, axis: int) -> Node:
