@@ -218,12 +218,16 @@ def branch_on_size(g, net, x):
 
 
 def loop(g, net, x):
-    """Its state may change shape, by broadcasting or by growing."""
+    """Its state may change shape, by broadcasting or by growing. We refuse a body that cannot
+    run, while ONNX Runtime does not look at it until then, so this makes none."""
     other, axis = g.other(x), g.axis(x)
     joining = f"Concat<axis={axis}>(@bent, {other.name})"
     update = g.chance.choice((f"Add(@bent, {other.name})", joining, "Neg(@bent)"))
     if update is joining:
         g.distrust(partial(is_unchecked_join, axis), x, other)
+        np.concatenate([np.empty(x.shape), np.empty(other.shape)], axis)
+    elif other.name in update:
+        np.broadcast_shapes(x.shape, other.shape)
     body = f"""body (int64 @count, bool @go, float[] @state) => (bool @again, float[] @next) {{
         @again = Identity(@go)
         @bent = Tanh(@state)

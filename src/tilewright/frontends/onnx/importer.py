@@ -86,7 +86,7 @@ class _Importer:
         if self.depth > _MOST_NESTING:
             raise Error(f"graphs and functions are nested more than {_MOST_NESTING} deep")
         names = outer.new_child(dict(graph.constants))
-        names.update(zip((info.name for info in graph.inputs), inputs, strict=True))
+        self.bind(names, dict(zip((info.name for info in graph.inputs), inputs, strict=True)))
         nodes = needed_nodes(graph)
         used = {name for node in nodes for name in node.reads} | {o.name for o in graph.outputs}
         if self.depth == 1:
@@ -95,7 +95,7 @@ class _Importer:
         self.depth += 1
         try:
             for node in nodes:
-                names.update(self.node(node, names, used))
+                self.bind(names, self.node(node, names, used))
         finally:
             self.depth -= 1
             self.build.name, self.build.output_count = caller
@@ -103,6 +103,12 @@ class _Importer:
             return [_value(info.name, names) for info in graph.outputs]
         except Error as error:
             raise Error(f"Among the outputs, {str(error).rstrip('.')}.") from None
+
+    def bind(self, names: Names, values: dict[str, Value]) -> None:
+        names.update(values)
+        for name, value in values.items():
+            for option in value.options if isinstance(value, OneOf) else [value]:
+                self.build.name_sizes(name, option.shape if isinstance(option, Node) else ())
 
     def share_sizes(self, used: set[str], names: Names) -> None:
         """Guess, of the inputs that this side of a branch reads, that one name means one size."""
@@ -133,11 +139,7 @@ class _Importer:
                 raise self.at_node(node, operands, error) from None
             return [results[name] for name in wanted]
 
-        results = dict(zip(wanted, for_each_outcome(self.build, attempt), strict=True))
-        for name, value in results.items():
-            for option in value.options if isinstance(value, OneOf) else [value]:
-                self.build.name_sizes(name, option.shape if isinstance(option, Node) else ())
-        return results
+        return dict(zip(wanted, for_each_outcome(self.build, attempt), strict=True))
 
     def results(self, node: OnnxNode, operands: list[Value], names: Names) -> dict[str, Value]:
         converter = find_converter(node.operator, node.opset)
