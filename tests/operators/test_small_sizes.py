@@ -18,6 +18,25 @@ def test_the_mean_of_nothing_is_zero(tmp_path):
     assert_serves_shapes(net, outputs, [(2, 3), (2, 0), (0, 2)], tmp_path)
 
 
+def test_a_scalar_reduces_along_the_axis_that_it_lost(tmp_path):
+    net = Net()
+    x = net.Squeeze(net.input(floats(2), ["n"]))
+    outputs = net.ReduceSum(x, [0]), net.ReduceMin(x, [-1], keepdims=0), net.ReduceL2(x, [0])
+    assert_serves_shapes(net, outputs, [(3,), (1,)], tmp_path)
+
+
+def test_a_size_of_zero_that_moves_in_a_reshape_copies_another(tmp_path):
+    net = Net()
+    x = net.input(floats(2, 3, 4), ["n", "m", 4])
+    swapped = net.Reshape(x, net.Gather(net.Shape(x), [2, 0, 1]))
+    assert_serves_shapes(net, [swapped], [(2, 3, 4), (0, 0, 4)], tmp_path)
+    net = Net()
+    x = net.input(floats(3, 4), [3, 4])
+    boxes = net.Compress(x, net.Greater(net.ReduceMax(x, [1], keepdims=0), 0.0), axis=0)
+    model = net.model(net.Reshape(boxes, net.Concat([1], net.Shape(boxes, end=1), [-1], axis=0)))
+    assert_serves(model, [{x: sign * abs(floats(3, 4))} for sign in (1, -1)], tmp_path)
+
+
 def test_a_norm_over_an_open_size_is_one_kernel():
     net = Net()
     x = net.input(floats(2, 3), ["n", "m"])

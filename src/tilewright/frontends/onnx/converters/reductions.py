@@ -104,7 +104,8 @@ _REDUCERS: dict[str, Reducer] = {
 def _by_attribute(
     reducer: Reducer, build: Builder, x: Node, *, axes: Sequence[int] = (), keepdims: int = 1
 ) -> Node:
-    chosen = normal_axes(dict.fromkeys(axes or range(x.rank)), x.rank)
+    # As in ONNX Runtime, a scalar has any axis, such as that which a Squeeze took from it.
+    chosen = normal_axes(dict.fromkeys(axes or range(x.rank)), x.rank) if x.rank else ()
     result = reducer(build, x, tuple(sorted(chosen)))
     return result if keepdims else squeeze(build, result, axes=chosen)
 

@@ -85,8 +85,8 @@ def _reshape(build: Builder, x: Node, shape: Node, *, allowzero: int = 0) -> Nod
     if any(_may_be_anything(build, size, x) for size in wanted):
         return build.reshape(x, _sizes_from_data(build, x, wanted, allowzero))
     sizes = list(wanted)
-    for axis, size in enumerate(() if allowzero else wanted[: x.rank]):
-        sizes[axis] = _unless_zero(build, size, x, axis)
+    for axis in range(0 if allowzero else min(len(wanted), x.rank)):
+        sizes[axis] = _unless_zero(build, wanted, x, axis)
     known = index.product(build.natural(size, "size") for size in sizes if size != -1)
     if -1 in sizes:
         if known == 0:
@@ -99,15 +99,16 @@ def _reshape(build: Builder, x: Node, shape: Node, *, allowzero: int = 0) -> Nod
     return build.reshape(x, sizes)
 
 
-def _unless_zero(build: Builder, size: Size, x: Node, axis: int) -> Size:
+def _unless_zero(build: Builder, wanted: Shape, x: Node, axis: int) -> Size:
     """In a target shape, 0 stands for the input's own size."""
-    own = x.shape[axis]
+    size, own = wanted[axis], x.shape[axis]
     if isinstance(size, int) or size == own:
         return own if size == 0 else size
     is_literal = arithmetic.any_of([index.less(0, size), index.equal(own, 0)])
     need = f"its size {build.text(size)} not to be 0"
-    # One of the input's own sizes is 0 only if that is empty, which is not worth slower code.
-    if build.comes_from_data(size) or _is_factor(size, x):
+    # If one of the input's factors is 0, the result is empty, so it needs another size that is.
+    others = (index.of(other) for number, other in enumerate(wanted) if number != axis)
+    if _is_factor(size, x) and all(other.low > 0 for other in others):
         build.require(is_literal, need)
     elif not build.guesses(is_literal, need):
         return build.define(arithmetic.select(is_literal, build.natural(size, "size"), own))
