@@ -217,17 +217,25 @@ def branch_on_size(g, net, x):
     return net.If(test(size_of(net, x, axis), [1]), then_branch=lower, else_branch=same)
 
 
+def is_invalid_body(update, first, second):
+    """We refuse it even in a loop of no iterations, where ONNX Runtime does not look at it."""
+    try:
+        update([first, second])
+    except ValueError:
+        return True
+    return False
+
+
 def loop(g, net, x):
-    """Its state may change shape, by broadcasting or by growing. We refuse a body that cannot
-    run, while ONNX Runtime does not look at it until then, so this makes none."""
+    """Its state may change shape, by broadcasting or by growing."""
     other, axis = g.other(x), g.axis(x)
     joining = f"Concat<axis={axis}>(@bent, {other.name})"
     update = g.chance.choice((f"Add(@bent, {other.name})", joining, "Neg(@bent)"))
     if update is joining:
         g.distrust(partial(is_unchecked_join, axis), x, other)
-        np.concatenate([np.empty(x.shape), np.empty(other.shape)], axis)
+        g.distrust(partial(is_invalid_body, partial(np.concatenate, axis=axis)), x, other)
     elif other.name in update:
-        np.broadcast_shapes(x.shape, other.shape)
+        g.distrust(partial(is_invalid_body, sum), x, other)
     body = f"""body (int64 @count, bool @go, float[] @state) => (bool @again, float[] @next) {{
         @again = Identity(@go)
         @bent = Tanh(@state)
