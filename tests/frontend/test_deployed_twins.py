@@ -20,7 +20,8 @@ def operators(model):
 def optimised_encoder(tmp_path_factory):
     (model, feeds), path = text_twins.plain_encoder(), tmp_path_factory.mktemp("bert") / "bert.onnx"
     onnx.save(onnx.shape_inference.infer_shapes(model), path)
-    optimize_model(str(path)).save_model_to_file(str(path))
+    # Only the fusions: the level above needs torch.
+    optimize_model(str(path), opt_level=0).save_model_to_file(str(path))
     fused = {"EmbedLayerNormalization", "Attention", "SkipLayerNormalization", "BiasGelu"}
     assert fused <= operators(onnx.load(path))
     return path, feeds
