@@ -187,9 +187,10 @@ class Deferred:
             )
 
         with self._compiling:
-            if (executable := self._specialised.get(key())) is None:
-                executable = self._built(self._specialised_graph(given))
-            return _remembered(self._specialised, key(), lambda: executable)
+            if executable := self._specialised.get(key()):
+                return executable
+            graph = self._specialised_graph(given)  # which may add deciding inputs to the key
+            return _remembered(self._specialised, key(), lambda: self._built(graph))
 
     def _specialised_graph(self, given: Mapping[str, Any]) -> Graph:
         model = bind_inputs(self._model, {name: array.shape for name, array in given.items()}, None)

@@ -11,7 +11,7 @@ from tilewright.errors import Error
 from tilewright.frontends.ledger import Ledger, NeedsSpecialising
 from tilewright.graph.fold import fold_constant, fold_constants
 from tilewright.graph.ir import INPUT, SIZE_LIMIT, Graph, Node, apply, constant
-from tilewright.graph.sizes import fold_sizes, size_values, tensor_of_sizes
+from tilewright.graph.sizes import fold_sizes, size_tensor, size_values, tensor_of_sizes
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Expr, Shape, Size, Var
 from tilewright.loops.rewrite import is_select
@@ -173,7 +173,7 @@ class Builder(Ledger):
         if isinstance(size, int):
             return size
         message = f"its {role}, {self.text(size)}, must be known when compiling"
-        obstacle = self.obstacle(holder := tensor_of_sizes((size,), (), "int64"), message)
+        obstacle = self.obstacle(holder := size_tensor(size), message)
         # Pinning sizes may remove the branch or the loop that it comes from.
         sizes = self._run_time_causes(holder)[1]
         is_final = isinstance(obstacle, NeedsSpecialising) or not sizes

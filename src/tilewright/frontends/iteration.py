@@ -31,7 +31,7 @@ from tilewright.frontends.values import (
 )
 from tilewright.graph.control import LOOP, control, result
 from tilewright.graph.ir import INPUT, Node, constant
-from tilewright.graph.sizes import size_values, tensor_of_sizes
+from tilewright.graph.sizes import size_tensor, size_values, tensor_of_sizes
 from tilewright.loops import index
 from tilewright.loops.expr import Size
 from tilewright.operators import elementwise
@@ -145,7 +145,7 @@ class _Rows:
 
 def _limit(build: Builder, count: Node | Size | None) -> Node | None:
     if not isinstance(count, Node):
-        return None if count is None else tensor_of_sizes((count,), (), "int64")
+        return None if count is None else size_tensor(count)
     if count.dtype != "int64":
         raise Error(f"its trip count must be an int64, not {count.dtype}")
     build.require_equal(count.size, 1, "its trip count's element count")

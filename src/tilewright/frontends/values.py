@@ -38,7 +38,7 @@ Value: TypeAlias = Plain | OneOf
 
 
 def resolved(build: Builder, value: Value) -> Plain:
-    """This may raise `Undecided`, which `regions.for_each_outcome` answers."""
+    """This may raise `Undecided`, which `branches.for_each_outcome` answers."""
     return value.options[build.fixed(value.choice, "kind")] if isinstance(value, OneOf) else value
 
 

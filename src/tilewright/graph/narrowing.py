@@ -120,8 +120,9 @@ def _outliers_apart(instruction: DotProduct, weights: Array) -> tuple[Array, Arr
     Under one scale for a whole matrix, few weights are large. Where two neighbours are too large
     together, the first moves to a new row, which multiplies a copy of the same input.
     """
-    right, bound = weights.astype(instruction.right), instruction.bound
-    if not bound or weights.ndim != 2 or (right != weights).any():
+    if not (bound := instruction.bound) or weights.ndim != 2:
+        return None
+    if ((right := weights.astype(instruction.right)) != weights).any():
         return None
     origins = np.arange(depth := len(weights))
     while len(right) <= depth * (1 + _MOST_ADDED_ROWS):

@@ -38,6 +38,10 @@ def tensor_of_sizes(values: Shape, shape: Shape, dtype: str, name: str = "") -> 
     return apply(sizes, name=name, values=values, shape=shape, dtype=dtype)
 
 
+def size_tensor(size: Size) -> Node:
+    return tensor_of_sizes((size,), (), "int64")
+
+
 def fold_sizes(node: Node) -> Node | None:
     """Evaluate a node on symbolic sizes, one element at a time, from its operator's formula."""
     if node.dtype not in _SIZE_TYPES or not any(n.operator is sizes for n in node.inputs):

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from graphlib import CycleError, TopologicalSorter
-from typing import Any
 
 import numpy as np
 from onnx import FunctionProto
@@ -181,8 +180,7 @@ class _Importer:
         if node.operator not in _JUMPING:
             wide = [x and self.unrounded.get(x, x) for x in wide]
         wide = [cast(build, x, "float32") if x and x.dtype in dtypes.HALVES else x for x in wide]
-        found = converter.convert(build, *wide, **attributes)
-        results: list[Any] = [found] if isinstance(found, Node) else list(found)
+        results = converter.tensors(build, *wide, **attributes)
         for number, half in half_results(node, given, results).items():
             precise, results[number] = results[number], cast(build, results[number], half)
             if precise.dtype == "float32":

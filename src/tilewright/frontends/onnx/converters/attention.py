@@ -11,7 +11,7 @@ from tilewright.frontends.onnx.converters.products import matmul
 from tilewright.frontends.onnx.converters.shapes import unsqueeze
 from tilewright.frontends.onnx.registry import converts
 from tilewright.graph.ir import SIZE_LIMIT, Node
-from tilewright.graph.sizes import tensor_of_sizes
+from tilewright.graph.sizes import size_tensor
 from tilewright.loops import index
 from tilewright.loops.expr import Size
 from tilewright.operators import elementwise, movement, reductions
@@ -64,10 +64,6 @@ def soft_capped(build: Builder, scores: Node, cap: float) -> Node:
     if not cap:
         return scores
     return build(multiply, build(elementwise.tanh, build(elementwise.divide, scores, cap)), cap)
-
-
-def size_tensor(size: Size) -> Node:
-    return tensor_of_sizes((size,), (), "int64")
 
 
 def counting(build: Builder, size: Size) -> Node:

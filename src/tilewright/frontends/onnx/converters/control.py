@@ -11,7 +11,7 @@ from tilewright.frontends.onnx.converters.indexing import take
 from tilewright.frontends.onnx.registry import Subgraph, converts
 from tilewright.frontends.values import Plain, Value, resolved
 from tilewright.graph.ir import Node
-from tilewright.graph.sizes import size_values, tensor_of_sizes
+from tilewright.graph.sizes import size_tensor, size_values
 from tilewright.loops import index
 from tilewright.loops.expr import Size
 from tilewright.operators import elementwise, movement, reductions
@@ -60,7 +60,7 @@ def row_at(build: Builder, x: Node, position: Size, axis: int = 0) -> Node:
 def sequence_lengths(build: Builder, lengths: Node, batch: Size, most: Size) -> Node:
     """One int64 for each sequence, which each run checks to be in range."""
     lengths = cast(build, build.assume_shape(lengths, (batch,)), "int64")
-    is_long = build(elementwise.less, tensor_of_sizes((most,), (), "int64"), lengths)
+    is_long = build(elementwise.less, size_tensor(most), lengths)
     is_wrong = build(elementwise.logical_or, is_long, build(elementwise.less, lengths, 0))
     count = build(reductions.reduce, cast(build, is_wrong, "int64"), axes=(0,), reducer="sum")
     (wrong,) = size_values(count) or build.read_sizes(count)

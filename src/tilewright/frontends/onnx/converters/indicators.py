@@ -11,7 +11,7 @@ from tilewright.frontends.onnx.converters.shapes import unsqueeze
 from tilewright.frontends.onnx.registry import converts
 from tilewright.frontends.onnx.tensors import dtype_name
 from tilewright.graph.ir import Node
-from tilewright.graph.sizes import tensor_of_sizes
+from tilewright.graph.sizes import size_tensor
 from tilewright.operators import elementwise, movement
 
 
@@ -23,7 +23,7 @@ def _one_hot(
     size = build.natural(size, "depth")
     marked = cast(build, indices, "int64")
     if counts_back and indices.dtype not in dtypes.UNSIGNED:
-        wrapped = build(elementwise.add, marked, tensor_of_sizes((size,), (), "int64"))
+        wrapped = build(elementwise.add, marked, size_tensor(size))
         marked = build(elementwise.where, build(elementwise.less, marked, 0), wrapped, marked)
     places = build(movement.positions, size=size, dtype="int64")
     places = build.reshape(places, (size, *[1] * (indices.rank - axis)))

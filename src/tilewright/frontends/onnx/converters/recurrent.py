@@ -19,7 +19,7 @@ from tilewright.frontends.onnx.converters.products import matmul
 from tilewright.frontends.onnx.converters.shapes import unsqueeze
 from tilewright.frontends.onnx.registry import converts
 from tilewright.graph.ir import Node
-from tilewright.graph.sizes import tensor_of_sizes
+from tilewright.graph.sizes import size_tensor
 from tilewright.loops.expr import Shape, Size
 from tilewright.operators import movement
 from tilewright.operators.elementwise import add, less, maximum, minimum, multiply, subtract, where
@@ -158,7 +158,7 @@ def _run(
         following = step(row_at(build, inputs, time), *state)
         if lengths is None:
             return Iteration(following, following[:1])
-        is_live = build(less, tensor_of_sizes((time,), (), "int64"), lengths)
+        is_live = build(less, size_tensor(time), lengths)
         kept = [build(where, is_live, *pair) for pair in zip(following, state, strict=True)]
         return Iteration(kept, [build(where, is_live, kept[0], 0)])
 

@@ -11,7 +11,7 @@ from tilewright.frontends.onnx.converters.elementwise import cast
 from tilewright.frontends.onnx.converters.shapes import squeeze
 from tilewright.frontends.onnx.registry import converts
 from tilewright.graph.ir import Node
-from tilewright.graph.sizes import tensor_of_sizes
+from tilewright.graph.sizes import size_tensor
 from tilewright.loops import index
 from tilewright.operators import elementwise, movement, reductions
 
@@ -29,7 +29,7 @@ total = partial(reduce, "sum")
 def mean(build: Builder, x: Node, axes: tuple[int, ...]) -> Node:
     """That of no elements is 0, as in ONNX Runtime. The standard leaves it open."""
     divisor = index.maximum(index.product(x.shape[axis] for axis in axes), 1)
-    count = tensor_of_sizes((divisor,), (), "int64")
+    count = size_tensor(divisor)
     # The mean of narrow integers fits their type even where their sum does not.
     wide = x if dtypes.is_float(x.dtype) or x.dtype == "uint64" else cast(build, x, "int64")
     quotient = build(elementwise.divide, total(build, wide, axes), cast(build, count, wide.dtype))

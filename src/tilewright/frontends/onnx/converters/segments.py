@@ -11,7 +11,7 @@ from tilewright.frontends.onnx.converters.elementwise import cast
 from tilewright.frontends.onnx.converters.indexing import take
 from tilewright.frontends.sequences import Packed, pattern_of, shape_row
 from tilewright.graph.ir import Node
-from tilewright.graph.sizes import tensor_of_sizes
+from tilewright.graph.sizes import size_tensor
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Shape, Size
 from tilewright.operators import elementwise, movement, reductions, scans, scatter
@@ -25,14 +25,14 @@ def split_along(
     """`known_length` is that of every piece, if they are alike."""
     lengths, (count,) = cast(build, lengths, "int64"), lengths.shape
     outer, size, inner = _around(x.shape, axis)
-    is_wrong = build(elementwise.less, _number(size), build(elementwise.absolute, lengths))
+    is_wrong = build(elementwise.less, size_tensor(size), build(elementwise.absolute, lengths))
     _require_none(build, is_wrong, "parts that fit its input")
     _require_none(build, build(elementwise.less, lengths, 0), "parts that are not negative")
     build.require_equal(_total(build, lengths), size, "the parts' sum and the size,")
     if outer != 1:
-        heights = build(multiply, lengths, _number(outer))
+        heights = build(multiply, lengths, size_tensor(outer))
         length, start, within = _segments(build, lengths, heights, outer * size)
-        row = build(multiply, build(elementwise.floor_divide, within, length), _number(size))
+        row = build(multiply, build(elementwise.floor_divide, within, length), size_tensor(size))
         row = build(add, row, build(add, start, build(elementwise.floor_modulo, within, length)))
         rows = build(movement.gather, build.reshape(x, (outer * size, inner)), row, axis=0)
     shape = replace_at(x.shape, axis, *[1] * keeps_axis)
@@ -61,7 +61,7 @@ def joined_along(build: Builder, sequence: Packed, first: Shape, axis: int, is_n
         return build.reshape(sequence.elements, shape)
     length, start, within = _segments(build, lengths, lengths, size)
     positions = build.reshape(build(movement.positions, size=outer, dtype="int64"), (outer, 1))
-    offsets = build(add, build(multiply, start, _number(outer)), within)
+    offsets = build(add, build(multiply, start, size_tensor(outer)), within)
     row = build(add, build(multiply, positions, length), offsets)
     rows = build.reshape(sequence.elements, (outer * size, inner))
     return build.reshape(build(movement.gather, rows, row, axis=0), shape)
@@ -104,7 +104,3 @@ def _is_column(build: Builder, shapes: Node, axis: int) -> Node:
 
 def _around(shape: Shape, axis: int) -> tuple[Size, Size, Size]:
     return index.product(shape[:axis]), shape[axis], index.product(shape[axis + 1 :])
-
-
-def _number(size: Size) -> Node:
-    return tensor_of_sizes((size,), (), "int64")

@@ -20,7 +20,7 @@ from tilewright.frontends.onnx.tensors import dtype_name
 from tilewright.frontends.sequences import Listed, Packed, cut, joined, packed
 from tilewright.frontends.values import Plain, Value, resolved
 from tilewright.graph.ir import Node
-from tilewright.graph.sizes import tensor_of_sizes
+from tilewright.graph.sizes import size_tensor, tensor_of_sizes
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Size
 from tilewright.operators import elementwise, movement
@@ -182,7 +182,7 @@ def _split(
 
 def _even_lengths(build: Builder, size: Size, step: Size, count: Size) -> Node:
     """The last part takes what is left."""
-    whole, most = (tensor_of_sizes((value,), (), "int64") for value in (size, step))
+    whole, most = (size_tensor(value) for value in (size, step))
     starts = build(elementwise.multiply, build(movement.positions, size=count, dtype="int64"), most)
     return build(elementwise.minimum, build(elementwise.subtract, whole, starts), most)
 

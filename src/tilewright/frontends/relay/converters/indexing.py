@@ -11,7 +11,7 @@ from tilewright.frontends.onnx.converters.sorting import top
 from tilewright.frontends.relay.converters.shapes import as_tensor
 from tilewright.frontends.relay.registry import Integers, Pairs, converts, like_onnx
 from tilewright.graph.ir import Node
-from tilewright.graph.sizes import tensor_of_sizes
+from tilewright.graph.sizes import size_tensor
 from tilewright.loops import index
 from tilewright.loops.expr import Size
 from tilewright.operators import elementwise, movement
@@ -103,7 +103,7 @@ def _take(
     if axis is None:
         data, axis = build.reshape(data, (data.size,)), 0
     axis, positions = normal_axis(axis, data.rank), _positions(build, indices)
-    size = tensor_of_sizes((data.shape[axis],), (), "int64")
+    size = size_tensor(data.shape[axis])
     if mode == "clip":
         last = build(elementwise.subtract, size, 1)
         positions = build(elementwise.maximum, build(elementwise.minimum, positions, last), 0)

@@ -8,7 +8,7 @@ from tilewright.frontends.onnx.converters.reductions import Reducer, mean, reduc
 from tilewright.frontends.onnx.converters.shapes import squeeze
 from tilewright.frontends.relay.registry import Integers, converts, like_onnx
 from tilewright.graph.ir import Node
-from tilewright.graph.sizes import tensor_of_sizes
+from tilewright.graph.sizes import size_tensor
 from tilewright.loops import index
 from tilewright.operators.elementwise import divide, multiply, subtract
 
@@ -57,7 +57,7 @@ def _variance(
     unbiased: bool = False,
 ) -> Node:
     def spread(build: Builder, x: Node, axes: tuple[int, ...]) -> Node:
-        count = tensor_of_sizes((index.product(x.shape[a] for a in axes) - unbiased,), (), "int64")
+        count = size_tensor(index.product(x.shape[a] for a in axes) - unbiased)
         squares = reduce("sum", build, build(multiply, x, x), axes)
         return build(divide, squares, cast(build, count, x.dtype))
 

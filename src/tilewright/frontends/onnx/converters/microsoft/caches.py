@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from tilewright.errors import Error
 from tilewright.frontends.builder import Builder
-from tilewright.frontends.onnx.converters.attention import size_tensor
 from tilewright.frontends.onnx.converters.control import row_at
 from tilewright.frontends.onnx.converters.elementwise import cast
 from tilewright.frontends.onnx.converters.indexing import take
 from tilewright.frontends.onnx.converters.microsoft.rotary import whole_numbers
 from tilewright.graph.ir import Node
+from tilewright.graph.sizes import size_tensor
 from tilewright.loops import index
 from tilewright.loops.expr import Size
 from tilewright.operators.attention import in_range, update_cache

@@ -9,7 +9,7 @@ from tilewright.frontends.onnx.converters.elementwise import cast
 from tilewright.frontends.onnx.converters.indexing import take
 from tilewright.frontends.onnx.converters.microsoft.domain import converts_microsoft
 from tilewright.graph.ir import Node
-from tilewright.graph.sizes import tensor_of_sizes
+from tilewright.graph.sizes import size_tensor
 from tilewright.loops import index
 from tilewright.loops.expr import Shape, Size
 from tilewright.operators import elementwise, movement
@@ -49,11 +49,11 @@ def _crop_and_resize(
     down, is_in_rows = _places(build, boxes, 0, rows, height, (count, height, 1, 1))
     across, is_in_columns = _places(build, boxes, 1, columns, width, (count, 1, width, 1))
     first_rows = build.reshape(cast(build, images, "int64"), (count, 1, 1, 1))
-    first_rows = build(multiply, first_rows, _size(rows))
+    first_rows = build(multiply, first_rows, size_tensor(rows))
 
     def pixel(row: Node, column: Node) -> Node:
         row = build(add, first_rows, cast(build, row, "int64"))
-        at = build(add, build(multiply, row, _size(columns)), cast(build, column, "int64"))
+        at = build(add, build(multiply, row, size_tensor(columns)), cast(build, column, "int64"))
         return build(movement.gather, pixels, build.reshape(at, at.shape[:3]), axis=0)
 
     def read(at: Node, value: Callable[[Node], Node]) -> Node:
@@ -68,15 +68,11 @@ def _crop_and_resize(
     return build.move_axis(y, -1, 1)
 
 
-def _size(size: Size) -> Node:
-    return tensor_of_sizes((index.plain(size),), (), "int64")
-
-
 def _places(
     build: Builder, boxes: Node, axis: int, size: Size, count: Size, shape: Shape
 ) -> tuple[Node, Node]:
     """Where each box is read along one axis, with 0 outside the image, and what is inside."""
-    last, gaps = (cast(build, _size(n - 1), boxes.dtype) for n in (size, count))
+    last, gaps = (cast(build, size_tensor(n - 1), boxes.dtype) for n in (size, count))
     start, end = (take(build, boxes, 1, axis + n, 1) for n in (0, 2))
     steps = build(movement.positions, size=count, dtype=boxes.dtype)
     stride = build(divide, build(multiply, build(subtract, end, start), last), gaps)

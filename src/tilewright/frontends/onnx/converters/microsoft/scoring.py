@@ -15,11 +15,11 @@ from tilewright.frontends.onnx.converters.attention import (
     mixed_values,
     query_positions,
     scaled_scores,
-    size_tensor,
 )
 from tilewright.frontends.onnx.converters.indexing import take
 from tilewright.frontends.onnx.converters.microsoft.rotary import whole_numbers
 from tilewright.graph.ir import Node
+from tilewright.graph.sizes import size_tensor
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Size
 from tilewright.operators import reductions
