@@ -1,9 +1,5 @@
 """From a graph to a program."""
 
-import gc
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 from tilewright.compiler.options import Options
@@ -16,39 +12,7 @@ from tilewright.loops.stmt import Store, block
 from tilewright.runtime import abi
 from tilewright.runtime.program import Program
 
-_MOST_FRAMES = 12_000
 
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Lowering makes many small objects and few cycles, so searching for those only costs time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@contextmanager
-def _room_to_recurse() -> Iterator[None]:
-    """Expressions are walked recursively, and each fused node may be a long formula."""
-    limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(max(limit, _MOST_FRAMES))
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(limit)
-
-
-@contextmanager
-def compiling() -> Iterator[None]:
-    with _collector_paused(), _room_to_recurse():
-        yield
-
-
-@compiling()
 def build_program(graph: Graph, options: Options) -> Program:
     options.progress("Optimising the graph", 0, None)
     sequencer = Sequencer(graph, options)

@@ -4,12 +4,13 @@ import zlib
 from collections.abc import Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tilewright import dtypes
+from tilewright.locks import cached_property
 from tilewright.compiler.options import Progress
 from tilewright.compiler.places import byte_buffer
 from tilewright.graph.ir import Node

@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import numpy as np
 
 from tilewright import dtypes
+from tilewright.locks import cached_property
 from tilewright.loops import index
 from tilewright.loops.expr import Expr, Shape, Size, Var
 from tilewright.loops.notation import format_expression

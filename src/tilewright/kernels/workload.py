@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cached_property
 from typing import Self
 
+from tilewright.locks import cached_property
 from tilewright.graph.fusion import Group
 from tilewright.graph.ir import Node
 from tilewright.kernels.gpu.binding import schedule_threads

@@ -18,8 +18,10 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.dtypes import INDEX
 from tilewright.errors import Error
+from tilewright.locks import new_lock
 
 _interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+_interning = new_lock()
 _serials = itertools.count()
 _NONE: frozenset[Any] = frozenset()
 
@@ -58,6 +60,11 @@ class Expr:
             node.may_fail |= operand.may_fail
         node.low, node.high = -math.inf, math.inf
         return node
+
+    def _shared(self, key: tuple[Any, ...]) -> Self:
+        """Interns a node that is complete, unless another thread has just made the same."""
+        with _interning:
+            return _interned.setdefault(key, self)
 
     @property
     def is_movable(self) -> bool:
@@ -169,12 +176,13 @@ class Const(Expr):
     def __new__(cls, value: Any, dtype: str) -> Const:
         # repr tells -0.0 from 0.0, and makes NaN equal to itself.
         key = (cls, value if dtype == INDEX else repr(value), dtype)
-        if (node := _interned.get(key)) is None:
-            node = _interned[key] = cls._create(dtype)
-            node.value = value
-            if dtype == INDEX:
-                node.low = node.high = value
-        return node
+        if (node := _interned.get(key)) is not None:
+            return node
+        node = cls._create(dtype)
+        node.value = value
+        if dtype == INDEX:
+            node.low = node.high = value
+        return node._shared(key)
 
     def __bool__(self) -> bool:
         return bool(self.value)
@@ -211,14 +219,15 @@ class Sum(Expr):
 
     def __new__(cls, terms: tuple[Expr, ...], coefficients: tuple[int, ...], constant: int) -> Sum:
         key = (cls, _serials_of(terms), coefficients, constant)
-        if (node := _interned.get(key)) is None:
-            node = _interned[key] = cls._create(INDEX, terms)
-            node.coefficients, node.constant = coefficients, constant
-            node.low = node.high = constant
-            for term, coefficient in zip(terms, coefficients, strict=True):
-                node.low += coefficient * (term.low if coefficient > 0 else term.high)
-                node.high += coefficient * (term.high if coefficient > 0 else term.low)
-        return node
+        if (node := _interned.get(key)) is not None:
+            return node
+        node = cls._create(INDEX, terms)
+        node.coefficients, node.constant = coefficients, constant
+        node.low = node.high = constant
+        for term, coefficient in zip(terms, coefficients, strict=True):
+            node.low += coefficient * (term.low if coefficient > 0 else term.high)
+            node.high += coefficient * (term.high if coefficient > 0 else term.low)
+        return node._shared(key)
 
 
 class Call(Expr):
@@ -229,13 +238,14 @@ class Call(Expr):
 
     def __new__(cls, function: str, operands: tuple[Expr, ...], dtype: str) -> Call:
         key = (function, _serials_of(operands), dtype)
-        if (node := _interned.get(key)) is None:
-            node = _interned[key] = cls._create(dtype, operands)
-            node.function = function
-            node.may_fail |= function == "checked"
-            if dtype == INDEX:
-                node.low, node.high = index.bounds_of_call(function, operands)
-        return node
+        if (node := _interned.get(key)) is not None:
+            return node
+        node = cls._create(dtype, operands)
+        node.function = function
+        node.may_fail |= function == "checked"
+        if dtype == INDEX:
+            node.low, node.high = index.bounds_of_call(function, operands)
+        return node._shared(key)
 
 
 class Buffer:
@@ -264,11 +274,12 @@ class Load(Expr):
 
     def __new__(cls, buffer: Buffer, indices: tuple[Expr, ...]) -> Load:
         key = (cls, id(buffer), _serials_of(indices))
-        if (node := _interned.get(key)) is None:
-            node = _interned[key] = cls._create(buffer.dtype, indices)
-            node.buffer = buffer
-            node.buffers |= {buffer}
-        return node
+        if (node := _interned.get(key)) is not None:
+            return node
+        node = cls._create(buffer.dtype, indices)
+        node.buffer = buffer
+        node.buffers |= {buffer}
+        return node._shared(key)
 
 
 def _conditions(*values: Operand) -> tuple[Operand, ...]:

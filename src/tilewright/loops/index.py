@@ -99,6 +99,8 @@ def product(sizes: Iterable[Size]) -> Size:
     return result
 
 
+# Each division looks into those of its dividend, so nested ones would take exponential time.
+@lru_cache(maxsize=4096)
 def floor_divide(dividend: Size, divisor: Size) -> Expr:
     quotient, rest, divisor = _long_division(of(dividend), of(divisor))
     if _is_remainder(rest, divisor):
@@ -108,6 +110,7 @@ def floor_divide(dividend: Size, divisor: Size) -> Expr:
     return add(quotient, _merged_quotient(rest, divisor))
 
 
+@lru_cache(maxsize=4096)
 def floor_modulo(dividend: Size, divisor: Size) -> Expr:
     _, rest, divisor = _long_division(of(dividend), of(divisor))
     if _is_remainder(rest, divisor):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from tilewright import dtypes
 from tilewright.loops import index
 from tilewright.loops.expr import Buffer, Call, Const, Expr, Load, Sum, Var
+from tilewright.loops.walks import Walk, each, walked
 
 Namer = Callable[[Var | Buffer], str]
 
@@ -25,43 +26,72 @@ _INFIX = {
     "floordiv": ("//", _PRODUCT),
     "mod": ("%", _PRODUCT),
 }
+# A longer part gets a name, or the text could double with each level that uses a value twice.
+_LONGEST_PART = 400
 
 
 def format_expression(value: Expr, name: Namer = lambda named: named.name) -> str:
-    return _format(value, name, _OR)
+    writer = _Writer(name)
+    text, _ = walked(writer.whole(value))
+    return f"{text} where {'; '.join(writer.definitions)}" if writer.definitions else text
 
 
-def _format(value: Expr, name: Namer, context: int) -> str:
-    text, precedence = _text_and_precedence(value, name)
-    return f"({text})" if precedence < context else text
+class _Writer:
+    def __init__(self, name: Namer) -> None:
+        self.definitions: list[str] = []
+        self._name = name
+        self._parts: dict[Expr, tuple[str, int]] = {}
 
+    def whole(self, value: Expr) -> Walk[tuple[str, int]]:
+        """The text and its precedence."""
+        match value:
+            case Const():
+                return str(dtypes.to_numpy(value.dtype).type(value.value)), _ATOM
+            case Var():
+                return self._name(value), _ATOM
+            case Sum():
+                return (yield self._sum(value)), _SUM
+            case Load():
+                return f"{self._name(value.buffer)}[{(yield self._listed(value)) or '()'}]", _ATOM
+            case Call(function="not"):
+                return f"not {(yield self._part(value.operands[0], _NOT))}", _NOT
+            case Call(function=function) if function in _INFIX:
+                symbol, precedence = _INFIX[function]
+                first, *others = value.operands
+                if precedence == _COMPARISON and first.dtype == dtypes.INDEX:
+                    first, *others = _balanced(first)
+                sides = yield from each(self._part(other, precedence + 1) for other in others)
+                left = yield self._part(first, precedence)
+                return f" {symbol} ".join([left, *sides]), precedence
+        assert isinstance(value, Call)
+        function = value.dtype if value.function == "cast" else value.function
+        return f"{function}({(yield self._listed(value))})", _ATOM
 
-def _text_and_precedence(value: Expr, name: Namer) -> tuple[str, int]:
-    match value:
-        case Const():
-            return str(dtypes.to_numpy(value.dtype).type(value.value)), _ATOM
-        case Var():
-            return name(value), _ATOM
-        case Sum():
-            return _format_sum(value, name), _SUM
-        case Load():
-            return f"{name(value.buffer)}[{_listed(value, name) or '()'}]", _ATOM
-        case Call(function="not"):
-            return f"not {_format(value.operands[0], name, _NOT)}", _NOT
-        case Call(function=function) if function in _INFIX:
-            symbol, precedence = _INFIX[function]
-            first, *others = value.operands
-            if precedence == _COMPARISON and first.dtype == dtypes.INDEX:
-                first, *others = _balanced(first)
-            sides = [_format(other, name, precedence + 1) for other in others]
-            return f" {symbol} ".join([_format(first, name, precedence), *sides]), precedence
-    assert isinstance(value, Call)
-    function = value.dtype if value.function == "cast" else value.function
-    return f"{function}({_listed(value, name)})", _ATOM
+    def _part(self, value: Expr, context: int) -> Walk[str]:
+        if value not in self._parts:
+            text, precedence = yield self.whole(value)
+            if len(text) > _LONGEST_PART:
+                name = f"_{len(self.definitions)}"
+                self.definitions.append(f"{name} = {text}")
+                text, precedence = name, _ATOM
+            self._parts[value] = text, precedence
+        text, precedence = self._parts[value]
+        return f"({text})" if precedence < context else text
 
+    def _listed(self, value: Expr) -> Walk[str]:
+        return ", ".join((yield from each(self._part(operand, _OR) for operand in value.operands)))
 
-def _listed(value: Expr, name: Namer) -> str:
-    return ", ".join(_format(operand, name, _OR) for operand in value.operands)
+    def _sum(self, value: Sum) -> Walk[str]:
+        parts = []
+        pairs = zip(value.operands, value.coefficients, strict=True)
+        for term, scale in sorted(pairs, key=lambda pair: -pair[1]):
+            factor = f" * {abs(scale)}" if abs(scale) != 1 else ""
+            parts.append((scale, (yield self._part(term, _PRODUCT)) + factor))
+        if value.constant:
+            position = 0 if parts[0][0] < 0 else len(parts)
+            parts.insert(position, (value.constant, str(abs(value.constant))))
+        text = " ".join(f"{'-' if scale < 0 else '+'} {part}" for scale, part in parts)
+        return text[2:] if parts[0][0] > 0 else f"0 {text}"
 
 
 def _balanced(difference: Expr) -> tuple[Expr, Expr]:
@@ -69,16 +99,3 @@ def _balanced(difference: Expr) -> tuple[Expr, Expr]:
     terms, constant = index.terms_of(difference)
     left = index.from_terms({t: s for t, s in terms.items() if s > 0}, max(constant, 0))
     return left, index.subtract(left, difference)
-
-
-def _format_sum(value: Sum, name: Namer) -> str:
-    pairs = sorted(zip(value.operands, value.coefficients, strict=True), key=lambda p: -p[1])
-    parts = [
-        (scale, _format(term, name, _PRODUCT) + (f" * {abs(scale)}" if abs(scale) != 1 else ""))
-        for term, scale in pairs
-    ]
-    if value.constant:
-        position = 0 if parts[0][0] < 0 else len(parts)
-        parts.insert(position, (value.constant, str(abs(value.constant))))
-    text = " ".join(f"{'-' if scale < 0 else '+'} {part}" for scale, part in parts)
-    return text[2:] if parts[0][0] > 0 else f"0 {text}"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Call, Const, Expr, Load, Size, Sum, Var
+from tilewright.loops.walks import Walk, walked
 
 Rewrite = Callable[[Expr], Expr]
 
@@ -28,23 +29,29 @@ def rewriter(
     """A function that applies `rule` to each affected node of an expression, operands first."""
     done = dict(known or {})
 
-    def visit(value: Expr) -> Expr:
-        if not is_affected(value):
-            return value
-        if (result := done.get(value)) is None:
-            if is_select(value) and isinstance(choice := visit(value.operands[0]), Const):
-                result = visit(value.operands[1 if choice.value else 2])
-            else:
-                operands = [visit(operand) for operand in value.operands]
-                is_same = all(map(operator.is_, operands, value.operands))
-                result = value if is_same else rebuild(value, operands)
-                # A load that is all that remains of an expression has had its turn already.
-                if isinstance(value, Load) or not isinstance(result, Load):
-                    result = rule(result)
-            done[value] = result
-        return result
+    def visit(value: Expr) -> Walk[Expr]:
+        operands: list[Expr] = []
+        for operand in value.operands:
+            if (new := done.get(operand) if is_affected(operand) else operand) is None:
+                new = yield visit(operand)
+            if not operands and type(new) is Const and is_select(value):
+                side = value.operands[1 if new.value else 2]
+                if (result := done.get(side) if is_affected(side) else side) is None:
+                    result = yield visit(side)
+                return done.setdefault(value, result)
+            operands.append(new)
+        is_same = all(map(operator.is_, operands, value.operands))
+        result = value if is_same else rebuild(value, operands)
+        # A load that is all that remains of an expression has had its turn already.
+        if isinstance(value, Load) or not isinstance(result, Load):
+            result = rule(result)
+        return done.setdefault(value, result)
 
-    return visit
+    def rewrite(value: Expr) -> Expr:
+        result = done.get(value) if is_affected(value) else value
+        return walked(visit(value)) if result is None else result
+
+    return rewrite
 
 
 def substitution(values: Mapping[Var, Size]) -> Rewrite:
@@ -73,19 +80,23 @@ def is_select(value: Expr) -> bool:
     return isinstance(value, Call) and value.function == "select"
 
 
-def subexpressions(root: Expr) -> Iterator[Expr]:
+def subexpressions(
+    root: Expr, is_wanted: Callable[[Expr], object] = lambda _: True
+) -> Iterator[Expr]:
+    """The root, and whatever is reached from it through operands that are wanted."""
     seen, pending = {root}, [root]
     while pending:
         value = pending.pop()
         yield value
         for operand in reversed(value.operands):
-            if operand not in seen:
+            if operand not in seen and is_wanted(operand):
                 seen.add(operand)
                 pending.append(operand)
 
 
 def loads_in(root: Expr) -> list[Load]:
-    return [value for value in subexpressions(root) if isinstance(value, Load)]
+    reading = subexpressions(root, operator.attrgetter("buffers"))
+    return [value for value in reading if isinstance(value, Load)]
 
 
 def guarded_loads(root: Expr) -> Iterator[tuple[Load, Expr]]:
@@ -131,6 +142,15 @@ def select_sides(choice: Expr) -> Iterator[tuple[Expr, Expr, list[Load]]]:
     made_anyway = set(loads_in(condition)) if condition.buffers else set()
     for side, test in ((when_true, condition), (when_false, arithmetic.logical_not(condition))):
         yield side, test, [load for load in loads_in(side) if load not in made_anyway]
+
+
+def guard_steps(guard: Expr) -> list[tuple[Expr, Expr]]:
+    """A guard's tests in order, each with the guard before it, under which it may read memory."""
+    steps = []
+    while not guard.is_movable and isinstance(guard, Call) and guard.function == "and":
+        guard, test = guard.operands
+        steps.append((test, guard))
+    return [(guard, arithmetic.TRUE), *reversed(steps)]
 
 
 def is_inside(element: Load) -> bool:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
+from tilewright.locks import cached_property
 from tilewright.errors import Error
 from tilewright.runtime.memory import Array, allocate_all
 

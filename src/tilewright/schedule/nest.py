@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
+from tilewright.locks import cached_property
 from tilewright.loops import index
 from tilewright.loops.expr import Expr, Size, Var
 from tilewright.loops.rewrite import substitute

@@ -17,7 +17,6 @@ from typing import Any
 import numpy as np
 import psutil
 
-from tilewright.compiler.build import compiling
 from tilewright.compiler.options import Options
 from tilewright.errors import Error, ScheduleError
 from tilewright.records.entries import Config, Fault, Hardware, Timing
@@ -63,8 +62,7 @@ def machine_here(target: str | Target, device: Choice, threads: int | None) -> t
 
 def build(task: Task, config: Config, options: Options) -> Candidate:
     try:
-        with compiling():
-            return task.build(config, options)
+        return task.build(config, options)
     except ScheduleError as error:
         raise Failed(Fault.INVALID_CONFIG, str(error)) from None
     except Error as error:

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from tilewright.locks import cached_property
 from tilewright.records.entries import Config
 from tilewright.runtime.memory import Array
 

@@ -3,8 +3,8 @@
 import math
 import statistics
 from collections.abc import Callable
-from functools import cached_property
 
+from tilewright.locks import cached_property
 from tilewright.records.entries import Config, Failure, Fault, Trial
 from tilewright.tuner.space import Space
 from tilewright.tuner.tasks import Task

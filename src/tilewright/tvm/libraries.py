@@ -7,11 +7,11 @@ import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tilewright.locks import cached_property
 from tilewright.errors import Error
 from tilewright.files import PathLike
 from tilewright.runtime.archive import write_program

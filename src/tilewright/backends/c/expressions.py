@@ -17,7 +17,8 @@ from tilewright.dtypes import BOOL, INDEX
 from tilewright.loops import arithmetic, index
 from tilewright.loops.arithmetic import TRUE
 from tilewright.loops.expr import Buffer, Call, Const, Expr, Load, Sum, Var
-from tilewright.loops.rewrite import adds_checks, is_inside, select_sides
+from tilewright.loops.rewrite import adds_checks, guard_steps, is_inside, select_sides
+from tilewright.loops.walks import Walk, each, walked
 from tilewright.runtime.abi import CODES_PER_STEP
 
 # How elements are stored. A bool is a byte, and a type without arithmetic is its bits.
@@ -87,13 +88,16 @@ class ExpressionWriter:
 
     def value(self, expression: Expr, guard: Expr = TRUE) -> str:
         """Text that any operator can apply to. It reads memory only where `guard` holds."""
+        return walked(self._value(expression, guard))
+
+    def _value(self, expression: Expr, guard: Expr) -> Walk[str]:
         if isinstance(expression, Const):
             return self._literal(expression)
         if isinstance(expression, Var):
             return self.name(expression)
         key = (expression, TRUE if expression.is_movable else guard)
         if (text := self._texts.get(key)) is None:
-            text = self._compute(*key)
+            text = yield self._compute(*key)
             if self._uses[expression] > 1 or len(text) > _LONGEST_TEXT:
                 text = self._variable(text, expression)
             self._texts[key] = text
@@ -129,15 +133,15 @@ class ExpressionWriter:
     def _reinterpreted(self, text: str, dtype: str) -> str:
         return self.dialect.reinterpret.format(type=C_TYPES[dtype], value=text)
 
-    def _compute(self, expression: Expr, guard: Expr) -> str:
+    def _compute(self, expression: Expr, guard: Expr) -> Walk[str]:
         if isinstance(expression, Load):
             return self._load(expression, guard)
         if isinstance(expression, Sum):
-            return self._sum(expression, guard)
+            return (yield from self._sum(expression, guard))
         assert isinstance(expression, Call)
         match expression.function:
             case "select":
-                return self._select(expression, guard)
+                return (yield from self._select(expression, guard))
             case "checked":
                 return self._checked(expression, guard)
             case "shuffle" | "block_read" as function:
@@ -146,7 +150,8 @@ class ExpressionWriter:
                 assert isinstance(source, Load)
                 texts = self.element(source), *map(self.value, others)
                 return self._variable(self.dialect.calls[function].format(*texts), expression)
-        return self._call(expression, [self.value(x, guard) for x in expression.operands])
+        operands = yield from each(self._value(operand, guard) for operand in expression.operands)
+        return self._call(expression, operands)
 
     def _load(self, load: Load, guard: Expr) -> str:
         text, reads = self.element(load, guard), TRUE if is_inside(load) else guard
@@ -156,36 +161,34 @@ class ExpressionWriter:
         return text if reads is TRUE else f"({self._holds(reads)} ? {text} : 0)"
 
     def _holds(self, guard: Expr) -> str:
-        """A guard's value. Each of its tests reads memory only where the earlier ones hold."""
-        if guard.is_movable or not (isinstance(guard, Call) and guard.function == "and"):
-            return self.value(guard)
-        outer, test = guard.operands
-        return f"({self._holds(outer)} & {self.value(test, outer)})"
+        tests = [self.value(*step) for step in guard_steps(guard)]
+        return f"({' & '.join(tests)})" if tests[1:] else tests[0]
 
-    def _sum(self, total: Sum, guard: Expr) -> str:
+    def _sum(self, total: Sum, guard: Expr) -> Walk[str]:
         pairs = list(zip(total.operands, total.coefficients, strict=True))
         reach = abs(total.constant) + sum(_magnitude(term) * abs(scale) for term, scale in pairs)
         text = ""
         for term, scale in sorted(pairs, key=lambda pair: -pair[1]):
             widening = "(int64)" if reach > _INT_LIMIT and c_type(term) == "int" else ""
             factor = f" * {abs(scale)}" if abs(scale) != 1 else ""
-            text += f" {'-' if scale < 0 else '+'} {widening}{self.value(term, guard)}{factor}"
+            value = yield self._value(term, guard)
+            text += f" {'-' if scale < 0 else '+'} {widening}{value}{factor}"
         if total.constant:
             text += (
                 f" {'-' if total.constant < 0 else '+'} {self.value(index.of(abs(total.constant)))}"
             )
         return f"({text.removeprefix(' +').strip()})"
 
-    def _select(self, choice: Call, guard: Expr) -> str:
+    def _select(self, choice: Call, guard: Expr) -> Walk[str]:
         condition, sides = choice.operands[0], []
-        test = self.value(condition, guard)
+        test = yield self._value(condition, guard)
         for side, is_chosen, loads in select_sides(choice):
             if not adds_checks(side, condition) and all(map(is_inside, loads)):
-                sides.append(self.value(side, guard))
+                sides.append((yield self._value(side, guard)))
             elif isinstance(side, Load) and side.operands[0].is_movable:
                 sides.append(self._load(side, guard))  # C's own conditional guards it
             else:
-                sides.append(self.value(side, arithmetic.all_of([guard, is_chosen])))
+                sides.append((yield self._value(side, arithmetic.all_of([guard, is_chosen]))))
         return f"({test} ? {sides[0]} : {sides[1]})"
 
     def _checked(self, call: Call, guard: Expr) -> str:

@@ -5,9 +5,10 @@ scalar. Each value is computed once, and index arithmetic in the outermost loop 
 so LLVM needs hardly any passes of its own.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import reduce
 
 from tilewright import dtypes
 from tilewright.backends.llvm.dots import SPELLINGS, translate_dot
@@ -27,7 +28,8 @@ from tilewright.instructions import WORD
 from tilewright.loops import arithmetic, index
 from tilewright.loops.arithmetic import TRUE
 from tilewright.loops.expr import Buffer, Call, Const, Expr, Load, Sum, Var
-from tilewright.loops.rewrite import adds_checks, is_inside, is_select, select_sides
+from tilewright.loops.rewrite import adds_checks, guard_steps, is_inside, is_select, select_sides
+from tilewright.loops.walks import Walk, each, walked
 from tilewright.runtime.abi import Context
 from tilewright.target import Machine
 
@@ -78,6 +80,9 @@ class ExpressionWriter(Writer):
 
     def value(self, expression: Expr, guard: Expr = TRUE) -> Value:
         """The expression's value. It reads memory only where `guard` holds."""
+        return walked(self._value(expression, guard))
+
+    def _value(self, expression: Expr, guard: Expr) -> Walk[Value]:
         if isinstance(expression, Const):
             return literal(expression.value, expression.dtype)
         if isinstance(expression, Var):
@@ -85,12 +90,11 @@ class ExpressionWriter(Writer):
                 return vector_literal(list(range(int(expression.high) + 1)), INDEX)
             return self.bindings[expression][0]
         if expression.is_movable:
-            return self._hoisted(
-                expression, self._depth(expression), lambda: self._compute(expression, TRUE)
-            )
+            walk = self._compute(expression, TRUE)
+            return (yield from self._hoisted(expression, self._depth(expression), walk))
         key = (expression, guard)
         if (result := self.loaded.get(key)) is None:
-            result = self.loaded[key] = self._compute(expression, guard)
+            result = self.loaded[key] = yield self._compute(expression, guard)
             for buffer in expression.buffers | guard.buffers:
                 self.loaded_from.setdefault(buffer, []).append(key)
         return result
@@ -131,10 +135,11 @@ class ExpressionWriter(Writer):
         )
 
     def _advance(self, pointer: Value, offset: Expr, dtype: str, depth: int, guard: Expr) -> Value:
-        def build() -> Value:
-            return self.element_pointer(pointer, self.value(offset, guard), dtype)
+        def advance() -> Walk[Value]:
+            return self.element_pointer(pointer, (yield self._value(offset, guard)), dtype)
 
-        return self._hoisted((pointer, offset), depth, build) if offset.is_movable else build()
+        walk = advance()
+        return walked(self._hoisted((pointer, offset), depth, walk) if offset.is_movable else walk)
 
     def _depth(self, expression: Expr) -> int:
         if not expression.is_movable:
@@ -142,11 +147,11 @@ class ExpressionWriter(Writer):
         variables = (v for v in expression.variables if v is not self.lane)
         return max((self.bindings[variable][1] for variable in variables), default=0)
 
-    def _hoisted(self, key: Hashable, depth: int, build: Callable[[], Value]) -> Value:
+    def _hoisted(self, key: Hashable, depth: int, walk: Walk[Value]) -> Walk[Value]:
         level = self.levels[depth]
         if (result := level.values.get(key)) is None:
             current, self.lines = self.lines, level.lines
-            result = level.values[key] = build()
+            result = level.values[key] = yield walk
             self.lines = current
         return result
 
@@ -154,21 +159,21 @@ class ExpressionWriter(Writer):
         lanes = self.lanes if any(value.lanes for value in values) else None
         return [self.broadcast(value, lanes) for value in values]
 
-    def _compute(self, expression: Expr, guard: Expr) -> Value:
+    def _compute(self, expression: Expr, guard: Expr) -> Walk[Value]:
         if isinstance(expression, Load):
             return convert(self, self._load([expression], guard), expression.dtype)
         if isinstance(expression, Sum):
-            return self._sum(expression, guard)
+            return (yield from self._sum(expression, guard))
         assert isinstance(expression, Call)
         if is_select(expression):
-            return self._select(expression, guard)
+            return (yield from self._select(expression, guard))
         if expression.function == "checked":
             return self._checked(expression, guard)
         if expression.function == "word":
             return self._load([e for e in expression.operands if isinstance(e, Load)], guard)
         if mask := self._lane_comparison(expression, guard):
             return mask
-        given = [self.value(operand, guard) for operand in expression.operands]
+        given = yield from each(self._value(operand, guard) for operand in expression.operands)
         operands = self._uniform(given)
         if expression.function in SPELLINGS:
             return translate_dot(self, expression.function, operands, self.machine.lanes(WORD))
@@ -187,11 +192,8 @@ class ExpressionWriter(Writer):
         return self.value(arithmetic.select(is_outside, 0, position), guard)
 
     def _holds(self, guard: Expr) -> Value:
-        """A guard's value. Each of its tests reads memory only where the earlier ones hold."""
-        if guard.is_movable or not (isinstance(guard, Call) and guard.function == "and"):
-            return self.value(guard)
-        outer, test = guard.operands
-        return self.binary("and", *self._uniform([self._holds(outer), self.value(test, outer)]))
+        tests = (self.value(*step) for step in guard_steps(guard))
+        return reduce(lambda *pair: self.binary("and", *self._uniform(list(pair))), tests)
 
     def sink(self) -> Value:
         if _SINK not in self.stack_slots:
@@ -203,17 +205,17 @@ class ExpressionWriter(Writer):
             return test
         return self.call(f"llvm.vector.reduce.or.v{test.lanes}i1", test, dtype=BOOL)
 
-    def _sum(self, total: Sum, guard: Expr) -> Value:
+    def _sum(self, total: Sum, guard: Expr) -> Walk[Value]:
         """Adds the fastest-changing term last, so that the rest can be hoisted."""
         terms, constant = index.terms_of(total)
         term = max(terms, key=lambda t: (self.lane in t.variables, self._depth(t)))
         scale = terms.pop(term)
-        result = self.value(term, guard)
+        result = yield self._value(term, guard)
         if scale != 1:
             result = self.binary("mul", result, literal(scale, INDEX, result.lanes))
         if not terms and not constant:
             return result
-        rest = self.value(index.from_terms(terms, constant), guard)
+        rest = yield self._value(index.from_terms(terms, constant), guard)
         return self.binary("add", *self._uniform([rest, result]))
 
     def _lane_comparison(self, call: Call, guard: Expr) -> Value | None:
@@ -233,12 +235,12 @@ class ExpressionWriter(Writer):
             "icmp slt", steps, self.broadcast(convert(self, base, "int32"), steps.lanes)
         )
 
-    def _select(self, choice: Call, guard: Expr) -> Value:
+    def _select(self, choice: Call, guard: Expr) -> Walk[Value]:
         condition, when_true, when_false = choice.operands
-        first, second = (
-            self.value(side, guard)
+        first, second = yield from each(
+            self._value(side, guard)
             if not adds_checks(side, condition) and all(map(is_inside, loads))
-            else self.value(side, arithmetic.all_of([guard, test]))
+            else self._value(side, arithmetic.all_of([guard, test]))
             for side, test, loads in select_sides(choice)
         )
         reads_zero = (
@@ -247,7 +249,7 @@ class ExpressionWriter(Writer):
         if reads_zero and when_false is arithmetic.constant(0, choice.dtype):
             if first.lanes or self.lane not in condition.variables:
                 return first
-        test = self.value(condition, guard)
+        test = yield self._value(condition, guard)
         return (
             self.select(*self._uniform([test, first, second]))
             if test.lanes

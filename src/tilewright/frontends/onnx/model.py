@@ -7,7 +7,6 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from google.protobuf.message import DecodeError
 from onnx import AttributeProto
 
 from tilewright import dtypes
+from tilewright.locks import cached_property
 from tilewright.errors import Error
 from tilewright.files import PathLike, reading
 from tilewright.frontends.builder import Builder

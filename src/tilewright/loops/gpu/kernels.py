@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from tilewright import dtypes
+from tilewright.locks import cached_property
 from tilewright.errors import ScheduleError
 from tilewright.loops import index
 from tilewright.loops.elementary import approximate_functions

@@ -6,9 +6,9 @@ import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
+from tilewright.locks import cached_property
 from tilewright.compiler.autotvm import workload_key
 from tilewright.compiler.options import Options
 from tilewright.errors import Error, ScheduleError, did_you_mean

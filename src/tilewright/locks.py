@@ -1,0 +1,58 @@
+"""Locks that are safe across a fork, whose child lacks the threads that held its parent's."""
+
+# A fork takes these modules' locks too. Their hooks must be older than ours, and so run after it,
+# since the work that it waits for may need those locks.
+import concurrent.futures.thread  # noqa: F401
+import logging  # noqa: F401
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+from weakref import WeakSet
+
+T = TypeVar("T")
+
+_locks: WeakSet[Any] = WeakSet()
+
+
+def after_fork(in_child: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=in_child)
+
+
+def new_lock() -> Any:
+    """A re-entrant lock that a forked child finds free. What it guards must stay usable if the
+    work under it stops at any point."""
+    _locks.add(lock := threading.RLock())
+    return lock
+
+
+def make_forks_wait_for(lock: Any) -> None:
+    """For work that a child could not pick up halfway."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release)
+    _locks.add(lock)
+
+
+def _free_all() -> None:
+    for lock in _locks:
+        lock._at_fork_reinit()
+
+
+after_fork(_free_all)
+
+# For an import on first use, whose module would stay half made and locked, and for the BLAS.
+no_fork = threading.RLock()
+make_forks_wait_for(no_fork)
+
+
+class cached_property(Generic[T]):
+    """That of Python 3.11 holds one lock for all instances of a class."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: Any, _: type | None = None) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
