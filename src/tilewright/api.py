@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tilewright.files import PathLike
+from tilewright.locks import no_fork
 from tilewright.runtime.archive import read_program
 from tilewright.runtime.module import Module
 from tilewright.runtime.pool import thread_count
@@ -53,8 +54,9 @@ def compile(
         portable: On x86, compile for both AVX-512 and AVX2, so that `load` can choose.
     """
     # Imported here, so that a program that only loads models never pays for the compiler.
-    from tilewright.compiler.driver import compile_model
-    from tilewright.compiler.options import Options
+    with no_fork:
+        from tilewright.compiler.driver import compile_model
+        from tilewright.compiler.options import Options
 
     options = Options(Machine(target, device), opt_level, thread_count(threads), precision)
     compiled = compile_model(
@@ -107,9 +109,10 @@ def tune(
         credentials: The file that its scheduler made, if that is not in the usual place.
     """
     start = time.monotonic()
-    from tilewright import console
-    from tilewright.tuner import driver
-    from tilewright.tuner.places import Place
+    with no_fork:
+        from tilewright import console
+        from tilewright.tuner import driver
+        from tilewright.tuner.places import Place
 
     job = driver.Job(
         model=model,
@@ -158,9 +161,10 @@ def export(
         target: A CPU. The default is this system, and on x86 both AVX2 and AVX-512.
         threads: The number that the records were tuned for. The C program chooses its own.
     """
-    from tilewright.compiler.options import Options
-    from tilewright.exporter.driver import checked_name, export_model
-    from tilewright.frontends.reading import bound_model
+    with no_fork:
+        from tilewright.compiler.options import Options
+        from tilewright.exporter.driver import checked_name, export_model
+        from tilewright.frontends.reading import bound_model
 
     machines, name = exported_machines(target), checked_name(name, model)
     options = Options(machines[0], opt_level, thread_count(threads), precision)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import Error
+from tilewright.locks import no_fork
 
 # Sizes and positions. They never overflow, so unlike int64 data they obey ordinary algebra.
 INDEX = "index"
@@ -59,7 +60,8 @@ def is_foreign(dtype: str) -> bool:
 
 
 def _ml_dtypes() -> Any:
-    import ml_dtypes  # slow to load, and rarely needed
+    with no_fork:
+        import ml_dtypes  # slow to load, and rarely needed
 
     return ml_dtypes
 

@@ -1,6 +1,7 @@
 """The errors that Tilewright raises on purpose."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -10,6 +11,16 @@ class Error(Exception):
 
 class ScheduleError(Error):
     """A schedule that is illegal, or that would change a kernel's result."""
+
+
+@contextmanager
+def refusing_excess(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise Error(f"{subject} needs more memory than is available. Use smaller sizes.") from None
+    except RecursionError:
+        raise Error(f"{subject} is nested too deeply. Compile it in several parts.") from None
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -13,6 +13,7 @@ from weakref import WeakSet
 T = TypeVar("T")
 
 _locks: WeakSet[Any] = WeakSet()
+_awaited: list[Any] = []
 
 
 def after_fork(in_child: Callable[[], object]) -> None:
@@ -28,10 +29,20 @@ def new_lock() -> Any:
 
 
 def make_forks_wait_for(lock: Any) -> None:
-    """For work that a child could not pick up halfway."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release)
-    _locks.add(lock)
+    """For work that a child could not pick up halfway. It must not take `no_fork`."""
+    if lock not in _awaited:
+        _awaited.append(lock)
+        _locks.add(lock)
+
+
+def _wait_for_all() -> None:
+    for lock in _awaited:
+        lock.acquire()
+
+
+def _release_all() -> None:
+    for lock in reversed(_awaited):
+        lock.release()
 
 
 def _free_all() -> None:
@@ -39,6 +50,8 @@ def _free_all() -> None:
         lock._at_fork_reinit()
 
 
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_wait_for_all, after_in_parent=_release_all)
 after_fork(_free_all)
 
 # For an import on first use, whose module would stay half made and locked, and for the BLAS.

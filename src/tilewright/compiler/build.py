@@ -5,14 +5,17 @@ from dataclasses import replace
 from tilewright.compiler.options import Options
 from tilewright.compiler.places import byte_buffer, element, place
 from tilewright.compiler.sequence import Sequencer
+from tilewright.errors import refusing_excess
 from tilewright.graph.ir import Graph, Node
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Shape, Size
 from tilewright.loops.stmt import Store, block
-from tilewright.runtime import abi
+from tilewright.runtime import abi, llvm
 from tilewright.runtime.program import Program
 
 
+@llvm.interruptible()
+@refusing_excess("The model")
 def build_program(graph: Graph, options: Options) -> Program:
     options.progress("Optimising the graph", 0, None)
     sequencer = Sequencer(graph, options)

@@ -54,6 +54,9 @@ class Choices:
         self._configs, self._naming = configs, naming
         self.kernels: dict[str, TunableKernel] = {}  # by symbol
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Choices, (self._configs, self._naming)
+
     def template_for(
         self, symbol: str, group: Group, workload: Workload, options: Options
     ) -> Template | None:

@@ -2,8 +2,6 @@
 
 import inspect
 import itertools
-import os
-import threading
 import traceback
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
@@ -22,6 +20,7 @@ from tilewright.frontends.ledger import NeedsSpecialising
 from tilewright.frontends.model import Model, import_graph
 from tilewright.frontends.signature import bind_inputs, with_defaults_open
 from tilewright.graph.ir import Graph
+from tilewright.locks import new_lock
 from tilewright.runtime.arguments import Value, check_shape
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.memory import Array
@@ -87,12 +86,15 @@ class Deferred:
         self._overriding: dict[Hashable, CompiledModel] = {}
         self._deciding: frozenset[str] = frozenset()
         self._has_warned = False
-        self._locks: dict[int, threading.Lock] = {}
+        self._compiling = new_lock()
 
-    @property
-    def _compiling(self) -> threading.Lock:
-        """One for each process, since a forked child lacks the thread that held its parent's."""
-        return self._locks.setdefault(os.getpid(), threading.Lock())
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The copy has the first program and any fallback, and compiles the others anew."""
+        if not isinstance(self._first, Program):
+            return compile_first, (self._model, self._options)
+        _, *others = (executable.program for executable in self._general)
+        first = replace(self._first, fallback=others[0] if others else None)
+        return _restored, (self._model, self._options, first, self.has_fallback and not others)
 
     @property
     def program(self) -> Program:
@@ -115,6 +117,8 @@ class Deferred:
         def compiled() -> CompiledModel:
             return compile_first(with_defaults_open(self._model, names), self._options, self._pool)
 
+        if known := self._overriding.get(frozenset(names)):
+            return known, {}
         with self._compiling:
             return _remembered(self._overriding, frozenset(names), compiled), {}
 
@@ -146,15 +150,19 @@ class Deferred:
 
     def _general_executables(self) -> Iterator[Executable]:
         yield self._general[0]
-        with self._compiling:
-            if self._has_guesses:
-                try:
-                    graph = import_graph(self._model, may_guess=False)
-                    self._general.append(self._built(graph, prefix=FALLBACK_PREFIX))
-                except Error as error:
-                    self._no_fallback = error
-                self._has_guesses = False
+        if self._has_guesses:
+            with self._compiling:
+                self._compile_fallback()
         yield from self._general[1:]
+
+    def _compile_fallback(self) -> None:
+        try:
+            if self._has_guesses:
+                graph = import_graph(self._model, may_guess=False)
+                self._general[1:] = [self._built(graph, prefix=FALLBACK_PREFIX)]
+        except Error as error:
+            self._no_fallback = error
+        self._has_guesses = False
 
     def _with_all_defaults_open(self) -> Program | None:
         """But for those that decide the model's structure."""
@@ -186,6 +194,8 @@ class Deferred:
                 for name, a in given.items()
             )
 
+        if executable := self._specialised.get(key()):  # without waiting for another's compile
+            return executable
         with self._compiling:
             if executable := self._specialised.get(key()):
                 return executable
@@ -211,6 +221,10 @@ class Deferred:
 
     def _executable(self, program: Program) -> Executable:
         return Executable(program, self._options.threads, self._options.machine.device)
+
+
+def _restored(model: Model, options: Options, first: Program, has_guesses: bool) -> Deferred:
+    return Deferred(model, options, first.resident(), has_guesses)
 
 
 def _remembered(memory: dict[Hashable, T], key: Hashable, make: Callable[[], T]) -> T:

@@ -18,6 +18,7 @@ from tilewright.compiler.precision import narrow_products
 from tilewright.compiler.weights import Weights
 from tilewright.dtypes import BOOL, INDEX
 from tilewright.graph.control import BRANCH, LOOP, RESULT
+from tilewright.graph.fold import with_folding_room
 from tilewright.graph.fusion import MOST_FUSED_NODES, Group, fuse
 from tilewright.graph.ir import (
     INPUT,
@@ -52,6 +53,7 @@ class Sequencer:
 
     def __init__(self, main: Graph, options: Options) -> None:
         self._labels, self._options = main.labels, options
+        self._folding_room = with_folding_room(main).folding_room
         self._kernels: dict[str, GroupKernel] = {}
         self._sizes: dict[str, list[Var]] = {}  # in terms of which each kernel was compiled
         self.entries = Entries(list(main.sizes), options.machine, main.derived)
@@ -64,7 +66,9 @@ class Sequencer:
         self, graph: Graph, inputs: Sequence[Load], outputs: Sequence[Load], title: str = ""
     ) -> Stmt:
         """`inputs` and `outputs` have the first byte of each. A heap slot grows as it must."""
+        graph = replace(graph, folding_room=self._folding_room)
         graph = narrow_products(optimise(graph, self._options.optimisations), self._options)
+        self._folding_room = graph.folding_room
         self._options.dump("graph", lambda: self._text(graph, title))
         groups, owners, results = _arrange(graph, "fusion" in self._options.optimisations)
         places = dict(zip([*graph.inputs, *results], [*inputs, *outputs], strict=True))

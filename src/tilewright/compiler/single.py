@@ -6,15 +6,18 @@ from tilewright.compiler.entries import Entries
 from tilewright.compiler.kernel import GpuKernel, Kernel, compile_schedule
 from tilewright.compiler.options import Options
 from tilewright.compiler.places import byte_buffer, place
-from tilewright.errors import Error
+from tilewright.errors import Error, refusing_excess
 from tilewright.graph.ir import Requirement
 from tilewright.loops import index
 from tilewright.loops.expr import Expr, Var
+from tilewright.runtime import llvm
 from tilewright.runtime.program import Program, Step, TensorInfo
 from tilewright.schedule.schedule import Schedule
 from tilewright.tensors.tensor import Tensor
 
 
+@llvm.interruptible()
+@refusing_excess("The schedule")
 def build_schedule(
     schedule: Schedule,
     arguments: Sequence[Tensor],

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from tilewright import dtypes
-from tilewright.locks import cached_property
 from tilewright.compiler.options import Progress
 from tilewright.compiler.places import byte_buffer
 from tilewright.graph.ir import Node
+from tilewright.locks import cached_property
 from tilewright.loops import index
 from tilewright.loops.expr import Buffer
 from tilewright.runtime.host import usable_cpus
@@ -76,7 +76,8 @@ class Weights:
             evaluate(recipe.formula, recipe.arrays, elements.reshape(shape))
 
         # NumPy gives up the GIL while it copies, which for small weights is not worth a thread.
-        with ThreadPoolExecutor(min(usable_cpus(), _MOST_THREADS)) as pool:
+        pool = ThreadPoolExecutor(min(usable_cpus(), _MOST_THREADS))
+        try:
             jobs = [
                 pool.submit(fill, recipe, block).result
                 if len(block) >= _LEAST_THREADED_BYTES
@@ -86,6 +87,8 @@ class Weights:
             for number, finish in enumerate(jobs):
                 progress("Packing weights", number, len(jobs))
                 finish()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
         return tuple(blocks)
 
 

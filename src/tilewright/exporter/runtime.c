@@ -38,6 +38,8 @@ struct Context {
     Slot *heap;
     void (*grow)(Context *, int64_t, int64_t);
     void *device;
+    const int64_t *alarm;
+    void *attend, *owner;
 };
 
 typedef void Entry(Context *, void **buffers, const int64_t *sizes);
@@ -57,6 +59,7 @@ typedef struct Pool {
     void (*wake)(Thread *);
     Seat *seats;
     int64_t loop[5];
+    void (*nap)(Context *);
 } Pool;
 
 typedef struct Weight {
@@ -227,12 +230,10 @@ static tw_status load_weights(Model *model, const char *path, tw_error *error) {
 
 static void work(Thread *thread) { NAMED(pool_worker)(thread->seat); }
 
+static void give_way(Context *context) { (void)context, nap(); }
+
 static int wait_for_work(Thread *thread, int64_t microseconds, int is_interruptible) {
-    (void)is_interruptible;
-    if (microseconds >= 0) {
-        nap();
-        return 0;
-    }
+    (void)microseconds, (void)is_interruptible;
     sleep_until_woken(thread);
     return thread->is_dismissed ? DISMISSED : 1;
 }
@@ -241,7 +242,8 @@ static tw_status start_pool(Model *model, int threads, tw_error *error) {
     model->threads = calloc((size_t)threads, sizeof(Thread));
     if (!model->threads || !reserve(&model->seats, threads * (int64_t)sizeof(Seat)))
         return out_of_memory(error, "the threads");
-    model->pool = (Pool){.wait = wait_for_work, .wake = wake, .seats = model->seats.memory};
+    model->pool = (Pool){.wait = wait_for_work, .wake = wake, .nap = give_way};
+    model->pool.seats = model->seats.memory;
     for (int number = 0; number < threads; number++) {
         Thread *thread = &model->threads[number];
         thread->seat = &model->pool.seats[number];
@@ -260,6 +262,8 @@ static tw_status prepare(Model *model, const char *weights_path, int threads, tw
     model->weight_places = calloc(model->variant->weight_count + 1, sizeof(char *));
     model->context.heap = model->heap;
     model->context.grow = grow;
+    static const int64_t never_due = 0;
+    model->context.alarm = &never_due;
     if (!model->weight_places)
         return out_of_memory(error, "the model");
     tw_status status = load_weights(model, weights_path, error);

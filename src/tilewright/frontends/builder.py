@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.errors import Error
 from tilewright.frontends.ledger import Ledger, NeedsSpecialising
-from tilewright.graph.fold import fold_constant, fold_constants
+from tilewright.graph.fold import fold_constant, fold_constants, with_folding_room
+from tilewright.graph.fusion import MOST_OPERANDS
 from tilewright.graph.ir import INPUT, SIZE_LIMIT, Graph, Node, apply, constant
 from tilewright.graph.sizes import fold_sizes, size_tensor, size_values, tensor_of_sizes
 from tilewright.loops import arithmetic, index
@@ -85,11 +87,20 @@ class Builder(Ledger):
         order.insert(destination % x.rank, order.pop(source))
         return self.transpose(x, order)
 
+    def concatenate(self, parts: Sequence[Node], axis: int) -> Node:
+        """Many parts are joined a few at a time, since a kernel takes only so many."""
+        if len(parts) <= MOST_OPERANDS:
+            return self(movement.concatenate, *parts, axis=axis)
+        count = -(-len(parts) // MOST_OPERANDS)
+        ends = [len(parts) * number // count for number in range(count + 1)]
+        runs = (parts[start:stop] for start, stop in pairwise(ends))
+        return self.concatenate([self.concatenate(run, axis) for run in runs], axis)
+
     def folded(self, node: Node) -> Array | None:
         """The tensor's data, if it depends on nothing that a run is given."""
         if node.data is not None or any(n.operator is INPUT for n in _nodes_behind([node])):
             return node.data
-        return fold_constants(Graph((), {"": node})).outputs[""].data
+        return fold_constants(with_folding_room(Graph((), {"": node}))).outputs[""].data
 
     def known(self, node: Node, role: str) -> Array:
         """The data of a tensor that decides the graph's structure, such as a list of axes."""

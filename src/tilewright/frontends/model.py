@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tilewright.errors import refusing_excess
 from tilewright.frontends.boundary import Outputs, input_value
 from tilewright.frontends.builder import Builder
 from tilewright.frontends.values import Value
@@ -40,6 +41,7 @@ class Model(ABC):
         """The outputs by name, from a value for each input."""
 
 
+@refusing_excess("The model")
 def import_graph(
     model: Model, values: Mapping[str, Array] | None = None, may_guess: bool = True
 ) -> Graph:

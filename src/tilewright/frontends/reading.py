@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tilewright.errors import Error
+from tilewright.errors import Error, refusing_excess
 from tilewright.files import PathLike
 from tilewright.frontends.model import Model
 from tilewright.frontends.onnx.model import read_model
@@ -18,6 +18,7 @@ Shapes = Mapping[str, Sequence[int]]
 Params = Mapping[str, Any] | PathLike
 
 
+@refusing_excess("The model")
 def bound_model(
     source: Any, example_inputs: Any, shapes: Shapes | None, params: Params | None
 ) -> Model:

@@ -134,7 +134,7 @@ def _rows(build: Builder, x: Node, start: Size, count: Size) -> Node:
 
 def _stacked(build: Builder, parts: Sequence[Node]) -> Node:
     filled = [part for part in parts if part.shape[0] != 0] or parts[:1]
-    return filled[0] if len(filled) == 1 else build(movement.concatenate, *filled, axis=0)
+    return filled[0] if len(filled) == 1 else build.concatenate(filled, 0)
 
 
 def _merged(patterns: Iterable[Pattern]) -> dict[int, Pattern]:

@@ -11,12 +11,17 @@ from enum import Enum, auto
 
 from tilewright import dtypes
 from tilewright.graph.ir import Graph, Node
-from tilewright.operators.movement import broadcast
+from tilewright.operators.movement import broadcast, reshape
 from tilewright.operators.operator import Kind
 from tilewright.operators.quantisation import BYTES
 
 # Bounds the depth of a kernel's expression, and with it the time to compile one.
 MOST_FUSED_NODES = 24
+# OpenCL promises room for 1,024 bytes of arguments, and a tensor takes 16 there.
+MOST_OPERANDS = 32
+# A node is written out once for each path that leads to it, and each reshape on a path nests the
+# divisions in its indices once more. Either could double a kernel's size with every few nodes.
+_MOST_PATHS, _MOST_RESHAPES = 16, 6
 _SOLITARY = (Kind.ROUTINE, Kind.CONTROL)
 
 
@@ -48,37 +53,55 @@ class _Reading(Enum):
     REPEATEDLY = auto()  # so it must cost nothing to compute
 
 
+# The nodes that rearrange a value on its way to the group's result.
+_Path = tuple[Node, ...]
+
+
 def fuse(graph: Graph, most_nodes: int = MOST_FUSED_NODES) -> list[Group]:
     """The groups, in an order in which they can run."""
     groups: list[Group] = []
     membership: dict[Node | None, Group] = {}
     readings: dict[Node, _Reading] = {}
+    paths: dict[Node, set[_Path]] = {}
     for node in reversed(graph.nodes):
         if node.operator.kind is Kind.SOURCE:
             continue
-        users = graph.users[node]
-        group = membership.get(users[0])
-        reading = _Reading.REPEATEDLY
+        users = list(filter(None, graph.users[node]))
+        group = membership.get(graph.users[node][0])
         if (
             group
             and group.result.operator.kind not in _SOLITARY
             and len(group.nodes) < most_nodes
-            and all(membership.get(u) is group for u in users)
+            and all(membership.get(user) is group for user in graph.users[node])
         ):
-            ways = (_reading_through(user, readings[user], node) for user in users if user)
-            reading = max(ways, key=lambda way: way.value)
+            ways = (_reading_through(user, readings[user], node) for user in users)
+            readings[node] = max(ways, key=lambda way: way.value)
+            paths[node] = {_extended(path, user) for user in users for path in paths[user]}
         else:
             group = None
-        if group is None or not _may_join(node, reading, group):
-            group, reading = Group(), _Reading.IN_STEP
+        if not (
+            group and _may_join(node, readings[node], group) and _fits(node, paths[node], group)
+        ):
+            group, readings[node], paths[node] = Group(), _Reading.IN_STEP, {()}
             groups.append(group)
         group.nodes.append(node)
         if node.operator.kind is Kind.ANCHOR:
             group.anchor = node
-        membership[node], readings[node] = group, reading
+        membership[node] = group
     for group in groups:
         group.nodes.reverse()
     return groups[::-1]
+
+
+def _extended(path: _Path, user: Node) -> _Path:
+    return path if user.operator.kind is Kind.ELEMENTWISE else (*path, user)
+
+
+def _fits(node: Node, paths: set[_Path], group: Group) -> bool:
+    """Whether the kernel stays small with this node in it."""
+    reshapes = max(sum(step.operator is reshape for step in (*path, node)) for path in paths)
+    operands = sum(source.scalar is None for source in Group([*group.nodes, node]).inputs)
+    return len(paths) <= _MOST_PATHS and reshapes <= _MOST_RESHAPES and operands <= MOST_OPERANDS
 
 
 def _reading_through(user: Node, reading: _Reading, node: Node) -> _Reading:

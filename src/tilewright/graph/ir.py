@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -56,6 +57,11 @@ class Node:
     def scalar(self) -> Any:
         """The value of a constant with one element, or None."""
         return self.data.item() if self.data is not None and self.data.size == 1 else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A model may hold constants, but no other nodes."""
+        assert self.is_constant
+        return constant, (self.data, self.name)
 
     def __repr__(self) -> str:
         return f"{self.operator} {self.name!r}: {self.dtype}{list(self.shape)}"
@@ -146,6 +152,7 @@ class Graph:
     labels: Mapping[Var, str] = field(default_factory=dict)  # of all sizes, in inner graphs too
     interface: Interface = Interface()
     has_guesses: bool = False  # whether it requires of its sizes more than the model does
+    folding_room: float = math.inf  # the bytes by which passes may still enlarge its constants
 
     @property
     def roots(self) -> list[Node]:

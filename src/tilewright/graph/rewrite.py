@@ -1,9 +1,11 @@
 """The one walker behind every graph pass."""
 
-from collections import defaultdict
+import math
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from tilewright.graph.ir import Graph, Node, apply
 from tilewright.operators.operator import Operator
@@ -18,22 +20,32 @@ class Rewriter:
 
     def __init__(self, rules: Iterable["Rule"]) -> None:
         self.rules = list(rules)
-        self._users: dict[Node, list[Node | None]] = defaultdict(list)
+        # Weak, so that a chain of folds holds one link's data at a time.
+        self._users: WeakKeyDictionary[Node, list[Node | None]] = WeakKeyDictionary()
+        self._room = math.inf
         self._name = ""
 
     def users(self, node: Node) -> list[Node | None]:
         """The readers, in the old graph, of what this node stands for."""
-        return self._users[node]
+        return self._users.setdefault(node, [])
 
     def is_private(self, node: Node) -> bool:
         """Whether it has a single reader, so that absorbing it duplicates no work."""
-        return len(self._users[node]) <= 1
+        return len(self.users(node)) <= 1
+
+    def makes_room(self, size: int, sources: Iterable[Node]) -> bool:
+        """Whether a constant of that many bytes may be computed from these. If so, it counts."""
+        freed = (n.data.nbytes for n in set(sources) if n.data is not None and self.is_private(n))
+        if fits := (growth := size - sum(freed)) <= self._room:
+            self._room -= growth
+        return fits
 
     def apply(self, operator: Operator, /, *inputs: Node, **attributes: Any) -> Node:
         return self._improved(apply(operator, *inputs, name=self._name, **attributes), [])
 
     def run(self, graph: Graph) -> Graph:
         new: dict[Node, Node] = {}
+        self._room, reads = graph.folding_room, Counter[Node]()
         for old in graph.nodes:
             inputs = tuple(new[source] for source in old.inputs)
             node = old if inputs == old.inputs else replace(old, inputs=inputs)
@@ -41,10 +53,14 @@ class Rewriter:
             result = new[old] = self._improved(node, graph.users[old])
             if result is not node:
                 assert (result.shape, result.dtype) == (old.shape, old.dtype), (old, result)
-                if result in inputs and old in self._users[result][:1]:
-                    del self._users[result][0]  # `old` was a no-op, and no longer reads it
-                self._users[result] += graph.users[old]
-        return graph.with_roots(new)
+                if result in inputs and old in self.users(result)[:1]:
+                    del self.users(result)[0]  # `old` was a no-op, and no longer reads it
+                self.users(result).extend(graph.users[old])
+            for source in dict.fromkeys(old.inputs):
+                reads[source] += 1
+                if reads[source] == len(graph.users[source]):
+                    del new[source]
+        return replace(graph.with_roots(new), folding_room=self._room)
 
     def _improved(self, node: Node, users: list[Node | None]) -> Node:
         self._users[node] = list(users)

@@ -38,8 +38,10 @@ def _has_own_weights(node: Node, rewriter: Rewriter) -> bool:
     return is_product and node.inputs[1].is_constant and rewriter.is_private(node)
 
 
-def _scaled(weight: Node, scale: Array) -> Node | None:
+def _scaled(weight: Node, scale: Array, rewriter: Rewriter) -> Node | None:
     assert weight.data is not None
+    if not rewriter.makes_room(weight.data.nbytes, [weight]):
+        return None
     with np.errstate(all="ignore"):
         scaled = weight.data * scale
     return constant(scaled, weight.name) if np.isfinite(scaled).all() else None
@@ -53,7 +55,7 @@ def scale_into_producer(node: Node, rewriter: Rewriter) -> Node | None:
     data, weight = product.inputs
     if product.operator is convolution:
         scale = scale.reshape(-1, *[1] * (weight.rank - 1))
-    scaled = _scaled(weight, scale)
+    scaled = _scaled(weight, scale, rewriter)
     return scaled and rewriter.apply(product.operator, data, scaled, **product.attributes)
 
 
@@ -103,7 +105,8 @@ def scale_into_consumer(node: Node, rewriter: Rewriter) -> Node | None:
     groups = node.attributes["groups"]
     assert weight.data is not None
     per_filter = np.repeat(scale.reshape(groups, -1), len(weight.data) // groups, axis=0)
-    scaled = _scaled(weight, per_filter.reshape(*per_filter.shape, *[1] * (weight.rank - 2)))
+    per_filter = per_filter.reshape(*per_filter.shape, *[1] * (weight.rank - 2))
+    scaled = _scaled(weight, per_filter, rewriter)
     return scaled and rewriter.apply(convolution, data.inputs[0], scaled, **node.attributes)
 
 

@@ -49,7 +49,7 @@ class Reduce(Template):
         return map(cls, _VECTOR_COUNTS)
 
     def schedule(self, workload: Workload) -> Schedule:
-        totals, (source,) = workload.anchor, workload.operands
+        totals, source = workload.anchor, workload.operands[0]
         output = workload.output(totals.shape, totals)
         schedule = workload.schedule(output)
         stage = schedule[output]

@@ -29,7 +29,7 @@ def default_template(workload: Workload, *, allow_winograd: bool) -> Template:
             return GroupedMatmul()
         case attention.attention:
             return Attention.default(workload)
-        case reductions.reduce:
+        case reductions.reduce | reductions.locate:
             return Reduce()
         case (
             reductions.softmax

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Self
 
-from tilewright.locks import cached_property
 from tilewright.graph.fusion import Group
 from tilewright.graph.ir import Node
 from tilewright.kernels.gpu.binding import schedule_threads
 from tilewright.kernels.multiplier import Multiplier
 from tilewright.kernels.pointwise import schedule_pointwise
+from tilewright.locks import cached_property
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Call, Expr, Size
 from tilewright.loops.rewrite import load_rewriter, loads_in, rewriter

@@ -1,4 +1,4 @@
-"""Recursion on a stack of our own, since expressions may be deeper than Python's.
+"""Recursion on a stack of our own, since a formula or a network may be deeper than Python's.
 
 A walk is a generator. Where a recursive function would call another, it yields that one's walk,
 and is sent the result:

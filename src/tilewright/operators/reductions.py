@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from tilewright import dtypes
 from tilewright.errors import Error
 from tilewright.loops import arithmetic
 from tilewright.loops.arithmetic import real_function
@@ -11,9 +12,10 @@ from tilewright.operators.operator import (
     broadcast_indices,
     broadcast_shapes,
     operator,
+    replace_at,
     total_type,
 )
-from tilewright.tensors.tensor import Reduction, Tensor, compute, reduce_axis
+from tilewright.tensors.tensor import Reduction, Tensor, compute, identity_of, reduce_axis
 from tilewright.tensors.tensor import reduce as reduce_over
 
 
@@ -28,6 +30,24 @@ def reduce(x: Tensor, *, axes: tuple[int, ...], reducer: str) -> Tensor:
         ),
         reducer,
     )
+
+
+@operator(Kind.ANCHOR, axes=("axes",))
+def locate(x: Tensor, wanted: Tensor, *, axes: tuple[int], reducer: str) -> Tensor:
+    """The "min" or "max" position along one axis at which `x` is what is wanted, or NaN."""
+    (axis,) = axes
+    k = reduce_axis(x.shape[axis])
+    dtype = "int32" if k.high < 2**31 - 1 else "int64"
+
+    def element(*i: Expr) -> Reduction:
+        value = x[replace_at(i, axis, k)]
+        is_found = arithmetic.equal(value, wanted[i])
+        if dtypes.is_float(x.dtype):
+            is_found |= arithmetic.not_equal(value, value)
+        position = arithmetic.select(is_found, k.astype(dtype), identity_of(reducer, dtype))
+        return reduce_over(reducer, position, k)
+
+    return compute(wanted.shape, element, "locate")
 
 
 @operator(Kind.ANCHOR)

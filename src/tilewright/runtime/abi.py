@@ -7,6 +7,7 @@ Saved models depend on it for ever: fields may be added at the end, but never ch
     void task(Context *, void *closure, int64 begin, int64 end, int64 thread)
     void grow(Context *, int64 slot, int64 bytes)
     int64 device(Context *, int64 words[], int64 count)
+    int64 attend(Context *)
 
 `MEASURE` fills one int64 buffer with: the number, from 1, of the first requirement that the sizes
 break, or 0; the bytes of the arena, the shared scratch and one thread's scratch; each output's
@@ -60,11 +61,13 @@ class Context(ctypes.Structure):
         # Enlarges a slot and keeps its content. If it does not, the run stops.
         ("grow", ctypes.c_void_p),
         ("device", ctypes.c_void_p),  # carries out a command; unless it gives 0, the run stops
+        # Points to an int64. While that is not 0, long loops in any thread call `attend`, which
+        # may set the error, and gives it.
+        ("alarm", ctypes.c_void_p),
+        ("attend", ctypes.c_void_p),
+        ("owner", ctypes.c_void_p),  # for the runtime's own use
     )
 
 
+OFFSETS = {name: getattr(Context, name).offset for name, *_ in Context._fields_}
 Entry = ctypes.CFUNCTYPE(None, ctypes.POINTER(Context), ctypes.c_void_p, ctypes.c_void_p)
-Grow = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
-Device = ctypes.CFUNCTYPE(
-    ctypes.c_int64, ctypes.c_void_p, ctypes.POINTER(ctypes.c_int64), ctypes.c_int64
-)

@@ -2,14 +2,15 @@
 
 import itertools
 import secrets
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.runtime import abi, arguments, host, llvm
+from tilewright.locks import new_lock
+from tilewright.runtime import abi, arguments, host
 from tilewright.runtime.arguments import Argument, Value
 from tilewright.runtime.devices.dlpack import GpuArray
 from tilewright.runtime.devices.interface import Choice, Device
@@ -20,6 +21,8 @@ from tilewright.runtime.offload import DeviceWorkspace, Resident
 from tilewright.runtime.program import Program, TensorInfo, UnmetRequirement
 from tilewright.runtime.structures import put_together, taken_apart
 from tilewright.runtime.workspace import Demands, Workspace
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -37,23 +40,24 @@ class Executable:
         self.program, self.threads, self._choice = program, threads, device
         self.inputs, self.outputs = program.inputs, program.outputs
         self._is_plain = not program.draws and all(i.is_plain for i in self.inputs + self.outputs)
+        self._linking = new_lock()
         self._library: Any = None
         self._resident: Resident | None = None
         self._idle: list[Workspace] = []
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restored, (Executable, self.program, self.threads, self._choice)
+
     def link(self) -> None:
         """Put off until needed, since a program for another machine can still be saved."""
-        with llvm.lock():
+        with self._linking:
             if self._library is None:
                 host.check_can_run(self.program.platform)
                 if code := self.program.device:
                     device = open_device(code.gpu.kind, self._choice, code.gpu.subgroup_size > 0)
                     self._resident = Resident(self.program, device)
                 library = link(self.program.objects, [abi.MEASURE, abi.RUN])
-                self._measure, self._run = (
-                    abi.Entry(library[abi.MEASURE]),
-                    abi.Entry(library[abi.RUN]),
-                )
+                self._measure, self._run = abi.Entry(library[abi.MEASURE]), library[abi.RUN]
                 self._library = library
 
     @property
@@ -91,8 +95,11 @@ class Executable:
             workspace = self._new_workspace()
         try:
             results = self._run_in(workspace, self._operands(arrays, turn), given, seconds)
-        finally:
+        except UnmetRequirement:
             self._idle.append(workspace)
+            raise
+        # Not after any other exception, which may have come while it was half updated.
+        self._idle.append(workspace)
         if not self._is_plain:
             parts = iter(results.values())
             results = {info.name: put_together(parts, info) for info in self.outputs}
@@ -173,6 +180,11 @@ class Executable:
                 found = results[info.name] = workspace.read(results[info.name], info.dtype)
                 arguments.check_destinations(out, [replace(info, shape=found.shape)])
         return results
+
+
+def restored(kind: Callable[..., T], program: Program, *arguments: Any) -> T:
+    """Unpickles what holds a program."""
+    return kind(program.resident(), *arguments)
 
 
 def _measured(size: int | str, number: int) -> int | str:

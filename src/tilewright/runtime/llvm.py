@@ -1,32 +1,43 @@
 """llvmlite, loaded on first use, so that `tilewright doctor` starts even where it is broken."""
 
-import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 from tilewright.errors import Error
+from tilewright.locks import make_forks_wait_for, no_fork
 
 
 @cache
 def binding() -> Any:
-    try:
-        import llvmlite.binding
-    except (ImportError, OSError) as error:
-        raise Error(f"LLVM does not load ({error}). `tilewright doctor` gives the cure.") from None
-    held = llvmlite.binding.ffi.lib._lock
-    if hasattr(os, "register_at_fork"):
-        # A fork must wait for the lock, since in the child nobody would ever release it.
-        os.register_at_fork(
-            before=held.__enter__, after_in_parent=held.__exit__, after_in_child=held.__exit__
-        )
+    with no_fork:
+        try:
+            import llvmlite.binding
+        except (ImportError, OSError) as error:
+            cure = "`tilewright doctor` gives the cure"
+            raise Error(f"LLVM does not load ({error}). {cure}.") from None
+        make_forks_wait_for(llvmlite.binding.ffi.lib._lock._lock)
     return llvmlite.binding
 
 
 def lock() -> Any:
     """The re-entrant lock that llvmlite holds in every call."""
-    return binding().ffi.lib._lock
+    return binding().ffi.lib._lock._lock
 
 
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Around the outermost use of LLVM. Ctrl-C can strike as llvmlite takes or frees its lock."""
+    held = lock()
+    try:
+        yield
+    finally:
+        while held._is_owned():
+            held.release()
+
+
+@interruptible()
 def native_object(source: str) -> bytes:
     """For this machine's baseline instructions."""
     llvm = binding()

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, Protocol
 
 from tilewright.files import PathLike
+from tilewright.locks import new_lock
 from tilewright.runtime.archive import write_program
 from tilewright.runtime.arguments import Value, input_arrays
 from tilewright.runtime.executable import Executable
@@ -54,7 +54,13 @@ class Module:
     """A compiled model, from `compile` or `load`. Several threads may run it at once."""
 
     def __init__(self, compiled: CompiledModel) -> None:
-        self._compiled, self._turns = compiled, itertools.count()
+        self._compiled, self._turn, self._counting = compiled, 0, new_lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not self._counting}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _counting=new_lock())
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -70,7 +76,9 @@ class Module:
     ) -> dict[str, Any]:
         """The outputs by name, in the model's order: new arrays, or those that `out` gives."""
         compiled, arrays = prepared(self._compiled, inputs)
-        return compiled.run(arrays, out, next(self._turns))
+        with self._counting:
+            turn, self._turn = self._turn, self._turn + 1
+        return compiled.run(arrays, out, turn)
 
     def save(self, path: PathLike) -> None:
         """Write the code and the weights as one file, which `load` reads without compiling."""

@@ -8,7 +8,6 @@ are recorded, and later runs only replay them.
 import ctypes
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -60,8 +59,6 @@ class DeviceWorkspace(Workspace):
         self._resident, self._device = resident, resident.device
         self._queue = self._device.queue()
         self._input_count = len(program.operands)
-        self._command = abi.Device(self._on_command)
-        self.context.device = ctypes.cast(self._command, ctypes.c_void_p)
         self._own: dict[int, Memory] = {}  # by position among the entry point's buffers
         self._slots: dict[int, Memory] = {}
         self._recordings: dict[bytes, Callable[[], None]] = {}
@@ -77,7 +74,7 @@ class DeviceWorkspace(Workspace):
         self.buffers[0] = self._buffer(0, demands.arena_bytes, "The model's intermediate tensors")
         self.provide_host(demands, 0)
 
-    def call(self, entry: Any, arrays: Sequence[Argument], seconds: Array | None) -> None:
+    def call(self, entry: int, arrays: Sequence[Argument], seconds: Array | None) -> None:
         assert self.demands is not None
         inputs, results = arrays[: self._input_count], []
         # An output whose shape is still unknown is only described, in the host's memory.
@@ -157,7 +154,7 @@ class DeviceWorkspace(Workspace):
         elif array.nbytes and isinstance(array, np.ndarray):
             self._queue.download(array, address)
 
-    def _execute(self, entry: Any, may_record: bool) -> None:
+    def _execute(self, entry: int, may_record: bool) -> None:
         assert self.demands is not None
         key = self.demands.sizes.tobytes() + self.buffers[: self.first_weight].tobytes()
         replay = self._recordings.pop(key, None) if may_record else None
@@ -182,16 +179,12 @@ class DeviceWorkspace(Workspace):
             else:
                 self._seconds[step] += self._queue.timed(launch)
 
-    def _on_command(self, _context: int, pointer: Any, count: int) -> int:
-        try:
-            command, step, *words = pointer[:count]
-            if command == abi.Command.LAUNCH:
-                self._add_launch(step, words[0], words[1:4], words[4:])
-            else:
-                self._transfer(command, step, *words)
-        except BaseException as error:
-            self.failure = error
-        return bool(self.failure or self.context.error)
+    def on_command(self, address: int, count: int) -> None:
+        command, step, *words = (ctypes.c_int64 * count).from_address(address)
+        if command == abi.Command.LAUNCH:
+            self._add_launch(step, words[0], words[1:4], words[4:])
+        else:
+            self._transfer(command, step, *words)
 
     def _add_launch(self, step: int, number: int, grid: list[int], words: list[int]) -> None:
         kernel = self._resident.code.kernels[number]

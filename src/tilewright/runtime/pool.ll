@@ -10,8 +10,8 @@
 %Context = type { ptr, ptr, i64 }  ; parallel, pool, threads
 ; next, end, state, semaphore, pool, number; padded so that seats share no cache line
 %Seat = type { i64, i64, i64, ptr, ptr, i64, [10 x i64] }
-; is busy, wait, wake, seats; then the loop in progress: context, task, closure, piece, team
-%Pool = type { i64, ptr, ptr, ptr, ptr, ptr, ptr, i64, i64 }
+; is busy, wait, wake, seats; then the loop in progress: context, task, closure, piece, team; nap
+%Pool = type { i64, ptr, ptr, ptr, ptr, ptr, ptr, i64, i64, ptr }
 
 define internal void @take_pieces(ptr %pool, i64 %thread) nounwind {
 entry:
@@ -74,9 +74,9 @@ publish:
   %share = sdiv i64 %count, %pieces
   %piece = call i64 @llvm.smax.i64(i64 %share, i64 1)
   %fixed = load %Pool, ptr %pool
-  %wait = extractvalue %Pool %fixed, 1
   %wake = extractvalue %Pool %fixed, 2
   %seats = extractvalue %Pool %fixed, 3
+  %yield = extractvalue %Pool %fixed, 9
   %context_field = getelementptr %Pool, ptr %pool, i64 0, i32 4
   store ptr %context, ptr %context_field
   %task_field = getelementptr %Pool, ptr %pool, i64 0, i32 5
@@ -137,10 +137,8 @@ spin:
   %spins_next = add i64 %spins, 1
   br label %join
 nap:
-  ; The worker may need this very core. Nobody signals seat 0, so this waits out 20 microseconds.
-  %own_field = getelementptr %Seat, ptr %seats, i64 0, i32 3
-  %own = load ptr, ptr %own_field
-  %timed_out = call i32 %wait(ptr %own, i64 20, i32 0)
+  ; The worker may need this very core.
+  call void %yield(ptr %context)
   br label %join
 finished:
   %dismissed_next = add i64 %dismissed, 1

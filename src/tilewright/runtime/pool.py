@@ -1,12 +1,7 @@
-"""The process's one pool of native threads. pool.ll holds its logic.
-
-Threads and semaphores come from CPython's portable C API, which needs no interpreter lock.
-"""
+"""The process's one pool of native threads. pool.ll holds its logic."""
 
 import ctypes
-import os
-import threading
-from ctypes import c_int, c_int64, c_size_t, c_ulong, c_void_p
+from ctypes import c_int64, c_void_p
 from functools import cache
 from importlib import resources
 from numbers import Integral
@@ -14,9 +9,9 @@ from string import Template
 from typing import Any
 
 from tilewright.errors import Error
-from tilewright.runtime import host, llvm
+from tilewright.locks import after_fork, new_lock
+from tilewright.runtime import host, interpreter
 from tilewright.runtime.abi import Context
-from tilewright.runtime.linker import link
 
 MOST_THREADS = 1024
 # About half a millisecond: long enough to bridge two kernels, or two calls in a loop.
@@ -38,18 +33,14 @@ class _Seat(ctypes.Structure):
 
 
 class _Header(ctypes.Structure):
-    _fields_ = (("is_busy", c_int64), ("wait", c_void_p), ("wake", c_void_p), ("seats", c_void_p))
-
-
-def _python(name: str, result: Any, *parameters: Any) -> Any:
-    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
-
-
-_allocate = _python("PyMem_RawCalloc", c_void_p, c_size_t, c_size_t)
-_new_lock = _python("PyThread_allocate_lock", c_void_p)
-_wait = _python("PyThread_acquire_lock_timed", c_int, c_void_p, c_int64, c_int)
-_wake = _python("PyThread_release_lock", None, c_void_p)
-_start_thread = _python("PyThread_start_new_thread", c_ulong, c_void_p, c_void_p)
+    _fields_ = (
+        ("is_busy", c_int64),
+        ("wait", c_void_p),
+        ("wake", c_void_p),
+        ("seats", c_void_p),
+        ("loop", c_int64 * 5),
+        ("nap", c_void_p),
+    )
 
 
 def source(triple: str, prefix: str = "") -> str:
@@ -61,31 +52,33 @@ def source(triple: str, prefix: str = "") -> str:
 
 @cache
 def _code() -> Any:
-    library = link([llvm.native_object(source(host.triple()))], ["parallel", "worker"])
-    # Workers outlive the interpreter's shutdown, so neither their code nor their memory is freed.
-    _python("Py_IncRef", None, ctypes.py_object)(library)
-    return library
+    return interpreter.link_for_ever(source(host.triple()), ["parallel", "worker"])
 
 
 class _Pool:
     def __init__(self) -> None:
-        self.lock = threading.Lock()
         self.size = 0
-        self.address = -(-_allocate(MOST_THREADS + 2, _SEAT_BYTES) // _SEAT_BYTES) * _SEAT_BYTES
-        header = _Header.from_address(self.address)
-        header.wait, header.wake = ctypes.cast(_wait, c_void_p), ctypes.cast(_wake, c_void_p)
-        header.seats = self.address + _SEAT_BYTES
+        memory = interpreter.allocate_for_ever(MOST_THREADS + 2, _SEAT_BYTES)
+        self.address = memory + -memory % _SEAT_BYTES
+        self._lock = new_lock()
 
     def grow(self, threads: int) -> None:
-        with self.lock:
-            while self.size < threads:
-                address = self.address + (self.size + 1) * _SEAT_BYTES
+        worker, nap = _code()["worker"], interpreter.code()["nap"]
+        with self._lock:
+            header = _Header.from_address(self.address)
+            header.wait = ctypes.cast(interpreter.wait, c_void_p)
+            header.wake = ctypes.cast(interpreter.wake, c_void_p)
+            header.seats, header.nap = self.address + _SEAT_BYTES, nap
+            while (number := self.size) < threads:
+                address = header.seats + number * _SEAT_BYTES
                 seat = _Seat.from_address(address)
-                seat.semaphore, seat.pool, seat.number = _new_lock(), self.address, self.size
-                _wait(seat.semaphore, 0, 0)
-                if self.size and _start_thread(_code()["worker"], address) == c_ulong(-1).value:
-                    raise Error(f"The system allows only {self.size} threads. Ask for fewer.")
+                seat.semaphore = interpreter.new_semaphore()
+                seat.pool, seat.number = self.address, number
+                # Counted first: after an interrupt, an empty seat does no harm, but two in one do.
                 self.size += 1
+                if number and not interpreter.start_thread(worker, address):
+                    self.size -= 1
+                    raise Error(f"The system allows only {number} threads. Ask for fewer.")
 
 
 _pool = _Pool()
@@ -96,8 +89,7 @@ def _forget_workers() -> None:
     _pool = _Pool()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_workers)
+after_fork(_forget_workers)
 
 
 def thread_count(threads: int | None) -> int:

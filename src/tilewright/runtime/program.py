@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from tilewright.locks import cached_property
 from tilewright.errors import Error
+from tilewright.locks import cached_property
 from tilewright.runtime.memory import Array, allocate_all
 
 MOST_ITEM_RANK = 8  # of a tensor in a sequence

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from tilewright.runtime.arguments import Value
 from tilewright.runtime.devices.interface import Choice
-from tilewright.runtime.executable import Executable
+from tilewright.runtime.executable import Executable, restored
 from tilewright.runtime.module import CompiledModel
 from tilewright.runtime.program import Program, UnequalSizes, UnmetRequirement
 
@@ -40,6 +40,7 @@ class Versions:
 
     def __init__(self, program: Program, threads: int, device: Choice) -> None:
         self.program, self.inputs, self.outputs = program, program.inputs, program.outputs
+        self._threads, self._device = threads, device
         self.has_fallback, overriding = program.fallback is not None, program.overriding
         self._executables = [
             Executable(version, threads, device)
@@ -47,6 +48,9 @@ class Versions:
         ]
         self._overriding = runnable(overriding, threads, device) if overriding else None
         self.overridable = overriding.inputs[len(self.inputs) :] if overriding else ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restored, (Versions, self.program, self._threads, self._device)
 
     def link(self) -> None:
         self._executables[0].link()

@@ -1,17 +1,15 @@
 """The memory of one run in progress. Later runs reuse it."""
 
-import ctypes
 import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from tilewright import dtypes
 from tilewright.errors import Error
-from tilewright.runtime import abi, pool
+from tilewright.runtime import abi, interpreter, pool
 from tilewright.runtime.arguments import Argument
 from tilewright.runtime.memory import Array, allocate
 from tilewright.runtime.program import Program, TensorInfo
@@ -43,13 +41,10 @@ class Workspace:
         self.threads = threads
         self.demands: Demands | None = None
         self.heap = np.zeros((program.heap_slots, 2), np.int64)
-        self._grow = abi.Grow(self._on_grow)
-        self.context = abi.Context(
-            heap=self.heap.ctypes.data, grow=ctypes.cast(self._grow, ctypes.c_void_p)
-        )
+        self.context = interpreter.new_context(self)
+        self.context.heap = self.heap.ctypes.data
         self.first_weight = 1 + len(program.operands) + len(program.results)
         self.buffers = np.array([*[0] * self.first_weight, *weights], np.uintp)
-        self.failure: BaseException | None = None  # of a callback; it cannot cross native code
         self._memory: Array = np.empty(0, np.uint8)
         self._blocks: dict[int, Array] = {0: self._memory}  # of the heap, by address
 
@@ -69,7 +64,7 @@ class Workspace:
         self.demands = demands
         return base
 
-    def call(self, entry: Any, arrays: Sequence[Argument], seconds: Array | None) -> None:
+    def call(self, entry: int, arrays: Sequence[Argument], seconds: Array | None) -> None:
         """Runs on the inputs and outputs in `arrays`. `seconds` receives each step's time."""
         addresses = [array.ctypes.data for array in arrays if isinstance(array, np.ndarray)]
         if len(addresses) < len(arrays):
@@ -82,15 +77,13 @@ class Workspace:
         self.enter(entry, ticks)
         seconds[:] = ticks[1:] * (time.perf_counter() - start) / max(int(ticks[1:].sum()), 1)
 
-    def enter(self, entry: Any, ticks: Array | None = None) -> None:
+    def enter(self, entry: int, ticks: Array | None = None) -> None:
         assert self.demands is not None
         self.context.error = 0
         self.context.ticks = None if ticks is None else ticks.ctypes.data
         pool.attach(self.context, self.threads)
-        entry(self.context, self.buffers.ctypes.data, self.demands.sizes.ctypes.data)
-        if failure := self.failure:
-            self.failure = None
-            raise failure
+        sizes = self.demands.sizes
+        interpreter.call(entry, self.context, self.buffers.ctypes.data, sizes.ctypes.data)
 
     def read(self, description: Array, dtype: str) -> Array:
         """An output whose shape the run has found."""
@@ -109,10 +102,7 @@ class Workspace:
         self._blocks[block.ctypes.data] = block
         return block.ctypes.data
 
-    def _on_grow(self, _context: int, slot: int, size: int) -> None:
-        try:
-            # Doubling keeps a loop that appends to a slot linear.
-            size = max(size % 2**64, 2 * int(self.heap[slot, 1]))
-            self.heap[slot] = self.move_slot(slot, size), size
-        except BaseException as error:
-            self.failure = error
+    def on_grow(self, slot: int, size: int) -> None:
+        # Doubling keeps a loop that appends to a slot linear.
+        size = max(size % 2**64, 2 * int(self.heap[slot, 1]))
+        self.heap[slot] = self.move_slot(slot, size), size

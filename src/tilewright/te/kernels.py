@@ -14,7 +14,7 @@ import numpy as np
 
 from tilewright.compiler.options import Options
 from tilewright.compiler.single import build_schedule
-from tilewright.errors import Error
+from tilewright.errors import Error, refusing_excess
 from tilewright.loops.printer import format_function
 from tilewright.loops.stmt import BOUND_KINDS, LoopKind
 from tilewright.runtime import arguments
@@ -49,6 +49,7 @@ def thread_axis(tag: str) -> ThreadAxis:
     return ThreadAxis(kinds[tag])
 
 
+@refusing_excess("The schedule")
 def lower(
     schedule: Schedule, args: Sequence[Tensor], name: str = "main", simple_mode: bool = False
 ) -> str:

@@ -4,11 +4,9 @@ Each axis of a formula is one dimension of a broadcast array, so a formula is ev
 not per element. Loads at affine indices are strided views.
 """
 
+import itertools
 import math
-import os
-import threading
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Mapping
 from copy import copy
 from functools import reduce
 from typing import Any
@@ -19,19 +17,19 @@ from numpy.typing import NDArray
 
 from tilewright import dtypes
 from tilewright.errors import Error
+from tilewright.locks import no_fork
 from tilewright.loops import index
-from tilewright.loops.expr import Call, Const, Expr, Load, Sum
+from tilewright.loops.expr import Call, Const, Expr, Load, Sum, Var
 from tilewright.loops.rewrite import is_select, loads_in, substitution
 from tilewright.loops.rounding import nearest_code
 from tilewright.loops.tiny import spelled_out
+from tilewright.loops.walks import Walk, each, walked
 from tilewright.tensors.tensor import Axis, Operation, Tensor, identity_of, in_dependency_order
 
 Array = NDArray[Any]
 
 # A formula is evaluated in slabs of about this many elements, to bound its temporaries.
 _SLAB = 1 << 20
-# The BLAS in NumPy's wheel for Windows corrupts memory when two threads call it at once.
-_BLAS_TURN = threading.Lock() if os.name == "nt" else nullcontext()
 
 
 def _truncated_quotient(left: Array, right: Array) -> Any:
@@ -101,21 +99,47 @@ def evaluate(output: Tensor, inputs: Mapping[Tensor, Array], out: Array | None =
         for tensor in in_dependency_order([output]):
             if tensor in arrays:
                 continue
-            shape: Any = tensor.shape
-            destination = out if tensor is output else None
-            if destination is None and isinstance(tensor.op.body, Load) and not tensor.op.reducer:
-                # A transposed or sliced weight stays a view, and takes no memory.
-                arrays[tensor] = np.broadcast_to(
-                    _Grid(tensor.op.axis, arrays).value(tensor.op.body), shape
-                )
+            op, shape = tensor.op, _sizes(tensor.op.axis)
+            if tensor is output and out is not None:
+                arrays[tensor] = out
+            elif (view := _as_view(op, arrays)) is not None:
+                arrays[tensor] = np.broadcast_to(view, shape)
+                continue
             else:
-                arrays[tensor] = (
-                    np.empty(shape, dtypes.to_numpy(tensor.dtype))
-                    if destination is None
-                    else destination
-                )
-                _fill(tensor.op, arrays)
+                arrays[tensor] = np.empty(shape, dtypes.to_numpy(tensor.dtype))
+            _fill(op, arrays)
     return arrays[output]
+
+
+def elements_touched(output: Tensor) -> int:
+    """A measure of the time that `evaluate` takes."""
+    ops = (tensor.op for tensor in in_dependency_order([output]) if not tensor.is_placeholder)
+    return sum(math.prod(_sizes(axes)) for op in ops for axes in _spans(op))
+
+
+def _sizes(axes: Iterable[Axis]) -> Any:
+    return tuple(axis.size for axis in axes)
+
+
+def _as_view(op: Operation, arrays: Mapping[Tensor, Array]) -> Array | None:
+    """A transposed or sliced weight takes no memory."""
+    if op.reducer or not isinstance(op.body, Load):
+        return None
+    return _strided(op.body, op.axis, arrays)
+
+
+def _factors(op: Operation) -> tuple[Expr, ...]:
+    """Those of a sum of products. Contracting them never builds their broadcast product."""
+    if op.reducer != "sum" or not isinstance(op.body, Call) or op.body.function != "mul":
+        return ()
+    return op.body.operands if op.body.variables >= set(op.reduce_axis) else ()
+
+
+def _spans(op: Operation) -> list[tuple[Axis, ...]]:
+    """The axes of the largest arrays that evaluating a formula makes."""
+    every = op.axis + op.reduce_axis
+    factors = [tuple(axis for axis in every if axis in f.variables) for f in _factors(op)]
+    return [*factors, op.axis] if factors else [every]
 
 
 def _fill(op: Operation, arrays: dict[Tensor, Array]) -> None:
@@ -123,21 +147,46 @@ def _fill(op: Operation, arrays: dict[Tensor, Array]) -> None:
     result = arrays[op.tensor]
     if result.size == 0:
         return
-    if result.size <= _SLAB:
+    steps = _slab_shape(op)
+    if steps == result.shape:
         result[...] = _Grid(op.axis + op.reduce_axis, arrays).reduced(op, op.body)
         return
-    # Along the first axis that indexes every load, so that no slab repeats another's reading.
-    candidates = [position for position, size in enumerate(result.shape) if size > 1]
+    for starts in itertools.product(*map(range, [0] * len(steps), result.shape, steps)):
+        slab = result[tuple(slice(a, a + step) for a, step in zip(starts, steps, strict=True))]
+        parts = tuple(Axis("part", size) for size in slab.shape)
+        body = op.at(list(map(index.add, parts, starts)))
+        slab[...] = _Grid(parts + op.reduce_axis, arrays).reduced(op, body)
+
+
+def _slab_shape(op: Operation) -> tuple[int, ...]:
+    assert op.body is not None
+    every = op.axis + op.reduce_axis
+    sizes: dict[Var, int] = dict(zip(every, _sizes(every), strict=True))
+    # First along the axes that index every load, so that no slab repeats another's reading.
     loads = loads_in(op.body)
-    sliced = min(candidates, key=lambda n: any(op.axis[n] not in e.variables for e in loads))
-    length = result.shape[sliced]
-    step = max(1, _SLAB * length // result.size)
-    for start in range(0, length, step):
-        part = Axis("part", min(step, length - start))
-        axes = (*op.axis[:sliced], part, *op.axis[sliced + 1 :], *op.reduce_axis)
-        body = substitution({op.axis[sliced]: part + start})(op.body)
-        slab = (slice(None),) * sliced + (slice(start, start + step),)
-        result[slab] = _Grid(axes, arrays).reduced(op, body)
+    order = sorted(op.axis, key=lambda axis: any(axis not in load.variables for load in loads))
+    for span in map(set, _spans(op)):
+        for axis in (axis for axis in order if axis in span):
+            others = math.prod(sizes[other] for other in span - {axis})
+            sizes[axis] = min(sizes[axis], max(1, _SLAB // max(others, 1)))
+    return tuple(sizes[axis] for axis in op.axis)
+
+
+def _strided(load: Load, axes: tuple[Axis, ...], arrays: Mapping[Any, Array]) -> Array | None:
+    """The load at every position of the axes, if a view can give that."""
+    array = arrays[load.buffer]
+    steps: Any = [[index.stride_of(i, axis) for i in load.operands] for axis in axes]
+    bounded = zip(load.operands, array.shape, strict=True)
+    if not all(i.low >= 0 and i.high < size and not i.buffers for i, size in bounded):
+        return None
+    if not all(isinstance(step, int) for row in steps for step in row):
+        return None
+    first = substitution({axis: axis.start for axis in axes})
+    starts: Any = (*(slice(int(first(i).low), None) for i in load.operands), ...)
+    corner = array[starts].view(f"u{array.itemsize}")  # as_strided fails on float8_e5m2
+    shape = [size if any(row) else 1 for size, row in zip(_sizes(axes), steps, strict=True)]
+    strides = [sum(map(int.__mul__, row, array.strides)) for row in steps]
+    return as_strided(corner, shape, strides, writeable=False).view(array.dtype)
 
 
 class _Grid:
@@ -145,7 +194,7 @@ class _Grid:
 
     def __init__(self, axes: tuple[Axis, ...], arrays: Mapping[Any, Array]) -> None:
         self.axes, self.arrays = axes, arrays
-        self.shape: Any = tuple(axis.size for axis in axes)
+        self.shape = _sizes(axes)
         self.is_wanted: Any = True
         positions = np.indices(self.shape, dtype=np.int64, sparse=True)
         self.values: dict[Expr, Array] = {
@@ -159,30 +208,32 @@ class _Grid:
         identity = self.value(identity_of(op.reducer, body.dtype))
         if 0 in self.shape:
             return identity
-        is_product = isinstance(body, Call) and body.function == "mul"
-        if op.reducer == "sum" and is_product and body.variables >= set(op.reduce_axis):
-            # Contracting the factors directly never builds their broadcast product.
+        if _factors(op):
             left, right = (self.value(factor) for factor in body.operands)
             left, right = (x.reshape(x.shape or (1,) * len(every)) for x in (left, right))
-            with _BLAS_TURN:
+            # A fork would hang in NumPy's BLAS, and on Windows two callers at once corrupt it.
+            with no_fork:
                 return np.einsum(left, every, right, every, kept, optimize=True)
         values = np.broadcast_to(self.value(body), self.shape)
         return _REDUCERS[op.reducer].reduce(values, tuple(every[len(kept) :]), values.dtype)
 
     def value(self, expression: Expr) -> Array:
+        return walked(self._value(expression))
+
+    def _value(self, expression: Expr) -> Walk[Array]:
         if expression not in self.values:
             dtype = dtypes.to_numpy(expression.dtype)
-            self.values[expression] = np.asarray(self._compute(expression), dtype)
+            self.values[expression] = np.asarray((yield self._compute(expression)), dtype)
         return self.values[expression]
 
-    def _compute(self, expression: Expr) -> Any:
+    def _compute(self, expression: Expr) -> Walk[Any]:
         if isinstance(expression, Const):
             return expression.value
         if isinstance(expression, Load):
-            return self._load(expression)
+            return (yield self._load(expression))
         if is_select(expression) and expression.may_fail:
-            return self._select(*expression.operands)
-        operands = [self.value(operand) for operand in expression.operands]
+            return (yield self._select(*expression.operands))
+        operands = yield from each(map(self._value, expression.operands))
         if isinstance(expression, Sum):
             return sum(map(np.multiply, operands, expression.coefficients), expression.constant)
         assert isinstance(expression, Call)
@@ -202,32 +253,21 @@ class _Grid:
             return operands[0].view(dtypes.to_numpy(expression.dtype))
         return _FUNCTIONS[expression.function](*operands)
 
-    def _select(self, condition: Expr, *sides: Expr) -> Any:
+    def _select(self, condition: Expr, *sides: Expr) -> Walk[Any]:
         """A position is checked only where its side is chosen."""
-        test, results = self.value(condition), []
+        test, results = (yield self._value(condition)), []
         for side, is_chosen in zip(sides, (test, ~test), strict=True):
             grid = copy(self)
             grid.values, grid.is_wanted = dict(self.values), self.is_wanted & is_chosen
-            results.append(grid.value(side))
+            results.append((yield grid._value(side)))
         return np.where(test, *results)
 
-    def _load(self, load: Load) -> Any:
+    def _load(self, load: Load) -> Walk[Any]:
         array = self.arrays[load.buffer]
         if array.size == 0:
             return 0
-        steps: Any = [[index.stride_of(i, axis) for i in load.operands] for axis in self.axes]
-        bounded = zip(load.operands, array.shape, strict=True)
-        is_inside = all(i.low >= 0 and i.high < size for i, size in bounded)
-        if is_inside and not any(i.buffers for i in load.operands):
-            if all(isinstance(step, int) for row in steps for step in row):
-                first = substitution({axis: axis.start for axis in self.axes})
-                starts: Any = (*(slice(int(first(i).low), None) for i in load.operands), ...)
-                corner = array[starts].view(f"u{array.itemsize}")  # as_strided fails on float8_e5m2
-                shape = [
-                    size if any(row) else 1 for size, row in zip(self.shape, steps, strict=True)
-                ]
-                strides = [sum(map(int.__mul__, row, array.strides)) for row in steps]
-                return as_strided(corner, shape, strides, writeable=False).view(array.dtype)
+        if (view := _strided(load, self.axes, self.arrays)) is not None:
+            return view
         # Positions outside the array lie on the side of a select that is not chosen.
-        bounded = zip(load.operands, array.shape, strict=True)
-        return array[tuple(np.clip(self.value(i), 0, size - 1) for i, size in bounded)]
+        bounded = zip((yield from each(map(self._value, load.operands))), array.shape, strict=True)
+        return array[tuple(np.clip(position, 0, size - 1) for position, size in bounded)]

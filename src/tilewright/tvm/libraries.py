@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilewright.locks import cached_property
 from tilewright.errors import Error
 from tilewright.files import PathLike
+from tilewright.locks import cached_property
 from tilewright.runtime.archive import write_program
 from tilewright.runtime.memory import Array
 from tilewright.runtime.module import CompiledModel

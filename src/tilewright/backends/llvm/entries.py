@@ -10,15 +10,14 @@ from tilewright.backends.llvm.text import Value, literal
 from tilewright.dtypes import BOOL, INDEX
 from tilewright.loops.expr import Buffer
 from tilewright.loops.stmt import Define, Function, HeapBuffer, Invoke, Request, Service, Stmt, View
-from tilewright.runtime.abi import Context
+from tilewright.runtime.abi import OFFSETS, Context
 from tilewright.target import Machine
 
 
 def translate_entries(functions: Sequence[Function], machine: Machine) -> str:
     module = new_module(machine)
     services = resources.files(__package__).joinpath("services.ll").read_text(encoding="utf-8")
-    offsets = {name: getattr(Context, name).offset for name, *_ in Context._fields_}
-    module.definitions.append(Template(services).substitute(offsets))
+    module.definitions.append(Template(services).substitute(OFFSETS))
     buffers, sizes = Value("%buffers", "ptr"), Value("%sizes", "ptr")
     for function in functions:
         writer = _EntryWriter(module, machine, function.name)

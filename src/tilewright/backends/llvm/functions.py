@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 from tilewright import dtypes
 from tilewright.backends.llvm.expressions import CONTEXT, ExpressionWriter
+from tilewright.backends.llvm.operations import intrinsic
 from tilewright.backends.llvm.text import ModuleText, Value, literal
 from tilewright.dtypes import INDEX
 from tilewright.loops import arithmetic, index
 from tilewright.loops.arithmetic import TRUE
 from tilewright.loops.expr import Buffer, Expr, Var
+from tilewright.loops.pauses import iterations_between_pauses
 from tilewright.loops.stmt import (
     Allocate,
     Block,
@@ -28,6 +30,7 @@ from tilewright.runtime.abi import Context
 from tilewright.target import Machine
 
 WORD = 8
+_RARELY = '!prof !{!"branch_weights", i32 1, i32 1000000}'
 
 
 def translate_kernel(
@@ -123,26 +126,55 @@ class FunctionWriter(ExpressionWriter):
             self.statement(loop.body)
             del self.bindings[loop.variable]
         runs = self.binary("icmp slt", start, stop)
+        self.do(f"br {runs}, label %{label}.enter, label %{label}.end", f"{label}.enter:")
+        if (stretch := iterations_between_pauses(loop)) is None:
+            self._iterate(label, start, stop, body, "end")
+        else:
+            first = Value(f"%{label}.first", INDEX)
+            sources = f"[{start.name}, %{label}.enter], [%{label}.next, %{label}.paused]"
+            self.do(f"br label %{label}.stretch", f"{label}.stretch:")
+            self.do(f"{first.name} = phi i64 {sources}")
+            self.pause()
+            last = intrinsic(self, "smin", self.binary("add", first, literal(stretch)), stop)
+            self._iterate(label, first, last, body, "paused")
+            more = self.binary("icmp ne", last, stop)
+            self.do(f"br {more}, label %{label}.stretch, label %{label}.end", f"{label}.end:")
+
+    def _iterate(self, label: str, start: Value, stop: Value, body: list[str], then: str) -> None:
         self.do(
-            f"br {runs}, label %{label}.enter, label %{label}.end",
-            f"{label}.enter:",
+            f"br label %{label}.begin",
+            f"{label}.begin:",
             f"br label %{label}",
             f"{label}:",
-            f"%{label}.i = phi i64 [{start.name}, %{label}.enter], [%{label}.next, %{label}.latch]",
+            f"%{label}.i = phi i64 [{start.name}, %{label}.begin], [%{label}.next, %{label}.latch]",
             *body,
             f"br label %{label}.latch",
             f"{label}.latch:",
             f"%{label}.next = add nuw nsw i64 %{label}.i, 1",
             f"%{label}.more = icmp ne i64 %{label}.next, {stop.name}",
-            f"br i1 %{label}.more, label %{label}, label %{label}.end",
-            f"{label}.end:",
+            f"br i1 %{label}.more, label %{label}, label %{label}.{then}",
+            f"{label}.{then}:",
         )
+
+    def pause(self) -> None:
+        """Leave if the alarm is due, and the runtime then says to stop."""
+        label, alarm = self.fresh("pause"), self.read(CONTEXT, Context.alarm.offset, "ptr")
+        flag = self.let(f"load volatile i64, {alarm}", INDEX)
+        is_due = self.binary("icmp ne", flag, literal(0))
+        self.do(f"br {is_due}, label %{label}, label %{label}.end, {_RARELY}", f"{label}:")
+        attend = self.read(CONTEXT, Context.attend.offset, "ptr")
+        self._leave_on(self.let(f"call i64 {attend.name}({CONTEXT})", INDEX), f"{label}.end")
+
+    def _leave_on(self, error: Value, otherwise: str) -> None:
+        has_failed = self.binary("icmp ne", error, literal(0))
+        self.do(f"br {has_failed}, label %done, label %{otherwise}", f"{otherwise}:")
 
     def repeat(self, loop: While) -> None:
         label = self.fresh("while")
         with self.nested_level() as lines:
             test = self.value(loop.condition)
             self.do(f"br {test}, label %{label}.body, label %{label}.end", f"{label}.body:")
+            self.pause()
             self.statement(loop.body)
         self.do(f"br label %{label}", f"{label}:", *lines, f"br label %{label}", f"{label}.end:")
 
@@ -186,6 +218,8 @@ class FunctionWriter(ExpressionWriter):
         count = self.value(index.of(loop.extent))
         parallel = self.read(CONTEXT, Context.parallel.offset, "ptr")
         self.do(f"call void {parallel.name}({CONTEXT}, ptr @{task}, {closure}, {count})")
+        # What follows must not compute addresses from the results of tasks that have stopped.
+        self._leave_on(self.read(CONTEXT, Context.error.offset, INDEX), self.fresh("joined"))
         self.loaded.clear()
 
     def _define_task(

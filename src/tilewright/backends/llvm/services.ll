@@ -22,6 +22,17 @@ note:
   store i64 %after, ptr %counter
   br label %check
 check:
+  %alarm_field = getelementptr i8, ptr %context, i64 $alarm
+  %alarm = load ptr, ptr %alarm_field
+  %flag = load volatile i64, ptr %alarm
+  %is_due = icmp ne i64 %flag, 0
+  br i1 %is_due, label %attend, label %done
+attend:
+  %attend_field = getelementptr i8, ptr %context, i64 $attend
+  %function = load ptr, ptr %attend_field
+  %reported = call i64 %function(ptr %context)
+  br label %done
+done:
   %error_field = getelementptr i8, ptr %context, i64 $error
   %error = load i64, ptr %error_field
   %failed = icmp ne i64 %error, 0

@@ -16,14 +16,14 @@ from google.protobuf.message import DecodeError
 from onnx import AttributeProto
 
 from tilewright import dtypes
-from tilewright.locks import cached_property
 from tilewright.errors import Error
 from tilewright.files import PathLike, reading
 from tilewright.frontends.builder import Builder
 from tilewright.frontends.model import Model, Signature
-from tilewright.frontends.onnx.tensors import dtype_name, read_sparse_tensor, read_tensor
+from tilewright.frontends.onnx.tensors import DataFiles, dtype_name, read_sparse_tensor, read_tensor
 from tilewright.frontends.onnx.wire import parse_without_weights
 from tilewright.frontends.values import Value
+from tilewright.locks import cached_property, no_fork
 from tilewright.runtime.memory import Array, allocate
 from tilewright.runtime.program import TensorInfo
 
@@ -93,7 +93,8 @@ class OnnxModel(Model):
         return tuple(info.name for info in others if info.is_plain and not info.is_known)
 
     def convert(self, build: Builder, inputs: Sequence[Value]) -> dict[str, Value]:
-        from tilewright.frontends.onnx.importer import convert_model  # which imports this module
+        with no_fork:  # the importer imports this module
+            from tilewright.frontends.onnx.importer import convert_model
 
         return convert_model(self, build, inputs)
 
@@ -133,7 +134,7 @@ class Reader:
     def __init__(
         self, opsets: Iterable[onnx.OperatorSetIdProto], title: str, folder: Path | None
     ) -> None:
-        self.title, self.folder = title, folder
+        self.title, self.files = title, DataFiles(folder)
         self.opsets = {_domain(entry.domain): entry.version for entry in opsets}
         self.context = onnx.checker.C.CheckerContext()
         self.context.ir_version = onnx.IR_VERSION
@@ -145,7 +146,9 @@ class Reader:
                 f"{self.title} has no outputs or no opset, so it is cut off or not an ONNX model. "
                 "Download or export it again."
             )
-        functions = {_operator(f.domain, f.name, f.overload): f for f in proto.functions}
+        functions = {
+            _operator(f.domain, f.name, f.overload): copy.deepcopy(f) for f in proto.functions
+        }
         graph = self.graph(proto.graph, weights)
         if proto.ir_version >= _FIRST_WITH_DEFAULTS:
             graph = replace(graph, overridable=tuple(_defaults(proto.graph, graph.constants)))
@@ -155,11 +158,11 @@ class Reader:
         if any(isinstance(name, bytes) for name in _names(graph)):
             raise Error(f"{self.title} is damaged: one of its names is not UTF-8 text.")
         constants = {
-            tensor.name: read_tensor(tensor, self.folder, payload)
+            tensor.name: read_tensor(tensor, self.files, payload)
             for tensor, payload in zip_longest(graph.initializer, weights)
         }
         for sparse in graph.sparse_initializer:
-            constants[sparse.values.name] = read_sparse_tensor(sparse, self.folder)
+            constants[sparse.values.name] = read_sparse_tensor(sparse, self.files)
         inputs = [value for value in graph.input if value.name not in constants]
         for name, count in Counter(value.name for value in inputs).items():
             if count > 1:
@@ -196,9 +199,9 @@ class Reader:
     def attribute(self, attribute: AttributeProto) -> Any:
         match attribute.type:
             case AttributeProto.TENSOR:
-                return read_tensor(attribute.t, self.folder)
+                return read_tensor(attribute.t, self.files)
             case AttributeProto.SPARSE_TENSOR:
-                return read_sparse_tensor(attribute.sparse_tensor, self.folder)
+                return read_sparse_tensor(attribute.sparse_tensor, self.files)
             case AttributeProto.GRAPH:
                 return self.graph(attribute.g)
             case AttributeProto.STRING:

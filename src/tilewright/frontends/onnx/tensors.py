@@ -1,9 +1,11 @@
-"""ONNX's tensors as NumPy arrays. Data in an external file is mapped, not read."""
+"""ONNX's tensors as NumPy arrays."""
 
 import math
+import shutil
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 import onnx
@@ -11,7 +13,35 @@ from onnx import numpy_helper
 
 from tilewright import dtypes
 from tilewright.errors import Error
-from tilewright.runtime.memory import Array, check_fits
+from tilewright.runtime.memory import Array, allocate, check_fits
+
+_MOST_READ_BYTES = 1 << 24
+
+
+class DataFiles:
+    """The files beside a model. A module may compile again long after they have been rewritten, so
+    it reads from copies."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.folder = folder
+        self._contents: dict[Path, Array] = {}
+
+    def content(self, path: Path) -> Array:
+        if path not in self._contents:
+            self._contents[path] = _private_copy(path)
+        return self._contents[path]
+
+
+def _private_copy(path: Path) -> Array:
+    """A large one is a nameless file, which the system need not keep in memory."""
+    with open(path, "rb") as source:
+        if (size := path.stat().st_size) > _MOST_READ_BYTES:
+            with suppress(OSError), tempfile.TemporaryFile() as copy:
+                shutil.copyfileobj(source, copy, _MOST_READ_BYTES)
+                return np.asarray(np.memmap(copy, np.uint8, "r"))
+            source.seek(0)
+        content = allocate(size, str(path))
+        return content[: source.readinto(content.data)]
 
 
 def dtype_name(element_type: int) -> str:
@@ -24,12 +54,12 @@ def dtype_name(element_type: int) -> str:
 
 
 def read_tensor(
-    tensor: onnx.TensorProto, folder: Path | None, raw_data: memoryview | None = None
+    tensor: onnx.TensorProto, files: DataFiles, raw_data: memoryview | None = None
 ) -> Array:
     """`raw_data` stands in for the tensor's own."""
     try:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            return _map_external(tensor, folder)
+            return _read_external(tensor, files)
         if raw_data is not None:
             dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
             is_plain = dtype.name in dtypes.STORABLE and _bit_width(dtype) >= 8
@@ -45,8 +75,8 @@ def _bit_width(dtype: np.dtype[Any]) -> int:
     return dtypes.TINY.get(dtype.name, 8 * dtype.itemsize)
 
 
-def read_sparse_tensor(sparse: onnx.SparseTensorProto, folder: Path | None) -> Array:
-    values, positions = read_tensor(sparse.values, folder), read_tensor(sparse.indices, folder)
+def read_sparse_tensor(sparse: onnx.SparseTensorProto, files: DataFiles) -> Array:
+    values, positions = read_tensor(sparse.values, files), read_tensor(sparse.indices, files)
     check_fits(math.prod(sparse.dims) * values.itemsize, f"The tensor {sparse.values.name!r}")
     try:
         dense = np.zeros(sparse.dims, values.dtype)
@@ -62,17 +92,17 @@ def read_sparse_tensor(sparse: onnx.SparseTensorProto, folder: Path | None) -> A
     return dense
 
 
-def _map_external(tensor: onnx.TensorProto, folder: Path | None) -> Array:
+def _read_external(tensor: onnx.TensorProto, files: DataFiles) -> Array:
     fields = {entry.key: entry.value for entry in tensor.external_data}
     location = Path(fields["location"])
     subject = f"The data of {tensor.name!r} is in the file {str(location)!r}"
-    if folder is None:
+    if files.folder is None:
         raise Error(
             f"{subject}, which was not loaded. Pass the model's path in place of its proto."
         )
     if location.anchor or ".." in location.parts:
         raise Error(f"{subject}, outside the model's folder. ONNX does not allow that.")
-    path, offset = folder / location, int(fields.get("offset", 0))
+    path, offset = files.folder / location, int(fields.get("offset", 0))
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
     length = -(-math.prod(tensor.dims) * _bit_width(dtype) // 8)
     if int(fields.get("length", length)) != length:
@@ -80,24 +110,12 @@ def _map_external(tensor: onnx.TensorProto, folder: Path | None) -> Array:
     if length == 0:
         return np.empty(tensor.dims, dtype)
     try:
-        if path.stat().st_size < offset + length:
-            raise Error(f"{subject}, which is cut off. Download or export the model again.")
-        content = _mapped(path)[offset : offset + length]
+        content = files.content(path)[offset : offset + length]
     except OSError as error:
         raise Error(f"{subject}, but {path}: {error.strerror}. Put it beside the model.") from None
+    if len(content) < length:
+        raise Error(f"{subject}, which is cut off. Download or export the model again.")
     if _bit_width(dtype) < 8:
         outline = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
-        return read_tensor(outline, None, content.data)
+        return read_tensor(outline, files, content.data)
     return content.view(dtype).reshape(tensor.dims)
-
-
-_mappings: WeakValueDictionary[tuple[int, ...], Array] = WeakValueDictionary()
-
-
-def _mapped(path: Path) -> Array:
-    """One mapping for all the tensors of a file, since each mapping holds a file descriptor."""
-    status = path.stat()
-    key = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
-    if (mapping := _mappings.get(key)) is None:
-        mapping = _mappings[key] = np.memmap(path, np.uint8, "r")
-    return np.asarray(mapping)

@@ -18,13 +18,13 @@ from tilewright.errors import Error, did_you_mean
 from tilewright.frontends.branches import branch
 from tilewright.frontends.builder import Builder
 from tilewright.frontends.onnx.converters.elementwise import cast
-from tilewright.frontends.relay import syntax, walks
+from tilewright.frontends.relay import syntax
 from tilewright.frontends.relay.converters import CONVERTERS
 from tilewright.frontends.relay.registry import Converter, Weight
 from tilewright.frontends.relay.syntax import AnySize, Expr, SourceError
-from tilewright.frontends.relay.walks import Walk
 from tilewright.graph.ir import INPUT, Node, constant
 from tilewright.loops.expr import Shape
+from tilewright.loops.walks import Walk, walked
 
 _MOST_CALLS, _MOST_CALL_DEPTH, _MOST_BRANCH_DEPTH = 1_000_000, 100, 24
 _MOST_FIELDS, _MOST_TUPLE_DEPTH = 4096, 24
@@ -57,7 +57,7 @@ class Importer:
         self._calls = self._branch_depth = 0
 
     def main(self, arguments: Sequence[Value]) -> Value:
-        return walks.run(self._apply(_Closure(self._module["main"], ChainMap()), arguments, None))
+        return walked(self._apply(_Closure(self._module["main"], ChainMap()), arguments, None))
 
     def _value(self, expr: Expr, scope: Scope) -> Walk[Value]:
         if expr not in scope:
@@ -146,7 +146,7 @@ class Importer:
         def side(body: Expr) -> list[Node]:
             self._branch_depth += 1
             try:
-                results.append(walks.run(self._value(body, scope.new_child())))
+                results.append(walked(self._value(body, scope.new_child())))
                 return list(flattened(results[-1]))
             except Error as error:
                 failures.append(error)

@@ -17,6 +17,7 @@ from tilewright.frontends.relay import syntax
 from tilewright.frontends.relay.importer import Importer, Untyped, flattened
 from tilewright.frontends.relay.syntax import SourceError
 from tilewright.graph.ir import Node, constant
+from tilewright.locks import no_fork
 from tilewright.runtime.program import TensorInfo
 
 MOST_FILE_BYTES = 4 << 30
@@ -59,7 +60,8 @@ def read_relay(path: PathLike) -> RelayModel:
 
 
 def parse_module(text: str, title: str) -> syntax.IRModule:
-    from tilewright.frontends.relay.parser import parse  # lark is slow to load
+    with no_fork:
+        from tilewright.frontends.relay.parser import parse  # lark is slow to load
 
     module, expr = parse(text, title)
     if expr is not None:
@@ -79,7 +81,8 @@ def relay_model(module: syntax.IRModule) -> RelayModel:
     if not all(var.type_annotation for var in params):
         infer_types(module)
     inputs = tuple(_described(var, var.name_hint, var.known_type) for var in params)
-    return RelayModel(Signature(inputs, (), {}, frozenset()), module)
+    copy = syntax.IRModule(module.functions)  # the caller may go on to replace functions
+    return RelayModel(Signature(inputs, (), {}, frozenset()), copy)
 
 
 def infer_types(module: syntax.IRModule) -> None:

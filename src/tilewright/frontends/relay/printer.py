@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tilewright.errors import Error
-from tilewright.frontends.relay import metadata, syntax, walks
+from tilewright.frontends.relay import metadata, syntax
 from tilewright.frontends.relay.converters import CONVERTERS
-from tilewright.frontends.relay.walks import Walk
+from tilewright.loops.walks import Walk, walked
 from tilewright.runtime.memory import Array
 
 VERSION = "0.0.5"
@@ -53,13 +53,13 @@ class Printer:
             return root.name
         block = _Block(ChainMap())
         block.lines += (f"free_var {self._declared(var)};" for var in syntax.free_vars(root))
-        result = walks.run(self._value(root, block))
+        result = walked(self._value(root, block))
         return "\n".join([*block.lines, result])
 
     def _definition(self, name: syntax.GlobalVar, function: syntax.Function) -> str:
         self._spellings.clear()
         self._leaves = {e: s for e, s in self._leaves.items() if isinstance(e, syntax.Constant)}
-        text = walks.run(self._function(function, _Block(ChainMap())))
+        text = walked(self._function(function, _Block(ChainMap())))
         return f"def @{_spelled(name.name_hint)}{text}"
 
     def _named(self, expr: syntax.Expr, block: _Block) -> Walk[str]:

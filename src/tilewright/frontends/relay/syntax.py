@@ -329,6 +329,14 @@ class IRModule:
         for name, function in (functions or {}).items():
             self[name] = function
 
+    def __getstate__(self) -> Any:
+        """With each expression after its parts, pickling never goes deeper than one of them."""
+        ordered = [expr for function in self.functions.values() for expr in post_order(function)]
+        return ordered, self.functions
+
+    def __setstate__(self, state: Any) -> None:
+        _, self.functions = state
+
     @classmethod
     def from_expr(cls, expr: Any, functions: Mapping[Any, Function] | None = None) -> IRModule:
         """An expression that is no function becomes one, of its free variables."""

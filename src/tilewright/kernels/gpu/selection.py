@@ -42,7 +42,7 @@ def _for_anchor(workload: Workload, in_halves: bool) -> Template | None:
             return _for_product(workload, in_halves)
         case attention.attention:
             return Attention.default(workload)
-        case reductions.reduce if workload.anchor.op.reducer:
+        case reductions.reduce | reductions.locate if workload.anchor.op.reducer:
             return Reduce.default(workload)
         case (
             reductions.softmax

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tilewright import dtypes
-from tilewright.locks import cached_property
 from tilewright.errors import ScheduleError
+from tilewright.locks import cached_property
 from tilewright.loops import index
 from tilewright.loops.elementary import approximate_functions
 from tilewright.loops.expr import Buffer, Shape, Size, Var

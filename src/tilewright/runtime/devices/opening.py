@@ -1,17 +1,19 @@
 """Finds a device. A driver is imported only when it is asked for."""
 
 from tilewright.errors import Error
+from tilewright.locks import no_fork
 from tilewright.runtime.devices.interface import Choice, Device
 
 
 def open_device(kind: str, choice: Choice, wants_subgroups: bool = False) -> Device:
-    if kind == "cuda":
-        from tilewright.runtime.devices import cuda
+    with no_fork:
+        if kind == "cuda":
+            from tilewright.runtime.devices import cuda
 
-        return cuda.open_device(0 if choice is None else choice)
-    from tilewright.runtime.devices import opencl
+            return cuda.open_device(0 if choice is None else choice)
+        from tilewright.runtime.devices import opencl
 
-    return opencl.open_device(choice, wants_subgroups)
+        return opencl.open_device(choice, wants_subgroups)
 
 
 def check_choice(choice: Choice, is_for_gpu: bool) -> None:

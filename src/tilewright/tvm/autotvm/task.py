@@ -8,12 +8,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from tilewright.locks import cached_property
 from tilewright.compiler.autotvm import workload_key
 from tilewright.compiler.options import Options
 from tilewright.errors import Error, ScheduleError, did_you_mean
 from tilewright.frontends.model import Model
 from tilewright.frontends.relay.syntax import Op
+from tilewright.locks import cached_property
 from tilewright.records.autotvm import Record, knobs_of
 from tilewright.records.entries import Config
 from tilewright.runtime.filling import stand_in_weights

@@ -164,10 +164,10 @@ def concatenate(build: Builder, *parts: Node, axis: int) -> Node:
         0 if number == axis else _shared_size(build, sizes, lengths)
         for number, sizes in enumerate(zip(*(part.shape for part in leaders), strict=True))
     ]
-    fitted = (
+    fitted = [
         _fitted(build, part, replace_at(shape, axis, part.shape[axis]), axis) for part in filled
-    )
-    return build(movement.concatenate, *fitted, axis=axis)
+    ]
+    return build.concatenate(fitted, axis)
 
 
 def _shared_size(build: Builder, sizes: Shape, lengths: Sequence[Size]) -> Size:

@@ -155,13 +155,8 @@ def positions_along(build: Builder, x: Node, axis: int) -> Node:
 
 def position_of_extreme(reducer: str, build: Builder, x: Node, axis: int, is_last: bool) -> Node:
     """By two reductions, which vectorise where one scan would not. NaN is the most extreme."""
-    is_extreme = build(elementwise.equal, x, reduce(reducer, build, x, (axis,)))
-    if dtypes.is_float(x.dtype):
-        is_extreme = build(elementwise.logical_or, is_extreme, build(elementwise.is_nan, x))
-    positions = positions_along(build, x, axis)
-    neutral = 0 if is_last else dtypes.value_range(positions.dtype)[1]
-    candidates = build(elementwise.where, is_extreme, positions, neutral)
-    return reduce("max" if is_last else "min", build, candidates, (axis,))
+    extreme = reduce(reducer, build, x, (axis,))
+    return build(reductions.locate, x, extreme, axes=(axis,), reducer="max" if is_last else "min")
 
 
 def _arg_extreme(
