@@ -18,7 +18,7 @@ from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Expr, Shape, Size, Var
 from tilewright.loops.rewrite import is_select
 from tilewright.operators import elementwise, movement
-from tilewright.operators.operator import Kind, Operator
+from tilewright.operators.operator import Kind, Operator, replace_at
 from tilewright.runtime.program import DRAWS
 from tilewright.tensors.evaluate import Array
 
@@ -27,6 +27,8 @@ _MOST_FOLDED = 1024
 MOST_RANK = 32
 _MOST_SIZES_READ = 4096
 MOST_ELEMENTS = 2**48
+# Of a concatenation. Each part's position is a sum of all the open lengths before it.
+_MOST_OPEN_PARTS = 8
 
 
 class Builder(Ledger):
@@ -89,12 +91,27 @@ class Builder(Ledger):
 
     def concatenate(self, parts: Sequence[Node], axis: int) -> Node:
         """Many parts are joined a few at a time, since a kernel takes only so many."""
-        if len(parts) <= MOST_OPERANDS:
+        lengths = {part.shape[axis] for part in parts if not isinstance(part.shape[axis], int)}
+        most = MOST_OPERANDS if len(lengths) <= _MOST_OPEN_PARTS else _MOST_OPEN_PARTS
+        if len(parts) <= most:
             return self(movement.concatenate, *parts, axis=axis)
-        count = -(-len(parts) // MOST_OPERANDS)
+        count = -(-len(parts) // most)
         ends = [len(parts) * number // count for number in range(count + 1)]
-        runs = (parts[start:stop] for start, stop in pairwise(ends))
-        return self.concatenate([self.concatenate(run, axis) for run in runs], axis)
+        runs = [self.concatenate(parts[start:stop], axis) for start, stop in pairwise(ends)]
+        for number, run in enumerate(runs):
+            if len(index.of(length := run.shape[axis]).variables) > 1:
+                shape = replace_at(run.shape, axis, self.abbreviation(index.of(length)))
+                runs[number] = self(movement.assume_shape, run, shape=shape)
+        return self.concatenate(runs, axis)
+
+    def with_short_sizes(self, x: Node) -> Node:
+        """Importers apply this to each result."""
+        if x.operator is movement.sizes and x.dtype != dtypes.BOOL:
+            values = tuple(self.shortened(value, -SIZE_LIMIT) for value in x.attributes["values"])
+            if values != x.attributes["values"]:
+                return tensor_of_sizes(values, x.shape, x.dtype, x.name)
+        shape = tuple(map(self.shortened, x.shape))
+        return x if shape == x.shape else self(movement.assume_shape, x, shape=shape)
 
     def folded(self, node: Node) -> Array | None:
         """The tensor's data, if it depends on nothing that a run is given."""

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from textwrap import shorten
 
+from tilewright.dtypes import INDEX
 from tilewright.errors import Error
 from tilewright.graph.ir import Definition, Graph, Node, Requirement, labelled
 from tilewright.loops import arithmetic, index
@@ -14,6 +15,8 @@ from tilewright.loops.rewrite import is_select, rebuild, substitute
 
 _USUAL_SIZE = 128  # only to tell the formulas that tend to give 1 from those that do not
 _MOST_LABEL_LENGTH = 80
+# A layer's size may mention the last one's several times, so formulas can grow exponentially.
+_LONGEST_FORMULA = 32
 
 
 class NeedsSpecialising(Error):
@@ -44,6 +47,7 @@ class Scope:
     # For a size, those that are known to be equal to it or else 1.
     covered: dict[Size, frozenset[Size]] = field(default_factory=dict)
     named: dict[str, Var] = field(default_factory=dict)  # what each of the model's names is here
+    abbreviations: dict[Expr, Var] = field(default_factory=dict)
 
     def owns(self, size: Size) -> bool:
         """Whether the size means nothing outside."""
@@ -54,6 +58,7 @@ class Scope:
         self.definitions += inner.definitions
         self.sizes_read |= inner.sizes_read
         self.covered |= inner.covered
+        self.abbreviations |= inner.abbreviations
 
     def graph(self, inputs: Iterable[Node], outputs: Mapping[str, Node]) -> Graph:
         requirements = tuple(self.requirements.values())
@@ -105,6 +110,19 @@ class Ledger:
         self.labels[size] = shorten(label, _MOST_LABEL_LENGTH)
         self._unnamed.add(size)
         return size
+
+    def abbreviation(self, formula: Expr, least: int = 0) -> Var:
+        """The one variable that stands for it. The caller vouches for `least`."""
+        for scope in self.scopes:
+            if formula in scope.abbreviations:
+                return scope.abbreviations[formula]
+        size = self.define(formula, least=int(max(formula.low, least)))
+        return self.scopes[-1].abbreviations.setdefault(formula, size)
+
+    def shortened(self, size: Size, least: int = 0) -> Size:
+        """A long formula gives way to a variable, about which the index algebra knows less."""
+        is_long = isinstance(size, Expr) and size.dtype == INDEX and _is_long(size)
+        return self.abbreviation(index.of(size), least) if is_long else size
 
     def comes_from_data(self, size: Size) -> bool:
         return any(v not in self.sizes and v not in self.derived for v in index.of(size).variables)
@@ -242,6 +260,14 @@ class Ledger:
 
     def _cover(self, size: Size, other: Size) -> None:
         self.scopes[-1].covered[size] = self._covered(size) | self._covered(other)
+
+
+def _is_long(formula: Expr) -> bool:
+    """When written out."""
+    parts = [formula]
+    for part in itertools.islice(parts, _LONGEST_FORMULA):
+        parts += part.operands
+    return len(parts) > _LONGEST_FORMULA
 
 
 def _tends_to_be_one(size: Size) -> bool:

@@ -6,11 +6,13 @@ its elements while that is still in a register; data movement before it becomes 
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from tilewright import dtypes
-from tilewright.graph.ir import Graph, Node
+from tilewright.graph.ir import Graph, Node, instantiate
+from tilewright.loops import index
 from tilewright.operators.movement import broadcast, reshape
 from tilewright.operators.operator import Kind
 from tilewright.operators.quantisation import BYTES
@@ -19,9 +21,9 @@ from tilewright.operators.quantisation import BYTES
 MOST_FUSED_NODES = 24
 # OpenCL promises room for 1,024 bytes of arguments, and a tensor takes 16 there.
 MOST_OPERANDS = 32
-# A node is written out once for each path that leads to it, and each reshape on a path nests the
-# divisions in its indices once more. Either could double a kernel's size with every few nodes.
-_MOST_PATHS, _MOST_RESHAPES = 16, 6
+# A node is written out once for each path that leads to it, and each reshape that merges axes nests
+# the divisions in its indices once more. Either could double a kernel's size every few nodes.
+_MOST_PATHS, _MOST_MERGES = 16, 2
 _SOLITARY = (Kind.ROUTINE, Kind.CONTROL)
 
 
@@ -53,7 +55,7 @@ class _Reading(Enum):
     REPEATEDLY = auto()  # so it must cost nothing to compute
 
 
-# The nodes that rearrange a value on its way to the group's result.
+# The nodes that rearrange a value on its way to the group's anchor or result.
 _Path = tuple[Node, ...]
 
 
@@ -63,27 +65,26 @@ def fuse(graph: Graph, most_nodes: int = MOST_FUSED_NODES) -> list[Group]:
     membership: dict[Node | None, Group] = {}
     readings: dict[Node, _Reading] = {}
     paths: dict[Node, set[_Path]] = {}
+
+    def host_for(node: Node) -> Group | None:
+        hosts = {membership.get(user) for user in graph.users[node]}
+        if len(hosts) > 1 or (group := hosts.pop()) is None:
+            return None
+        if group.result.operator.kind in _SOLITARY or len(group.nodes) >= most_nodes:
+            return None
+        users = list(filter(None, graph.users[node]))
+        ways = (_reading_through(user, readings[user], node) for user in users)
+        readings[node] = max(ways, key=lambda way: way.value)
+        paths[node] = {_extended(path, user) for user in users for path in paths[user]}
+        joins = _may_join(node, readings[node], group) and _fits(node, paths[node], group)
+        return group if joins else None
+
     for node in reversed(graph.nodes):
         if node.operator.kind is Kind.SOURCE:
             continue
-        users = list(filter(None, graph.users[node]))
-        group = membership.get(graph.users[node][0])
-        if (
-            group
-            and group.result.operator.kind not in _SOLITARY
-            and len(group.nodes) < most_nodes
-            and all(membership.get(user) is group for user in graph.users[node])
-        ):
-            ways = (_reading_through(user, readings[user], node) for user in users)
-            readings[node] = max(ways, key=lambda way: way.value)
-            paths[node] = {_extended(path, user) for user in users for path in paths[user]}
-        else:
-            group = None
-        if not (
-            group and _may_join(node, readings[node], group) and _fits(node, paths[node], group)
-        ):
-            group, readings[node], paths[node] = Group(), _Reading.IN_STEP, {()}
-            groups.append(group)
+        if (group := host_for(node)) is None:
+            groups.append(group := Group())
+            readings[node], paths[node] = _Reading.IN_STEP, {()}
         group.nodes.append(node)
         if node.operator.kind is Kind.ANCHOR:
             group.anchor = node
@@ -94,14 +95,25 @@ def fuse(graph: Graph, most_nodes: int = MOST_FUSED_NODES) -> list[Group]:
 
 
 def _extended(path: _Path, user: Node) -> _Path:
+    if user.operator.kind is Kind.ANCHOR:  # whose own loops give the indices from here on
+        return ()
     return path if user.operator.kind is Kind.ELEMENTWISE else (*path, user)
 
 
 def _fits(node: Node, paths: set[_Path], group: Group) -> bool:
     """Whether the kernel stays small with this node in it."""
-    reshapes = max(sum(step.operator is reshape for step in (*path, node)) for path in paths)
+    merges = max(sum(map(_merges_axes, (*path, node))) for path in paths)
     operands = sum(source.scalar is None for source in Group([*group.nodes, node]).inputs)
-    return len(paths) <= _MOST_PATHS and reshapes <= _MOST_RESHAPES and operands <= MOST_OPERANDS
+    return len(paths) <= _MOST_PATHS and merges <= _MOST_MERGES and operands <= MOST_OPERANDS
+
+
+def _merges_axes(node: Node) -> bool:
+    if node.operator is not reshape:
+        return False
+    result, _ = instantiate(reshape, node.inputs, node.attributes)
+    assert result.op.body is not None
+    pairs = itertools.product(result.op.body.operands, result.op.axis)
+    return any(index.stride_of(position, axis) is None for position, axis in pairs)
 
 
 def _reading_through(user: Node, reading: _Reading, node: Node) -> _Reading:

@@ -136,7 +136,8 @@ class _Importer:
                     raise Error(f"its output {min(missing)!r} is not supported")
             except Error as error:
                 raise self.at_node(node, operands, error) from None
-            return [results[name] for name in wanted]
+            values = (results[name] for name in wanted)
+            return [self.build.with_short_sizes(x) if isinstance(x, Node) else x for x in values]
 
         return dict(zip(wanted, for_each_outcome(self.build, attempt), strict=True))
 

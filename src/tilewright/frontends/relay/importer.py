@@ -189,7 +189,7 @@ class Importer:
         except Error as error:
             types = shorten(", ".join(map(_described, operands)), _MOST_TYPE_LETTERS)
             raise _located(error, call, f"{name}({types})") from None
-        results = [found] if isinstance(found, Node) else list(found)
+        results = list(map(build.with_short_sizes, [found] if isinstance(found, Node) else found))
         halves = [x.dtype for x in flattened(tuple(operands)) if x.dtype in dtypes.HALVES]
         has_own_type = attributes.get("out_dtype") or attributes.get("dtype")
         if halves and not converter.keeps_types:
