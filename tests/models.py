@@ -1,5 +1,8 @@
 """Builds small ONNX models, and compares their compiled results with ONNX Runtime's."""
 
+import os
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -147,3 +150,14 @@ def runnable_targets():
     """This CPU, and the narrower vector units that it can also run."""
     names = {"avx2": "llvm -mcpu=haswell", "sse2": "llvm -mcpu=x86-64"}
     return ["llvm", *(target for feature, target in names.items() if feature in host.features())]
+
+
+def run_apart(function, *arguments, timeout=180):
+    """Calls a test module's function in a new process, where a hang or a crash does no harm."""
+    script = f"from {function.__module__} import *; {function.__name__}(*sys.argv[1:])"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", f"import sys; {script}", *map(str, arguments)]
+    ended = subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=timeout
+    )
+    assert (ended.returncode, ended.stderr) == (0, "")

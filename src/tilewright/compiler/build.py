@@ -10,11 +10,10 @@ from tilewright.graph.ir import Graph, Node
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Shape, Size
 from tilewright.loops.stmt import Store, block
-from tilewright.runtime import abi, llvm
+from tilewright.runtime import abi
 from tilewright.runtime.program import Program
 
 
-@llvm.interruptible()
 @refusing_excess("The model")
 def build_program(graph: Graph, options: Options) -> Program:
     options.progress("Optimising the graph", 0, None)

@@ -10,13 +10,11 @@ from tilewright.errors import Error, refusing_excess
 from tilewright.graph.ir import Requirement
 from tilewright.loops import index
 from tilewright.loops.expr import Expr, Var
-from tilewright.runtime import llvm
 from tilewright.runtime.program import Program, Step, TensorInfo
 from tilewright.schedule.schedule import Schedule
 from tilewright.tensors.tensor import Tensor
 
 
-@llvm.interruptible()
 @refusing_excess("The schedule")
 def build_schedule(
     schedule: Schedule,

@@ -16,7 +16,6 @@ _numbers = itertools.count()
 _COMMIT_AND_RESERVE, _RELEASE, _READ_WRITE, _READ_EXECUTE = 0x3000, 0x8000, 0x04, 0x20
 
 
-@llvm.interruptible()
 def link(objects: Sequence[bytes], symbols: Sequence[str]) -> Any:
     """The result maps symbols to addresses, which are valid while it lives."""
     try:

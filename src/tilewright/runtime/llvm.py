@@ -1,7 +1,5 @@
 """llvmlite, loaded on first use, so that `tilewright doctor` starts even where it is broken."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -17,8 +15,24 @@ def binding() -> Any:
         except (ImportError, OSError) as error:
             cure = "`tilewright doctor` gives the cure"
             raise Error(f"LLVM does not load ({error}). {cure}.") from None
-        make_forks_wait_for(llvmlite.binding.ffi.lib._lock._lock)
+        held = llvmlite.binding.ffi.lib._lock
+        make_forks_wait_for(held._lock)
+        _survive_interrupts(type(held))
     return llvmlite.binding
+
+
+@cache
+def _survive_interrupts(wrapper: Any) -> None:
+    """llvmlite takes and frees its lock in Python, where Ctrl-C can leave it held for ever.
+
+    All that this wrapper adds is a list of listeners, so without any the lock itself serves.
+    """
+
+    def bypassing(name: str) -> property:
+        own = getattr(wrapper, name)
+        return property(lambda it: own.__get__(it) if it._cblist else getattr(it._lock, name))
+
+    wrapper.__enter__, wrapper.__exit__ = bypassing("__enter__"), bypassing("__exit__")
 
 
 def lock() -> Any:
@@ -26,18 +40,6 @@ def lock() -> Any:
     return binding().ffi.lib._lock._lock
 
 
-@contextmanager
-def interruptible() -> Iterator[None]:
-    """Around the outermost use of LLVM. Ctrl-C can strike as llvmlite takes or frees its lock."""
-    held = lock()
-    try:
-        yield
-    finally:
-        while held._is_owned():
-            held.release()
-
-
-@interruptible()
 def native_object(source: str) -> bytes:
     """For this machine's baseline instructions."""
     llvm = binding()
