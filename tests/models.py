@@ -160,4 +160,4 @@ def run_apart(function, *arguments, timeout=180):
     ended = subprocess.run(
         command, env=environment, capture_output=True, text=True, timeout=timeout
     )
-    assert (ended.returncode, ended.stderr) == (0, "")
+    assert ended.returncode == 0 and not ended.stderr, ended.stderr

@@ -1,4 +1,4 @@
-"""The work and the memory of compiling grow no faster than the model. benchmarks/growth.py has times.
+"""The work and memory of compiling grow no faster than the model. benchmarks/growth.py has times.
 
 Where a test has no bound of its own, the fault that it guards against takes hours.
 """

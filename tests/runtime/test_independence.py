@@ -1,4 +1,4 @@
-"""A module owns all that it needs: it outlives its sources, and can be copied to other processes."""
+"""A module owns all that it needs: it outlives its sources, and can go to other processes."""
 
 import copy
 import multiprocessing

@@ -1,4 +1,4 @@
-"""A signal stops a run. Each of these would take hours, and so fails by its process's time limit."""
+"""A signal stops a run. Each of these would take hours, and so fail by its time limit."""
 
 import _thread
 import signal
