@@ -57,6 +57,8 @@ def _version(package: str) -> str:
 
 def _examine(name: str) -> Finding:
     """In its own process, since a broken LLVM or driver may end it."""
+    if name == "cuda" and platform.system() == "Darwin":
+        return Finding(name, None, "NVIDIA has no CUDA for macOS")
     if (extra := PROBES[name].extra) and _version(extra) == "missing":
         return Finding(name, None, "its extra is not installed", f'pip install ".[{name}]"')
     command = [sys.executable, "-P", "-X", "utf8", "-m", "tilewright.cli.probes", name]

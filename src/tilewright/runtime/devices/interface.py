@@ -1,6 +1,7 @@
 """What the runtime asks of a GPU. Memory on a device is reached by integer addresses."""
 
 import tempfile
+import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -66,6 +67,8 @@ class Device(Protocol):
 
 
 def import_extra(module: str, extra: str) -> Any:
+    if extra == "cuda" and platform.system() == "Darwin":  # where that extra is empty
+        raise Error("NVIDIA has no CUDA for macOS. Use the target 'llvm' or 'opencl'.")
     try:
         return import_module(module)
     except ImportError as error:
