@@ -17,7 +17,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      # For the Python that runs under wine.
+      # For the Pythons that run under wine and qemu.
       - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
 

@@ -1,5 +1,6 @@
 """Facts about the machine that this process runs on."""
 
+import ctypes
 import math
 import os
 import re
@@ -10,8 +11,10 @@ from tilewright.errors import Error
 from tilewright.runtime import llvm
 from tilewright.runtime.program import Platform
 
-# By Linux's names. LLVM does not look for these.
-_ARM_EXTENSIONS = {"asimddp": "dotprod", "bf16": "bf16"}
+# LLVM does not look for these. Each is a bit of an entry in Linux's auxiliary vector, which exports
+# read too. /proc/cpuinfo may be missing in a sandbox, and describe another CPU under an emulator.
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+_ARM_EXTENSIONS = {"dotprod": (_AT_HWCAP, 20), "bf16": (_AT_HWCAP2, 14)}
 
 
 def triple() -> str:
@@ -38,8 +41,11 @@ def features() -> frozenset[str]:
         return frozenset(name for name, is_on in found.items() if is_on)
     if system(triple()) == "macos":
         return frozenset({"dotprod"})  # as all of Apple's have
-    words = _text(Path("/proc/cpuinfo")).split()
-    return frozenset(name for word, name in _ARM_EXTENSIONS.items() if word in words)
+    if system(triple()) == "windows":
+        return frozenset()
+    read = ctypes.CDLL(None).getauxval
+    read.argtypes, read.restype = [ctypes.c_ulong], ctypes.c_ulong
+    return frozenset(name for name, (key, bit) in _ARM_EXTENSIONS.items() if read(key) >> bit & 1)
 
 
 def check_can_run(platform: Platform) -> None:
