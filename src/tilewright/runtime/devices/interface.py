@@ -1,7 +1,7 @@
 """What the runtime asks of a GPU. Memory on a device is reached by integer addresses."""
 
-import tempfile
 import platform
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
