@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tilewright.files import PathLike
+from tilewright.files import PathLike, titled
 from tilewright.runtime.archive import read_program
 from tilewright.runtime.module import Module
 from tilewright.runtime.pool import thread_count
@@ -55,18 +55,12 @@ def compile(
     # Imported here, so that a program that only loads models never pays for the compiler.
     from tilewright.compiler.driver import compile_model
     from tilewright.compiler.options import Options
+    from tilewright.frontends.reading import bound_model
 
     options = Options(Machine(target, device), opt_level, thread_count(threads), precision)
-    compiled = compile_model(
-        model,
-        options,
-        example_inputs=example_inputs,
-        shapes=shapes,
-        params=params,
-        records=records,
-        is_portable=portable,
-    )
-    return Module(compiled)
+    read = bound_model(model, example_inputs, shapes, params)
+    compiled = compile_model(read, options, records=records, is_portable=portable)
+    return Module(compiled, {**read.sources, **titled("records", records)})
 
 
 def tune(

@@ -7,11 +7,11 @@ import typer
 
 from tilewright import console
 from tilewright.cli import options, tvmc
-from tilewright.cli.sources import Source, refuse_overwriting
+from tilewright.cli.sources import Source
 from tilewright.cli.timing import STEP_HEADER, step_cells
 from tilewright.compiler.options import CODE_LEVELS
 from tilewright.errors import Error
-from tilewright.files import replacing
+from tilewright.files import replacing, titled
 from tilewright.runtime.archive import is_archive, write_program
 from tilewright.runtime.memory import format_bytes
 
@@ -58,9 +58,10 @@ def compile(
         raise Error(f"--dump-code has no {unknown[0]!r}. Choose from {', '.join(CODE_LEVELS)}.")
     if is_archive(model) and model.suffix == ".tw":
         raise Error(f"{model} is compiled already. Give the ONNX file.")
-    refuse_overwriting(output, model=model, records=records, parameters=params)
-    for name in levels:
-        refuse_overwriting(Path(f"{output}.{name}"), model=model)
+    listings = {Path(f"{output}.{name}"): level for name, level in levels.items()}
+    shapes = options.parse_shapes(input_shapes)
+    source = Source(model, shapes, params, model_format, [output, *listings])
+    source.protect(titled("records", records))
     tvmc.check_layout(desired_layout)
     if cross_compiler is not None:
         console.note("No cross-compiler is needed: -mtriple in the target is enough.")
@@ -74,15 +75,14 @@ def compile(
         is_portable=portable,
         switches=tvmc.pass_switches(disabled_pass, pass_config),
     )
-    source = Source(model, options.parse_shapes(input_shapes), params, model_format)
     dumps: dict[str, list[str]] = {level: [] for level in levels.values()}
     program = flags.compiled(source, dumps).whole_program()
     write_program(program, output)
     if verbose:
         console.table(STEP_HEADER, map(step_cells, program.steps), numeric=())
-    size = format_bytes(output.stat().st_size)
-    console.say(f"Wrote {output}: {len(program.steps)} kernel calls, {size}.")
-    for name, level in levels.items():
-        with replacing(f"{output}.{name}") as file:
+    size = f", {format_bytes(output.stat().st_size)}" if output.is_file() else ""
+    console.say(f"Wrote {output}: {len(program.steps)} kernel calls{size}.")
+    for path, level in listings.items():
+        with replacing(path) as file:
             file.write("".join(f"{text}\n\n" for text in dumps[level]).encode())
-        console.say(f"Wrote {output}.{name}.")
+        console.say(f"Wrote {path}.")

@@ -11,9 +11,10 @@ import typer
 from tilewright import console, dtypes
 from tilewright.cli import options, tvmc
 from tilewright.cli.arrays import feed_for, read_arrays, write_arrays
-from tilewright.cli.sources import Source, refuse_overwriting
+from tilewright.cli.sources import Source
 from tilewright.cli.timing import Errand
 from tilewright.errors import Error
+from tilewright.files import credentials_file, titled
 from tilewright.runtime.archive import is_archive, read_program
 from tilewright.runtime.filling import FillMode
 from tilewright.runtime.memory import Array
@@ -61,11 +62,15 @@ def run(
     credentials: options.Credentials = None,
 ) -> None:
     """Run a saved model, or compile and run an ONNX file or Relay text."""
-    refuse_overwriting(outputs, model=file, parameters=params)
-    given = read_arrays(inputs) if inputs else {}
     shapes = options.parse_shapes(input_shapes)
+    source = Source(file, shapes, params, outputs=[outputs])
+    source.protect(
+        titled("inputs", inputs)
+        | titled("records", records)
+        | titled("credentials", credentials_file(credentials))
+    )
+    given = read_arrays(inputs) if inputs else {}
     flags = _on_device(options.Flags(target, opt_level, precision, device, threads, records), file)
-    source = Source(file, shapes, params)
     errand = Errand(print_time, repeat, number, profile)
     fill = partial(feed_for, arrays=given, shapes=shapes, mode=fill_mode)
     if (scheduler, key, credentials) == (None, None, None):

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tilewright import console
 from tilewright.errors import Error
+from tilewright.files import Sources, check_outputs, is_standard_output, titled
 from tilewright.runtime.filling import Shapes, stand_in_weights
 
 if TYPE_CHECKING:
@@ -20,6 +23,7 @@ class Source:
     shapes: Shapes
     params: Path | None = None
     model_format: str | None = None
+    outputs: Sequence[Path | None] = ()  # of the command
 
     def read(self) -> Model:
         # Imported here, so that running a saved model never pays for the compiler.
@@ -33,6 +37,8 @@ class Source:
             raise Error(f"The model formats are onnx and relay. Export a {name} model to ONNX.")
         source = readers[name](self.path) if name else self.path
         model = bound_model(source, None, self.shapes, self.params)
+        model = replace(model, sources={**model.sources, **titled("model", self.path)})
+        check_outputs(self.outputs, model.sources)
         weights = [info for info in model.graph.inputs if info.name not in self.shapes]
         if isinstance(model, RelayModel) and self.shapes and not self.params and weights:
             console.note(
@@ -42,8 +48,12 @@ class Source:
             return bind_inputs(model, None, stand_in_weights(weights))
         return model
 
+    def protect(self, others: Sources) -> None:
+        """Checks the outputs against all that the command names. `read` finds any further files.
 
-def refuse_overwriting(output: Path | None, **sources: Path | None) -> None:
-    for title, source in sources.items():
-        if output and source and source.exists() and output.exists() and output.samefile(source):
-            raise Error(f"Writing to {output} would destroy the {title}. Choose another output.")
+        If one of them is the standard output, what the command prints must stay out of it.
+        """
+        own = titled("model", self.path) | titled("parameters", self.params)
+        check_outputs(self.outputs, {**others, **own})
+        if any(output and is_standard_output(output) for output in self.outputs):
+            sys.stdout = sys.stderr

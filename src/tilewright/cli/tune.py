@@ -10,8 +10,9 @@ import typer
 from tilewright import console
 from tilewright.cli import options, tvmc
 from tilewright.cli.arrays import read_arrays, with_sequences
-from tilewright.cli.sources import Source, refuse_overwriting
+from tilewright.cli.sources import Source
 from tilewright.errors import Error
+from tilewright.files import titled
 from tilewright.runtime.archive import is_archive
 
 
@@ -73,16 +74,18 @@ def tune(
 
     if replay is None and (model is None or is_archive(model)):
         raise Error("Give the ONNX file to tune, as in `tilewright tune model.onnx -o records`.")
-    for written in (output, report):
-        refuse_overwriting(written, model=model, parameters=params)
     tvmc.check_layout(desired_layout)
     if enable_autoscheduler:
         console.note("Tilewright has one tuner, which also stands in for the auto-scheduler.")
     effort = Effort()
     if (number, repeat, min_repeat_ms) != (None, None, None):
         effort = Effort.counted(number or 10, repeat or 1, min_repeat_ms or 0)  # tvmc's defaults
-    source = model and Source(model, options.parse_shapes(input_shapes), params, model_format)
-    read = source.read() if source and replay is None else None
+    shapes, read = options.parse_shapes(input_shapes), None
+    is_listing = tasks.strip().lower() == "list"
+    if model and replay is None:
+        source = Source(model, shapes, params, model_format, [] if is_listing else [output, report])
+        source.protect(titled("inputs", inputs))
+        read = source.read()
     job = driver.Job(
         read,
         output,
@@ -106,7 +109,7 @@ def tune(
     if replay is not None:
         driver.replay(job, replay, console.say)
         return
-    if tasks.strip().lower() == "list":
+    if is_listing:
         console.table(("task", "kernel", "configs"), driver.listed_tasks(job), numeric=(0, 2))
         return
     try:

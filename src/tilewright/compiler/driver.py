@@ -1,6 +1,6 @@
 """Compiles a user's model, with any tuning records, for one machine or for several."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from tilewright.compiler.deferred import Deferred, compile_first
 from tilewright.compiler.options import Options
 from tilewright.files import PathLike
 from tilewright.frontends.model import Model
-from tilewright.frontends.reading import Params, bound_model
+from tilewright.frontends.reading import bound_model
 from tilewright.records.autotvm import Record, is_autotvm_log, read_log
 from tilewright.records.entries import Hardware
 from tilewright.records.file import read_records
@@ -24,14 +24,11 @@ def compile_model(
     source: Any,
     options: Options,
     *,
-    example_inputs: Any = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    params: Params | None = None,
     records: PathLike | None = None,
     is_portable: bool = False,
 ) -> CompiledModel:
     options.progress("Reading the model", 0, None)
-    model = bound_model(source, example_inputs, shapes, params)
+    model = bound_model(source, None, None, None)
     return (_compile_portable if is_portable else compile_read)(model, options, records)
 
 

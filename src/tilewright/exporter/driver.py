@@ -15,7 +15,7 @@ from tilewright.exporter import sources
 from tilewright.exporter.sources import Variant
 from tilewright.exporter.toolchain import Toolchain
 from tilewright.exporter.weights import WeightsFile
-from tilewright.files import PathLike, make_folder, replacing
+from tilewright.files import PathLike, check_outputs, make_folder, real_path, replacing, titled
 from tilewright.frontends.model import Model
 from tilewright.frontends.signature import with_defaults_open
 from tilewright.runtime import pool
@@ -55,6 +55,12 @@ def export_model(
     options.progress("Reading the model", 0, None)
     # The C interface has no optional inputs, so defaults are constants.
     model = with_defaults_open(read(), ())
+    header_file, example_file, weights_file = f"{name}.h", "example.c", f"{name}.weights"
+    libraries = dict.fromkeys([toolchain.library, toolchain.linked_file])
+    file_names = [*libraries, header_file, example_file, weights_file]
+    if os.path.exists(real_path(folder)):  # a new one is made only once there is something to write
+        outputs = map(make_folder(folder).joinpath, file_names)
+        check_outputs(outputs, {**model.sources, **titled("records", records)})
     _refuse_structures(model.graph.inputs + model.graph.outputs)
     # Two models, and the variants of one, may have kernels of the same structure.
     variants = [
@@ -68,16 +74,16 @@ def export_model(
     files = _linked(
         toolchain, header, sources.tables(name, variants, weights), variants, machines[-1]
     )
-    files[f"{name}.h"] = header.encode()
-    files["example.c"] = sources.example(name, program, toolchain.example_command).encode()
+    files[header_file] = header.encode()
+    files[example_file] = sources.example(name, program, toolchain.example_command).encode()
 
     destination = make_folder(folder)
-    with replacing(destination / f"{name}.weights") as file:
+    with replacing(destination / weights_file) as file:
         weights.write(file)
     for file_name, content in files.items():
         with replacing(destination / file_name) as file:
             file.write(content)
-    return [destination / file_name for file_name in (*files, f"{name}.weights")]
+    return [destination / file_name for file_name in file_names]
 
 
 def _refuse_structures(infos: Sequence[TensorInfo]) -> None:

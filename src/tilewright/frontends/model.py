@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tilewright.files import Sources
 from tilewright.frontends.boundary import Outputs, input_value
 from tilewright.frontends.builder import Builder
 from tilewright.frontends.values import Value
@@ -28,6 +29,7 @@ class Signature:
 @dataclass(frozen=True, eq=False)
 class Model(ABC):
     graph: Signature
+    sources: Sources = field(default_factory=dict, kw_only=True)  # which no output may replace
 
     @property
     def conditional_inputs(self) -> tuple[str, ...]:

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tilewright.errors import Error
-from tilewright.files import PathLike
+from tilewright.files import PathLike, titled
 from tilewright.frontends.model import Model
 from tilewright.frontends.onnx.model import read_model
 from tilewright.frontends.relay import syntax
@@ -21,9 +22,12 @@ Params = Mapping[str, Any] | PathLike
 def bound_model(
     source: Any, example_inputs: Any, shapes: Shapes | None, params: Params | None
 ) -> Model:
+    sources = titled("model", source) if isinstance(source, str | os.PathLike) else {}
     if isinstance(params, str | os.PathLike):
+        sources |= titled("parameters", params)
         params = read_params(params)
-    return bind_inputs(_read(source, example_inputs, shapes), shapes, params)
+    model = bind_inputs(_read(source, example_inputs, shapes), shapes, params)
+    return replace(model, sources={**model.sources, **sources})
 
 
 def _read(source: Any, example_inputs: Any, shapes: Shapes | None) -> Model:

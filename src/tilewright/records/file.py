@@ -70,13 +70,14 @@ class Log:
     """Each entry reaches the system before `append` returns, so no crash of ours loses it."""
 
     def __init__(self, file: BinaryIO, path: PathLike) -> None:
-        self._file = file
-        file.seek(0)
-        entries, whole_bytes = _entries(file, path)
-        self.earlier = Records(path, entries)
-        file.truncate(whole_bytes)
-        file.seek(max(whole_bytes - 1, 0))
-        self._separator = b"" if file.read(1) in (b"", b"\n") else b"\n"
+        self._file, self.earlier, self._separator = file, Records(path, []), b""
+        if file.readable():
+            file.seek(0)
+            entries, whole_bytes = _entries(file, path)
+            self.earlier = Records(path, entries)
+            file.truncate(whole_bytes)
+            file.seek(max(whole_bytes - 1, 0))
+            self._separator = b"" if file.read(1) in (b"", b"\n") else b"\n"
 
     def append(self, entry: Entry) -> None:
         self._file.write(self._separator + json.dumps(to_json(entry)).encode() + b"\n")

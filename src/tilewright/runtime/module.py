@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, Protocol
 
-from tilewright.files import PathLike
+from tilewright.files import PathLike, Sources, check_outputs
 from tilewright.runtime.archive import write_program
 from tilewright.runtime.arguments import Value, input_arrays
 from tilewright.runtime.executable import Executable
@@ -53,8 +53,9 @@ def prepared(
 class Module:
     """A compiled model, from `compile` or `load`. Several threads may run it at once."""
 
-    def __init__(self, compiled: CompiledModel) -> None:
+    def __init__(self, compiled: CompiledModel, sources: Sources | None = None) -> None:
         self._compiled, self._turns = compiled, itertools.count()
+        self._sources = sources or {}
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -74,6 +75,7 @@ class Module:
 
     def save(self, path: PathLike) -> None:
         """Write the code and the weights as one file, which `load` reads without compiling."""
+        check_outputs([path], self._sources)
         write_program(self._compiled.whole_program(), path)
 
     def __repr__(self) -> str:

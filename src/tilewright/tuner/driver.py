@@ -16,7 +16,7 @@ import numpy as np
 from tilewright import console
 from tilewright.compiler.options import Options
 from tilewright.errors import Error
-from tilewright.files import PathLike
+from tilewright.files import PathLike, Sources, check_outputs, credentials_file, titled
 from tilewright.frontends.reading import Params, bound_model
 from tilewright.frontends.torch import is_torch_module
 from tilewright.records.entries import Config, Failure, TaskEntry, Timing, Trial, Verdict
@@ -69,16 +69,19 @@ class Job:
         for name, seconds in (("budget", self.budget), ("timeout", self.timeout)):
             if not isinstance(seconds, Real) or not 0 < float(seconds) < math.inf:
                 raise Error(f"The {name} must be a positive number of seconds, not {seconds!r}.")
-        paths = (self.model, self.records, self.report)
-        named = [os.path.realpath(path) for path in paths if isinstance(path, str | os.PathLike)]
-        if len(set(named)) < len(named):
-            raise Error("The model, the records and the report must be three different files.")
         if self.is_template and (self.shapes or self.params or self.example_inputs is not None):
             raise Error("A template takes no shapes, params or examples. inputs= gives its sizes.")
 
     @property
     def is_template(self) -> bool:
         return callable(self.model) and not is_torch_module(self.model)
+
+    def check_files(self, sources: Sources) -> None:
+        """The records may be the seeds too, since they are only added to."""
+        credentials = credentials_file(self.place.credentials)
+        sources = {**sources, **titled("credentials", credentials)}
+        check_outputs([self.records, self.report], sources)
+        check_outputs([self.report], titled("earlier records", self.seeds))
 
     def template_task(self) -> Task:
         if not isinstance(self.inputs, Mapping):
@@ -113,13 +116,14 @@ def tune(job: Job, start: float, show: Callable[[str], None]) -> Tuning:
     """The budget counts from `start`, by `time.monotonic`. `show` is given the closing table."""
     clock, search = Clock(start, job.budget), named_search(job.tuner)
     if job.report is not None:
-        report.check_can_write(job.report)
+        report.check_can_plot()
+    model = None
+    if not job.is_template:
+        model = bound_model(job.model, job.example_inputs, job.shapes, job.params)
+    job.check_files(model.sources if model else {})
     with _laboratory(job) as lab, displaying(lambda: clock.left) as display:
         display.begin("Building the default")
-        network = None
-        if not job.is_template:
-            model = bound_model(job.model, job.example_inputs, job.shapes, job.params)
-            network = Network(model, lab.options, job.inputs)
+        network = Network(model, lab.options, job.inputs) if model else None
         tasks = job.choose_tasks(list(network.steps)) if network else [job.template_task()]
         if job.report is not None:
             clock.end -= _REPORT_SECONDS_PER_TASK * len(tasks)

@@ -6,7 +6,6 @@ Whoever holds the credentials can run any code on every worker, so nothing liste
 import asyncio
 import hashlib
 import logging
-import os
 import pickle
 import re
 import ssl
@@ -18,11 +17,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-import platformdirs
-
 from tilewright import console
 from tilewright.errors import Error, missing_extra
-from tilewright.files import PathLike, reading, replacing
+from tilewright.files import PathLike, credentials_file, reading, replacing
 from tilewright.records.entries import Fault
 from tilewright.tuner.worker import Failed, Worker
 
@@ -145,7 +142,7 @@ class _Worker(_WithoutHttp, distributed.Worker):  # type: ignore[misc]
 
 
 def serve_as_scheduler(host: str, port: int, credentials: PathLike | None) -> None:
-    path = _credentials_path(credentials)
+    path = credentials_file(credentials)
     if not path.exists():
         _make_credentials(path)
     security = _security(path)
@@ -215,22 +212,17 @@ def _unreachable(address: str) -> Error:
     )
 
 
-def _credentials_path(credentials: PathLike | None) -> Path:
-    return Path(credentials or platformdirs.user_config_path("tilewright") / "fleet.pem")
-
-
 def _make_credentials(path: Path) -> None:
     made = distributed.Security.temporary()
     with suppress(OSError):  # writing the file names the cause
         path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
-        os.chmod(file.name, 0o600)
+    with replacing(path, new_mode=0o600) as file:
         file.write((made.tls_ca_file + made.tls_scheduler_key).encode())
 
 
 def _security(credentials: PathLike | None) -> Any:
     """One self-signed certificate and its key serve every role."""
-    path = _credentials_path(credentials)
+    path = credentials_file(credentials)
     advice = "Copy the file that `tilewright scheduler` names, or give its path as the credentials."
     try:
         with reading(path):

@@ -5,11 +5,10 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from html import escape
-from pathlib import Path
 from typing import Any
 
 from tilewright import console
-from tilewright.errors import Error, missing_extra
+from tilewright.errors import missing_extra
 from tilewright.files import PathLike, replacing
 from tilewright.records.entries import Failure, Hardware, Trial
 from tilewright.tuner.study import Study
@@ -50,11 +49,9 @@ def _rows(studies: Sequence[Study], outcome: Outcome) -> list[tuple[str, ...]]:
     return [*rows, row("whole", count, outcome.default_seconds, outcome.tuned_seconds, kept)]
 
 
-def check_can_write(path: PathLike) -> None:
+def check_can_plot() -> None:
     """Before the search, so that nobody waits for it in vain."""
     _figure_class()
-    if not isinstance(path, str | Path) or not Path(path).parent.is_dir() or Path(path).is_dir():
-        raise Error(f"Cannot write the report to {path}. Name a file in a folder that exists.")
 
 
 def write_page(

@@ -6,14 +6,14 @@ import hashlib
 import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.files import PathLike
+from tilewright.files import PathLike, Sources, check_outputs
 from tilewright.runtime.archive import write_program
 from tilewright.runtime.memory import Array
 from tilewright.runtime.module import CompiledModel
@@ -43,6 +43,7 @@ class CodeModule(Partial):
     bound: Mapping[str, str]  # the fingerprint of each parameter that the build was given
     fallback_weights: Sequence[int] = ()  # by their numbers among all the weights
     weight_count: int | None = None  # of the first program, if the fallback adds some
+    sources: Sources = field(default_factory=dict)
 
     @cached_property
     def digest(self) -> bytes:
@@ -116,6 +117,7 @@ class CodeModule(Partial):
         notes: dict[str, Any] = {"kind": "code", "weight_bytes": self.weight_bytes}
         notes |= {"bound": self.bound, "weight_count": self.weight_count}
         notes |= {"fallback_weights": self.fallback_weights}
+        check_outputs([file_name], self.sources)
         write_program(self.program, file_name, notes)
 
 
@@ -128,10 +130,20 @@ def _all_weights(whole: Program) -> list[Array]:
 
 class FactoryModule(Partial):
     def __init__(
-        self, compiled: CompiledModel, name: str, bound: Mapping[str, str], kind: str
+        self,
+        compiled: CompiledModel,
+        name: str,
+        bound: Mapping[str, str],
+        kind: str,
+        sources: Sources,
+        loaded_from: Sources | None = None,
     ) -> None:
-        """`kind` is that of the devices that it runs on."""
+        """`kind` is that of the devices that it runs on.
+
+        The whole may be saved over the file that it was `loaded_from`, but its code alone may not.
+        """
         self.compiled, self.libmod_name, self.bound, self.kind = compiled, name, bound, kind
+        self._sources, self._code_sources = sources, loaded_from or sources
 
     def __getitem__(self, key: str | int) -> Callable[..., GraphModule] | Any:
         from tilewright.tvm.contrib.graph_executor import GraphModule  # which imports this module
@@ -153,7 +165,8 @@ class FactoryModule(Partial):
         taken = [numbers[id(weight)] for weight in fallback.weights] if fallback else []
         fallback = fallback and replace(fallback, weights=())
         code = replace(whole, weights=(), fallback=fallback, overriding=None)
-        return CodeModule(code, list(map(len, weights)), self.bound, taken, len(whole.weights))
+        sizes = list(map(len, weights))
+        return CodeModule(code, sizes, self.bound, taken, len(whole.weights), self._code_sources)
 
     def get_lib(self) -> CodeModule:
         return self.lib
@@ -171,4 +184,5 @@ class FactoryModule(Partial):
     def export_library(self, file_name: PathLike, fcompile: Any = None, **linking: Any) -> None:
         """A saved model, whatever the suffix. Nothing is linked, so `linking` has no use."""
         notes = {"kind": "model", "name": self.libmod_name, "bound": self.bound}
+        check_outputs([file_name], self._sources)
         write_program(self.compiled.whole_program(), file_name, notes)

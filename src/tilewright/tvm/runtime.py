@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tilewright.errors import Error
-from tilewright.files import PathLike, replacing
+from tilewright.files import PathLike, replacing, titled
 from tilewright.frontends.relay.params import decode_params, encode_params, read_params
 from tilewright.runtime.archive import read_noted_program
 from tilewright.tvm import nd as ndarray
@@ -25,7 +25,9 @@ def load_module(path: PathLike, fmt: str = "") -> Any:
     program, notes = read_noted_program(path)
     match {"kind": "model", "name": "default", "bound": {}} | notes:
         case {"kind": "model", "name": str(name), "bound": dict(bound)}:
-            return FactoryModule(loaded(program), name, bound, program.kind)
+            return FactoryModule(
+                loaded(program), name, bound, program.kind, {}, titled("model", path)
+            )
         case {"kind": "code", "weight_bytes": list(sizes), "bound": dict(bound)}:
             taken, count = notes.get("fallback_weights", ()), notes.get("weight_count")
             return CodeModule(program, sizes, bound, taken, count)

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import AttributeProto
 
 from tilewright import dtypes
 from tilewright.errors import Error
-from tilewright.files import PathLike, reading
+from tilewright.files import PathLike, reading, titled
 from tilewright.frontends.builder import Builder
 from tilewright.frontends.model import Model, Signature
 from tilewright.frontends.onnx.tensors import dtype_name, read_sparse_tensor, read_tensor
@@ -146,10 +146,15 @@ class Reader:
                 "Download or export it again."
             )
         functions = {_operator(f.domain, f.name, f.overload): f for f in proto.functions}
+        files = [self.folder / name for name in _external_files(proto)] if self.folder else []
+        sources = titled("model's external data", *files)
+        # A function is read anew for each call, perhaps long after its model's folder is gone.
+        for tensor in _external_tensors(*proto.functions) if self.folder else ():
+            tensor.CopyFrom(onnx.numpy_helper.from_array(read_tensor(tensor, self.folder)))
         graph = self.graph(proto.graph, weights)
         if proto.ir_version >= _FIRST_WITH_DEFAULTS:
             graph = replace(graph, overridable=tuple(_defaults(proto.graph, graph.constants)))
-        return OnnxModel(graph, self.opsets.get("", 0), functions)
+        return OnnxModel(graph, self.opsets.get("", 0), functions, sources=sources)
 
     def graph(self, graph: onnx.GraphProto, weights: Payloads = ()) -> OnnxGraph:
         if any(isinstance(name, bytes) for name in _names(graph)):
@@ -207,6 +212,24 @@ class Reader:
                 return tuple(text.decode(errors="replace") for text in attribute.strings)
         value = onnx.helper.get_attribute_value(attribute)
         return tuple(value) if isinstance(value, list) else value
+
+
+def _external_tensors(*messages: Message) -> Iterator[onnx.TensorProto]:
+    """Wherever they lie: also in subgraphs, functions, attributes and sparse tensors."""
+    pending = list(messages)
+    while pending:
+        if isinstance(message := pending.pop(), onnx.TensorProto):
+            if message.data_location == message.EXTERNAL:
+                yield message
+        elif not isinstance(message, onnx.ValueInfoProto):
+            for field, value in message.ListFields():
+                if field.message_type:
+                    pending += [value] if isinstance(value, Message) else value
+
+
+def _external_files(proto: onnx.ModelProto) -> set[str]:
+    entries = (entry for tensor in _external_tensors(proto) for entry in tensor.external_data)
+    return {os.fsdecode(entry.value) for entry in entries if entry.key == "location"}
 
 
 def _names(graph: onnx.GraphProto) -> Iterator[str | bytes]:

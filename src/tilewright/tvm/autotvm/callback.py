@@ -42,9 +42,10 @@ def log_to_file(file_out: Any, protocol: str = "json") -> Callback:
 
 def append_lines(path: str | os.PathLike[str], lines: str) -> None:
     with appending(path) as file:
-        file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
-        separator = "" if file.read(1) in (b"", b"\n") or not lines else "\n"
-        file.write((separator + lines).encode())
+        if lines and file.readable():
+            file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+            lines = lines if file.read(1) in (b"", b"\n") else f"\n{lines}"
+        file.write(lines.encode())
 
 
 class ProgressBar:

@@ -6,7 +6,7 @@ import os
 from typing import Any, ClassVar
 
 from tilewright.errors import Error
-from tilewright.files import PathLike
+from tilewright.files import PathLike, titled
 from tilewright.records.autotvm import Record, is_own_format
 from tilewright.tvm.absences import Partial
 from tilewright.tvm.autotvm.record import labels, records_of, target_of
@@ -23,6 +23,8 @@ class History(Partial):
         is_own = isinstance(records, str | os.PathLike) and is_own_format(records)
         self.own_file: PathLike | None = records if is_own else None
         self.records: list[Record] = [] if is_own or records is None else records_of(records)
+        parts = records if isinstance(records, list | tuple) else [records]
+        self.sources = titled("records", *(p for p in parts if isinstance(p, str | os.PathLike)))
 
     def query(self, target: Any, workload: tuple[Any, ...]) -> ConfigEntity | None:
         fitting = (r for r in self.records if r.workload == workload and not r.error_no)
@@ -45,6 +47,7 @@ def current_history() -> History:
     merged = History(None)
     for history in History.entered:
         merged.records += history.records
+        merged.sources |= history.sources
         merged.own_file = history.own_file or merged.own_file
     if merged.records and merged.own_file:
         raise Error("An AutoTVM log and Tilewright's own records cannot both apply. Keep one.")

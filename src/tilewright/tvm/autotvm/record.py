@@ -111,7 +111,7 @@ def load_from_file(filepath: PathLike) -> Iterator[Pair]:
 
 def pick_best(in_file: PathLike, out_file: PathLike) -> None:
     """The best record for each workload and target. Those already in `out_file` compete too."""
-    records = autotvm.read_log(in_file) + (records_of(out_file) if os.path.exists(out_file) else [])
+    records = autotvm.read_log(in_file) + (records_of(out_file) if os.path.isfile(out_file) else [])
     best: dict[Any, Record] = {}
     for record in sorted((r for r in records if not r.error_no), key=lambda r: r.rank):
         hardware = record.comparison and record.comparison.hardware

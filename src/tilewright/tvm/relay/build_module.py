@@ -37,7 +37,7 @@ def build(
         compiled = compile_read(model, options, history.own_file)
     bound = {name: fingerprint(value) for name, value in (params or {}).items()}
     gpu = options.machine.gpu
-    return FactoryModule(compiled, mod_name, bound, gpu.kind if gpu else "cpu")
+    return FactoryModule(compiled, mod_name, bound, gpu.kind if gpu else "cpu", history.sources)
 
 
 def build_config(
