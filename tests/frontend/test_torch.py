@@ -1,7 +1,11 @@
 """PyTorch modules, compiled directly."""
 
+import logging
 import subprocess
 import sys
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from models import Net, assert_close
@@ -29,6 +33,7 @@ def test_the_compiler_does_not_import_torch():
 
 
 @pytest.mark.full
+@pytest.mark.filterwarnings("error")
 def test_a_module_is_exported_quietly_in_eval_mode_and_left_as_it_was(torch, capfd):
     nn = torch.nn
     model = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Dropout(), nn.ReLU().eval())
@@ -93,8 +98,49 @@ def test_mistakes_get_one_short_error(torch, capfd, monkeypatch):
     assert model.training
     assert capfd.readouterr() == ("", "")
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    with pytest.raises(tw.Error, match="pip install onnxscript"):
+    with pytest.raises(tw.Error, match="-m pip install onnxscript"):
         tw.compile(model, example_inputs=x)
+
+
+@pytest.mark.full
+def test_other_threads_are_heard_during_an_export(torch, capfd, caplog):
+    def speak():
+        print("printed")
+        print("complained", file=sys.stderr)
+        logging.getLogger("another").error("logged")
+        warnings.warn("warned", stacklevel=1)
+
+    class Interrupted(torch.nn.Module):
+        def forward(self, x):
+            (thread := threading.Thread(target=speak)).start()
+            thread.join()
+            return x + 1
+
+    with pytest.warns(UserWarning, match="warned"):
+        tw.compile(Interrupted(), example_inputs=torch.randn(2))
+    assert capfd.readouterr() == ("printed\n", "complained\n")
+    assert "logged" in caplog.text
+
+
+@pytest.mark.full
+def test_threads_compile_at_once_and_leave_the_process_as_it_was(torch):
+    def state():
+        filters = list(warnings.filters), logging.getLogger("torch").handlers[0].filters[:]
+        return sys.stdout, sys.stderr, filters, logging.root.manager.disable
+
+    def compiled(model):
+        return tw.compile(model, example_inputs=x)
+
+    nn, x = torch.nn, torch.randn(3, 4)
+    models = [nn.Sequential(nn.Linear(4, size), nn.Dropout()) for size in (2, 5)] * 2
+    compiled(models[0])  # whose imports add filters of their own
+    before = state()
+    with ThreadPoolExecutor(4) as pool:
+        modules = list(pool.map(compiled, models))
+    assert state() == before
+    assert all(part.training for model in models for part in model)
+    for model, module in zip(models, modules, strict=True):
+        assert_close(module.run({"input": x})["output"], model.eval()(x).detach().numpy())
 
 
 @pytest.mark.full

@@ -2,23 +2,28 @@
 
 import importlib.util
 import inspect
-import io
 import logging
 import re
 import sys
+import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from tilewright.errors import Error
+from tilewright.errors import Error, missing_extra
 from tilewright.frontends.onnx.model import OnnxModel, read_model
 from tilewright.frontends.signature import read_shape
 from tilewright.runtime.arguments import check_names
 from tilewright.runtime.program import TensorInfo
+
+# While it runs, the exporter patches torch's classes, and swaps the module's weights for fakes.
+_EXPORTING = threading.Lock()
+_IS_SILENT = ContextVar("is_silent", default=False)
 
 
 def is_torch_module(model: Any) -> bool:
@@ -31,10 +36,17 @@ def read_module(
     module: Any, example_inputs: Any, shapes: Mapping[str, Sequence[int]] | None
 ) -> OnnxModel:
     """Sizes are the examples', except that those for which `shapes` differs are left open."""
+    if importlib.util.find_spec("onnxscript") is None:
+        raise missing_extra("A PyTorch module", "torch", "onnxscript is not installed")
+    with _EXPORTING:
+        return _exported(module, example_inputs, shapes)
+
+
+def _exported(
+    module: Any, example_inputs: Any, shapes: Mapping[str, Sequence[int]] | None
+) -> OnnxModel:
     import torch
 
-    if importlib.util.find_spec("onnxscript") is None:
-        raise Error("torch's exporter needs onnxscript. Install it: pip install onnxscript")
     arguments = _bind(module, example_inputs)
     tensors = _named_tensors(arguments)
     shapes = {} if shapes is None else shapes
@@ -135,15 +147,38 @@ def _evaluating(module: Any) -> Iterator[None]:
             part.training = mode
 
 
+class _MatchingWhenSilent(type):
+    def __subclasscheck__(cls, _: type) -> bool:
+        return _IS_SILENT.get()
+
+
+class _SilentThreadsWarning(Warning, metaclass=_MatchingWhenSilent):
+    """As a filter's category, it takes in every warning of the exporting thread, and no other."""
+
+
+def _is_heard(_: logging.LogRecord) -> bool:
+    return not _IS_SILENT.get()
+
+
 @contextmanager
 def _silenced() -> Iterator[None]:
-    level, sink = logging.root.manager.disable, io.StringIO()
-    logging.disable()
+    """Drops this thread's warnings and torch's logs. Swapping streams or filters would hit all."""
+    loggers = logging.root.manager.loggerDict.copy()
+    own = (logger for name, logger in loggers.items() if name.partition(".")[0] == "torch")
+    handlers = [h for logger in own if isinstance(logger, logging.Logger) for h in logger.handlers]
+    for handler in handlers:
+        handler.addFilter(_is_heard)
+    warnings.simplefilter("ignore", _SilentThreadsWarning)
+    filters: Any = warnings.filters
+    _IS_SILENT.set(True)
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stdout(sink), redirect_stderr(sink):
-            yield
+        yield
     finally:
-        logging.disable(level)
+        _IS_SILENT.set(False)
+        with suppress(ValueError):  # another thread may have reset them
+            filters.remove(("ignore", None, _SilentThreadsWarning, None, 0))
+        for handler in handlers:
+            handler.removeFilter(_is_heard)
 
 
 def _first_cause(error: BaseException) -> str:
