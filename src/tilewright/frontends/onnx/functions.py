@@ -11,7 +11,7 @@ from onnx import AttributeProto, FunctionProto, helper
 from tilewright import dtypes
 from tilewright.errors import Error
 from tilewright.frontends.onnx.model import OnnxGraph, OnnxNode, Reader
-from tilewright.frontends.onnx.registry import NEWEST_OPSET
+from tilewright.frontends.onnx.registry import NEWEST_OPSETS
 from tilewright.graph.ir import Node
 
 
@@ -19,11 +19,11 @@ from tilewright.graph.ir import Node
 def defining_schema(operator: str, opset: int) -> Any:
     """The operator's schema, if that defines it as a function."""
     domain, _, name = operator.rpartition(".")
-    if not onnx.defs.has(name, opset, domain):
+    if domain not in NEWEST_OPSETS or not onnx.defs.has(name, opset, domain):
         return None
     schema = onnx.defs.get_schema(name, opset, domain)
     is_defined = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
-    return schema if is_defined and schema.since_version <= NEWEST_OPSET else None
+    return schema if is_defined else None
 
 
 def refuse_recursion(functions: Mapping[str, FunctionProto]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
@@ -21,6 +21,7 @@ from tilewright.errors import Error
 from tilewright.files import PathLike, reading, titled
 from tilewright.frontends.builder import Builder
 from tilewright.frontends.model import Model, Signature
+from tilewright.frontends.onnx.registry import NEWEST_OPSETS
 from tilewright.frontends.onnx.tensors import dtype_name, read_sparse_tensor, read_tensor
 from tilewright.frontends.onnx.wire import parse_without_weights
 from tilewright.frontends.values import Value
@@ -134,10 +135,27 @@ class Reader:
         self, opsets: Iterable[onnx.OperatorSetIdProto], title: str, folder: Path | None
     ) -> None:
         self.title, self.folder = title, folder
-        self.opsets = {_domain(entry.domain): entry.version for entry in opsets}
+        self.opsets: dict[str, int] = {}
+        for entry in opsets:
+            domain = _domain(entry.domain)
+            # ONNX binds a node to the highest version, if its domain is listed twice.
+            self.opsets[domain] = max(entry.version, self.opsets.get(domain, 0))
         self.context = onnx.checker.C.CheckerContext()
         self.context.ir_version = onnx.IR_VERSION
-        self.context.opset_imports = self.opsets
+        self.context.opset_imports = {
+            domain: min(self.opsets.get(domain, 0), newest)
+            for domain, newest in NEWEST_OPSETS.items()
+        }
+
+    def opset(self, domain: str) -> int:
+        """Tools declare domains that they never use, so only a use is held against the limit."""
+        opset = self.opsets.get(domain, 0)
+        if opset > (newest := NEWEST_OPSETS.get(domain, opset)):
+            raise Error(
+                f"{self.title} has opset {opset}{domain and f' of {domain}'}, but this Tilewright "
+                f"reads up to opset {newest}. Export it with that one, or upgrade Tilewright."
+            )
+        return opset
 
     def model(self, proto: onnx.ModelProto, weights: Payloads) -> OnnxModel:
         if not proto.graph.output or not self.opsets:
@@ -145,6 +163,12 @@ class Reader:
                 f"{self.title} has no outputs or no opset, so it is cut off or not an ONNX model. "
                 "Download or export it again."
             )
+        if proto.ir_version > onnx.IR_VERSION:
+            raise Error(
+                f"{self.title} has IR version {proto.ir_version}, but the onnx package reads up to "
+                f"version {onnx.IR_VERSION}. Export it with that one, or upgrade onnx."
+            )
+        opset = self.opset("")
         functions = {_operator(f.domain, f.name, f.overload): f for f in proto.functions}
         files = [self.folder / name for name in _external_files(proto)] if self.folder else []
         sources = titled("model's external data", *files)
@@ -154,7 +178,7 @@ class Reader:
         graph = self.graph(proto.graph, weights)
         if proto.ir_version >= _FIRST_WITH_DEFAULTS:
             graph = replace(graph, overridable=tuple(_defaults(proto.graph, graph.constants)))
-        return OnnxModel(graph, self.opsets.get("", 0), functions, sources=sources)
+        return OnnxModel(graph, opset, functions, sources=sources)
 
     def graph(self, graph: onnx.GraphProto, weights: Payloads = ()) -> OnnxGraph:
         if any(isinstance(name, bytes) for name in _names(graph)):
@@ -182,16 +206,18 @@ class Reader:
     def node(self, node: onnx.NodeProto) -> OnnxNode:
         domain = _domain(node.domain)
         name = node.name or next(filter(None, node.output), node.op_type)
-        attributes = {attribute.name: self.attribute(attribute) for attribute in node.attribute}
-        # The checker cannot see the names around a subgraph.
-        outline, is_plain = _outline(node), not any(a.type == a.GRAPH for a in node.attribute)
-        if is_plain and not domain and onnx.defs.has(node.op_type, self.opsets.get("", 0)):
+        operator, opset = _operator(domain, node.op_type, node.overload), self.opset(domain)
+        outline, invalid = _outline(node), f"Node {name!r} ({node.op_type}) is not valid ONNX:"
+        attributes: dict[str, Any] = {}
+        for attribute, hollow in zip(node.attribute, outline.attribute, strict=True):
+            if fault := _fault(hollow, attributes):
+                raise Error(f"{invalid} its attribute {attribute.name!r} {fault}.")
+            attributes[attribute.name] = self.attribute(attribute)
+        if domain in NEWEST_OPSETS and onnx.defs.has(node.op_type, opset, domain):
             try:
                 onnx.checker.check_node(outline, self.context)
             except onnx.checker.ValidationError as error:
-                reason = str(error).splitlines()[0]
-                raise Error(f"Node {name!r} ({node.op_type}) is not valid ONNX: {reason}") from None
-        operator, opset = _operator(domain, node.op_type, node.overload), self.opsets.get(domain, 0)
+                raise Error(f"{invalid} {str(error).splitlines()[0]}") from None
         # A part of a message would keep the whole alive, with any weights in it.
         proto = outline if node.op_type == "Constant" else copy.deepcopy(node)
         return OnnxNode(
@@ -242,17 +268,43 @@ def _names(graph: onnx.GraphProto) -> Iterator[str | bytes]:
         yield from (attribute.name for attribute in node.attribute)
 
 
+def _fault(attribute: AttributeProto, earlier: Container[str]) -> str | None:
+    """What is wrong with an attribute whichever operator has it, also one that ONNX lacks."""
+    if attribute.name in earlier:
+        return "is given twice"
+    if attribute.ref_attr_name:
+        return "refers to a function's, outside any function"
+    if attribute.type == attribute.UNDEFINED:
+        return "has no type"
+    try:
+        onnx.checker.check_attribute(attribute)
+    except onnx.checker.ValidationError as error:
+        return f"is damaged: {str(error).splitlines()[0].rstrip('.')}"
+    return None
+
+
 def _outline(node: onnx.NodeProto) -> onnx.NodeProto:
-    """The node for the checker, which knows one spelling of the domain and would copy tensors."""
-    empty = onnx.TensorProto(data_type=onnx.TensorProto.FLOAT, dims=[0])
-    attributes = [
-        AttributeProto(name=a.name, type=a.type, t=empty) if a.type == a.TENSOR else a
-        for a in node.attribute
-        if a.type != a.GRAPH
-    ]
+    """The node for the checker, which knows only one spelling of the standard domain."""
     return onnx.NodeProto(
-        op_type=node.op_type, input=node.input, output=node.output, attribute=attributes
+        op_type=node.op_type,
+        domain=_domain(node.domain),
+        input=node.input,
+        output=node.output,
+        attribute=map(_hollowed, node.attribute),
     )
+
+
+def _hollowed(attribute: AttributeProto) -> AttributeProto:
+    """The checker would copy a tensor, and cannot see the names around a subgraph."""
+    kind = attribute.type
+    if kind not in (attribute.TENSOR, attribute.GRAPH, attribute.GRAPHS):
+        return attribute
+    hollow = AttributeProto(name=attribute.name, type=kind, ref_attr_name=attribute.ref_attr_name)
+    if kind == attribute.TENSOR:
+        hollow.t.CopyFrom(onnx.TensorProto(data_type=onnx.TensorProto.FLOAT, dims=[0]))
+    elif kind == attribute.GRAPH:
+        hollow.g.name = "outline"
+    return hollow
 
 
 def _operator(domain: str, name: str, overload: str) -> str:

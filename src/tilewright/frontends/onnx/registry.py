@@ -19,6 +19,8 @@ from tilewright.runtime.program import TensorInfo
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29
+# By domain. In a later version, an operator may mean something else.
+NEWEST_OPSETS = {"": NEWEST_OPSET, "ai.onnx.preview": 1, "com.microsoft": 1}
 # As `since`: wherever ONNX lacks an operator that ONNX Runtime has in the standard domain.
 UNOFFICIAL = 0
 
@@ -82,8 +84,6 @@ def find_converter(operator: str, opset: int) -> Converter | None:
     if not onnx.defs.has(operator, opset):
         return by_opset.get(UNOFFICIAL)
     version = onnx.defs.get_schema(operator, opset).since_version
-    if version > NEWEST_OPSET:
-        return None
     # In an older opset, an operator may already have the meaning that it has in the oldest.
     if onnx.defs.has(operator, OLDEST_OPSET):
         if version == onnx.defs.get_schema(operator, OLDEST_OPSET).since_version:

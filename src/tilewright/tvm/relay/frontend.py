@@ -36,11 +36,13 @@ def from_onnx(
     if not isinstance(model, onnx.ModelProto):
         raise Error(f"from_onnx takes what onnx.load gives, not a {type(model).__name__}.")
     content = _serialised(model)
+    if opset is not None:
+        content = _serialised(_altered(content, {}, opset))
     graph = parse_model(memoryview(content), "The model").graph
     refuse_structures(graph.inputs + graph.outputs)
     weights = {} if freeze_params else _weights(graph)
-    if weights or opset is not None:
-        content = _serialised(_altered(content, weights, opset))
+    if weights:
+        content = _serialised(_altered(content, weights, None))
 
     shapes, types = {} if shape is None else shape, dtype if isinstance(dtype, Mapping) else {}
     for given, argument in ((shapes, "shape"), (types, "dtype")):

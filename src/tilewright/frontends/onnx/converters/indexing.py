@@ -140,6 +140,8 @@ def _split_by_input(
 ) -> list[Node]:
     parts: Sequence[Size] | None = None if split is None else build.values(split, "split")
     if parts is None and num_outputs:
+        if num_outputs != build.output_count:
+            raise Error(f"num_outputs={num_outputs}, but it has {build.output_count} outputs")
         size = x.shape[normal_axis(axis, x.rank)]
         part = index.ceil_divide(size, num_outputs)
         parts = [part] * (num_outputs - 1) + [index.plain(size - part * (num_outputs - 1))]
