@@ -1,6 +1,8 @@
 """An installed copy needs nothing from the checkout, and nothing from PATH."""
 
+import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -41,3 +43,13 @@ def test_demo_needs_no_toolchain(source, tmp_path):
         assert demo.returncode == 0, demo.stderr
         assert "Execution time summary" in demo.stdout
     assert not (tmp_path / "was-called").exists()
+
+    def check_of_opencl():
+        command = [tmp_path / "venv/bin/tilewright", "doctor", "--json"]
+        report = json.loads(subprocess.run(command, env=environment, capture_output=True).stdout)
+        return next(check for check in report["checks"] if check["name"] == "opencl")
+
+    python, *words = shlex.split(check_of_opencl()["cure"])
+    assert Path(python).parent == tmp_path / "venv/bin" and words[:2] == ["-m", "pip"]
+    pip("--python", python, *words[2:])
+    assert check_of_opencl()["ok"] is not None

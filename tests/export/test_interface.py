@@ -95,4 +95,4 @@ def test_a_file_in_the_folder_s_place(tilewright):
 
 def test_the_missing_extra_is_named(tilewright, monkeypatch):
     monkeypatch.setitem(sys.modules, "ziglang", None)
-    assert '".[export]"' in tilewright("export", "modèle.onnx", "-o", "out", code=1).err
+    assert '-m pip install "ziglang' in tilewright("export", "modèle.onnx", "-o", "out", code=1).err

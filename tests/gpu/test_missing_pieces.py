@@ -28,7 +28,7 @@ def failure(target, *, hidden=(), **environment):
 @pytest.mark.usefixtures("tilewright")
 @pytest.mark.parametrize("target", ["cuda", "cuda -arch=sm_80", "opencl"])
 def test_a_missing_extra(target):
-    cure = f'pip install ".[{target.split()[0]}]"'
+    cure = '-m pip install "cuda-bindings' if "cuda" in target else "-m pip install pyopencl"
     assert cure in failure(target, hidden=("cuda", "pyopencl"))
 
 

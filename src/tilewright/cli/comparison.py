@@ -14,7 +14,7 @@ import onnx
 
 from tilewright.compiler.driver import compile_read
 from tilewright.compiler.options import Options
-from tilewright.errors import Error
+from tilewright.errors import Error, pip_command
 from tilewright.frontends.onnx.importer import needed_nodes
 from tilewright.frontends.onnx.model import OnnxModel, OnnxNode, read_model
 from tilewright.frontends.signature import bind_inputs
@@ -96,7 +96,7 @@ class Comparison:
         try:
             import onnxruntime
         except ImportError:
-            raise Error("ONNX Runtime is missing. Run `pip install onnxruntime`.") from None
+            raise Error(f"ONNX Runtime is missing. Run: {pip_command('onnxruntime')}") from None
         proto = onnx.load(self._path, format="protobuf", load_external_data=False)
         declared = {output.name for output in proto.graph.output}
         inner = [name for name in tensors_behind(self.model) if name not in declared]

@@ -13,6 +13,7 @@ import typer
 
 from tilewright import console
 from tilewright.cli.probes import PROBES, REFUSED
+from tilewright.errors import extra_command
 from tilewright.files import cache_folder
 
 _PACKAGES = ("tilewright", "llvmlite", "numpy", "onnx")
@@ -58,7 +59,7 @@ def _version(package: str) -> str:
 def _examine(name: str) -> Finding:
     """In its own process, since a broken LLVM or driver may end it."""
     if (extra := PROBES[name].extra) and _version(extra) == "missing":
-        return Finding(name, None, "its extra is not installed", f'pip install ".[{name}]"')
+        return Finding(name, None, "its extra is not installed", extra_command(name))
     command = [sys.executable, "-P", "-X", "utf8", "-m", "tilewright.cli.probes", name]
     try:
         probe = subprocess.run(
