@@ -31,7 +31,10 @@ def read_arrays(path: Path) -> dict[str, Array]:
     with reading(path) as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                return dict(archive)
+                arrays = dict(archive)
+            if others := [name for name, x in arrays.items() if not isinstance(x, np.ndarray)]:
+                raise ValueError(f"{others[0]!r} is no array")
+            return arrays
         except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
             raise Error(
                 f"{path} is not a whole .npz file of numeric arrays ({error}). "
