@@ -10,6 +10,8 @@ from onnx.backend import base
 
 from tilewright.api import compile
 from tilewright.errors import Error
+from tilewright.frontends.onnx.registry import NEWEST_OPSET
+from tilewright.runtime.literals import as_array
 from tilewright.runtime.module import Module
 from tilewright.target import Machine
 
@@ -81,11 +83,12 @@ def run_node(
     if len(inputs) != len(names):
         raise Error(f"The node takes {len(names)} inputs, not {len(inputs)}.")
     arrays = {
-        n: x if _is_sequence(x) else np.asarray(x) for n, x in zip(names, inputs, strict=True)
+        n: x if _is_sequence(x) else as_array(x, f"Input {n!r}")
+        for n, x in zip(names, inputs, strict=True)
     }
     declared = [_declared(name, value) for name, value in arrays.items()]
     outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
-    opset = helper.make_opsetid("", opset_version or onnx.defs.onnx_opset_version())
+    opset = helper.make_opsetid("", opset_version or NEWEST_OPSET)
     model = helper.make_model(
         helper.make_graph([node], "node", declared, outputs), opset_imports=[opset]
     )

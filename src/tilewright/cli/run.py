@@ -117,9 +117,10 @@ def print_largest(scores: Array, count: int) -> None:
     """One line for each row, where a row is the last axis that has more than one element."""
     rows = np.atleast_2d(scores.squeeze()).astype(dtypes.working_type(scores.dtype.name))
     rows = rows.reshape(-1 if rows.size else 0, rows.shape[-1])
+    style = ".6g" if rows.dtype.kind == "f" else "d"
     for row in rows[:_MOST_PRINTED_ROWS]:
         # Sorting the reversed row puts the first of equal values first.
         best = len(row) - 1 - np.argsort(row[::-1], kind="stable")[::-1][:count]
-        console.say("  ".join(f"{position}: {row[position]:.6g}" for position in best))
+        console.say("  ".join(f"{position}: {row[position].item():{style}}" for position in best))
     if len(rows) > _MOST_PRINTED_ROWS:
         console.say(f"... and {len(rows) - _MOST_PRINTED_ROWS} more rows. Save them all with -o.")

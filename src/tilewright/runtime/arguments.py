@@ -9,6 +9,7 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.errors import Error, did_you_mean
 from tilewright.runtime.devices.dlpack import GpuArray, is_on_gpu
+from tilewright.runtime.literals import as_array
 from tilewright.runtime.memory import Array
 from tilewright.runtime.program import MOST_ITEM_RANK, TensorInfo, UnequalSizes
 
@@ -71,26 +72,15 @@ def destination_array(value: Any, name: str) -> Argument:
 
 
 def dense_array(value: Any, info: TensorInfo) -> Array:
-    try:
-        array = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise Error(f"Input {info.name!r} is not an array: {error}") from None
+    array = as_array(value, f"Input {info.name!r}", info.dtype)
     dtype = dtypes.to_numpy(info.dtype)
     if array.dtype != dtype and array.dtype.name != info.dtype:
-        is_literal = not hasattr(value, "dtype") and array.dtype.kind in "biuf"
-        if not (is_literal and _keeps_values(array, info.dtype)):
-            raise Error(
-                f"Input {info.name!r} must be {info.dtype}, not {array.dtype}. "
-                f"Convert it, as with NumPy's .astype({info.dtype!r})."
-            )
+        raise Error(
+            f"Input {info.name!r} must be {info.dtype}, not {array.dtype}. "
+            f"Convert it, as with NumPy's .astype({info.dtype!r})."
+        )
     is_ready = array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned
     return array if is_ready else np.array(array, dtype, order="C")
-
-
-def _keeps_values(literal: Array, dtype: str) -> bool:
-    """Python's numbers have no width of their own, so they take the input's if they fit."""
-    with np.errstate(all="ignore"):
-        return "float" in dtype or np.array_equal(literal.astype(dtype), literal)
 
 
 def check_shape(array: Any, info: TensorInfo) -> None:

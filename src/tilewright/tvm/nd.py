@@ -10,6 +10,7 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.errors import Error
+from tilewright.runtime.literals import as_array
 from tilewright.runtime.memory import Array, aligned
 from tilewright.tvm.absences import Partial
 from tilewright.tvm.target import Target, has_device
@@ -131,20 +132,21 @@ class NDArray(Partial):
 
 
 def copy_into(destination: Array, source: Any, title: str) -> None:
-    """As in TVM, the element type gives way, though not from floats to integers."""
-    values = np.asarray(source)
+    """As in TVM, an array's element type gives way, though not from floats to integers."""
+    values = as_array(source, title, destination.dtype.name)
     if values.shape != destination.shape:
         raise Error(f"{title} has the shape {destination.shape}, but was given {values.shape}.")
-    with np.errstate(invalid="ignore"):
-        is_number = values.dtype.kind in "biuf" or values.dtype == destination.dtype
-        if is_number:
-            destination[...] = values
-    if not is_number or not (
-        "float" in destination.dtype.name or np.array_equal(destination, values)
-    ):
+    is_held = values.dtype == destination.dtype
+    if not is_held and values.dtype.kind in "biuf":
+        with np.errstate(invalid="ignore"):
+            is_held = "float" in destination.dtype.name or np.array_equal(
+                values.astype(destination.dtype), values
+            )
+    if not is_held:
         raise Error(
             f"{title} is {destination.dtype}, which cannot hold these {values.dtype} values."
         )
+    destination[...] = values
 
 
 def empty(shape: Any, dtype: Any = "float32", device: Any = None, *, ctx: Any = None) -> NDArray:
@@ -158,5 +160,5 @@ def empty(shape: Any, dtype: Any = "float32", device: Any = None, *, ctx: Any = 
 
 
 def array(arr: Any, device: Any = None, *, ctx: Any = None) -> NDArray:
-    values = np.asarray(arr)
+    values = as_array(arr, "The array")
     return empty(values.shape, values.dtype, device, ctx=ctx).copyfrom(values)

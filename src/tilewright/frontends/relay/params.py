@@ -10,6 +10,7 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.errors import Error
 from tilewright.files import PathLike, reading
+from tilewright.runtime.literals import as_array
 from tilewright.runtime.memory import Array
 
 _FILE_MAGIC, _TENSOR_MAGIC = 0xF7E58D4F05049CB7, 0xDD5E40F096B4A13F
@@ -107,7 +108,7 @@ def encode_params(params: Mapping[str, Any]) -> bytes:
         raise Error("Parameters are a dict of arrays, keyed by name.")
     names = [struct.pack("<Q", len(name)) + name for name in map(str.encode, params)]
     count = struct.pack("<Q", len(names))
-    tensors = (encode_tensor(np.asarray(value)) for value in params.values())
+    tensors = (encode_tensor(as_array(x, f"The parameter {n!r}")) for n, x in params.items())
     return b"".join([struct.pack("<QQ", _FILE_MAGIC, 0), count, *names, count, *tensors])
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import Error, did_you_mean
+from tilewright.runtime.literals import as_array
 from tilewright.runtime.memory import Array, aligned
 from tilewright.runtime.module import CompiledModel
 from tilewright.runtime.program import TensorInfo
@@ -82,7 +83,9 @@ class GraphModule(Partial):
         parameters = {}
         for name, value in values.items():
             if name in self._infos:
-                nd.copy_into(self._storage(name, np.shape(value)), value, f"The input {name!r}")
+                title = f"The input {name!r}"
+                array = as_array(value, title, self._infos[name].dtype)
+                nd.copy_into(self._storage(name, array.shape), array, title)
             elif name in self._library.bound:
                 if fingerprint(value) != self._library.bound[name]:
                     raise Error(

@@ -3,13 +3,12 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from tilewright.compiler.driver import compile_logged, compile_read
 from tilewright.errors import Error
 from tilewright.frontends.relay import syntax
 from tilewright.frontends.relay.model import infer_types
 from tilewright.frontends.relay.syntax import IRModule
+from tilewright.runtime.literals import as_array
 from tilewright.tvm import nd
 from tilewright.tvm.autotvm.dispatcher import current_history
 from tilewright.tvm.libraries import FactoryModule, fingerprint
@@ -52,7 +51,8 @@ def bind_params_by_name(func: syntax.Function, params: Mapping[str, Any]) -> syn
     body = func.body
     for var in reversed(func.params):
         if var.name_hint in params:
-            body = syntax.Let(var, syntax.Constant(np.array(params[var.name_hint])), body)
+            array = as_array(params[var.name_hint], f"The parameter {var.name_hint!r}")
+            body = syntax.Let(var, syntax.Constant(array.copy()), body)
     unbound = [var for var in func.params if var.name_hint not in params]
     return syntax.Function(unbound, body, func.ret_type)
 

@@ -22,6 +22,7 @@ from tilewright.frontends.relay.syntax import (
     TupleWrapper,
     Var,
 )
+from tilewright.runtime.literals import as_array
 from tilewright.tvm.nd import NDArray
 
 __all__ = [
@@ -49,7 +50,8 @@ def var(
 
 def const(value: Any, dtype: Any = None) -> Constant:
     """As in TVM, 64-bit numbers get 32 bits unless they come as an NDArray, or `dtype` is given."""
-    array = np.asarray(value)
+    wanted = dtypes.canonical(dtype) if dtype else ""
+    array = as_array(value, "The constant", wanted if dtypes.is_integer(wanted) else None)
     usual = (
         array.dtype if isinstance(value, NDArray) else _NARROWED.get(array.dtype.name, array.dtype)
     )
