@@ -36,8 +36,9 @@ def test_it_names_the_packages_that_pip_would_choose(extra, system):
 def test_the_shell_passes_it_on_whole(tmp_path, monkeypatch):
     listed = ['a<2,>=1; extra == "x"', "b; (os_name != 'c') and extra == 'x'", "d; extra == 'y'"]
     monkeypatch.setattr(metadata, "requires", lambda _: listed)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))  # so that the real pip never runs
     (tmp_path / "pip.py").write_text("import sys; print(*sys.argv[1:], sep='\\n')")
-    run = subprocess.run(advice("x"), shell=True, cwd=tmp_path, capture_output=True, text=True)
+    run = subprocess.run(advice("x"), shell=True, capture_output=True, text=True)
     assert run.stdout.splitlines() == ["install", "a<2,>=1", "b; (os_name != 'c')"]
 
 
