@@ -20,6 +20,7 @@ import tilewright as tw
 from tilewright import te
 from tilewright.compiler.driver import compile_model
 from tilewright.compiler.options import Options
+from tilewright.frontends.onnx.model import read_model
 from tilewright.loops.expr import Call, Var
 from tilewright.runtime import llvm
 from tilewright.target import Machine
@@ -50,7 +51,7 @@ def compile_on_a_short_stack():
     net.check(constant)
     for target in ("llvm", "opencl -device=intel_graphics"):
         options = Options(Machine(target), dumps={"te": [], "loops": []})
-        compile_model(net.model(constant), options)
+        compile_model(read_model(net.model(constant)), options)
         assert options.dumps["loops"]
 
 

@@ -12,6 +12,7 @@ from models import Net, assert_same, assert_serves, floats, reference, steps
 import tilewright as tw
 from tilewright.compiler.driver import compile_model
 from tilewright.compiler.options import Options
+from tilewright.frontends.onnx.model import read_model
 from tilewright.graph import fold, fusion
 from tilewright.target import Machine
 
@@ -33,7 +34,7 @@ def weight_bytes(module):
 
 def code_size(model):
     options = Options(Machine("llvm"), dumps={"ll": [], "loops": [], "te": []})
-    compile_model(model, options)
+    compile_model(read_model(model), options)
     return max(len(text) for texts in options.dumps.values() for text in texts)
 
 

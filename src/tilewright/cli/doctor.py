@@ -13,6 +13,7 @@ import typer
 
 from tilewright import console
 from tilewright.cli.probes import PROBES, REFUSED
+from tilewright.errors import extra_command
 from tilewright.files import cache_folder
 
 _PACKAGES = ("tilewright", "llvmlite", "numpy", "onnx")
@@ -60,7 +61,7 @@ def _examine(name: str) -> Finding:
     if name == "cuda" and platform.system() == "Darwin":
         return Finding(name, None, "NVIDIA has no CUDA for macOS")
     if (extra := PROBES[name].extra) and _version(extra) == "missing":
-        return Finding(name, None, "its extra is not installed", f'pip install ".[{name}]"')
+        return Finding(name, None, "its extra is not installed", extra_command(name))
     command = [sys.executable, "-P", "-X", "utf8", "-m", "tilewright.cli.probes", name]
     try:
         probe = subprocess.run(

@@ -11,9 +11,10 @@ import typer
 from tilewright import console, dtypes
 from tilewright.cli import options, tvmc
 from tilewright.cli.arrays import feed_for, read_arrays, write_arrays
-from tilewright.cli.sources import Source, refuse_overwriting
+from tilewright.cli.sources import Source
 from tilewright.cli.timing import Errand
 from tilewright.errors import Error
+from tilewright.files import credentials_file, titled
 from tilewright.runtime.archive import is_archive, read_program
 from tilewright.runtime.filling import FillMode
 from tilewright.runtime.memory import Array
@@ -61,11 +62,15 @@ def run(
     credentials: options.Credentials = None,
 ) -> None:
     """Run a saved model, or compile and run an ONNX file or Relay text."""
-    refuse_overwriting(outputs, model=file, parameters=params)
-    given = read_arrays(inputs) if inputs else {}
     shapes = options.parse_shapes(input_shapes)
+    source = Source(file, shapes, params, outputs=[outputs])
+    source.protect(
+        titled("inputs", inputs)
+        | titled("records", records)
+        | titled("credentials", credentials_file(credentials))
+    )
+    given = read_arrays(inputs) if inputs else {}
     flags = _on_device(options.Flags(target, opt_level, precision, device, threads, records), file)
-    source = Source(file, shapes, params)
     errand = Errand(print_time, repeat, number, profile)
     fill = partial(feed_for, arrays=given, shapes=shapes, mode=fill_mode)
     if (scheduler, key, credentials) == (None, None, None):
@@ -112,9 +117,10 @@ def print_largest(scores: Array, count: int) -> None:
     """One line for each row, where a row is the last axis that has more than one element."""
     rows = np.atleast_2d(scores.squeeze()).astype(dtypes.working_type(scores.dtype.name))
     rows = rows.reshape(-1 if rows.size else 0, rows.shape[-1])
+    style = ".6g" if rows.dtype.kind == "f" else "d"
     for row in rows[:_MOST_PRINTED_ROWS]:
         # Sorting the reversed row puts the first of equal values first.
         best = len(row) - 1 - np.argsort(row[::-1], kind="stable")[::-1][:count]
-        console.say("  ".join(f"{position}: {row[position]:.6g}" for position in best))
+        console.say("  ".join(f"{position}: {row[position].item():{style}}" for position in best))
     if len(rows) > _MOST_PRINTED_ROWS:
         console.say(f"... and {len(rows) - _MOST_PRINTED_ROWS} more rows. Save them all with -o.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, Protocol
 
-from tilewright.files import PathLike
+from tilewright.files import PathLike, Sources, check_outputs
 from tilewright.locks import new_lock
 from tilewright.runtime.archive import write_program
 from tilewright.runtime.arguments import Value, input_arrays
@@ -53,8 +53,9 @@ def prepared(
 class Module:
     """A compiled model, from `compile` or `load`. Several threads may run it at once."""
 
-    def __init__(self, compiled: CompiledModel) -> None:
-        self._compiled, self._turn, self._counting = compiled, 0, new_lock()
+    def __init__(self, compiled: CompiledModel, sources: Sources | None = None) -> None:
+        self._compiled, self._sources = compiled, sources or {}
+        self._turn, self._counting = 0, new_lock()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not self._counting}
@@ -82,6 +83,7 @@ class Module:
 
     def save(self, path: PathLike) -> None:
         """Write the code and the weights as one file, which `load` reads without compiling."""
+        check_outputs([path], self._sources)
         write_program(self._compiled.whole_program(), path)
 
     def __repr__(self) -> str:
