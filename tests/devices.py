@@ -1,6 +1,7 @@
 """Finds the programs and devices that tests need. Users may lack them, but CI must not."""
 
 import ctypes.util
+import importlib.metadata
 import os
 import shutil
 import sys
@@ -18,6 +19,21 @@ def missing(what):
 
 def require(program):
     return shutil.which(program) or missing(program)
+
+
+def require_cuda_extra():
+    try:
+        importlib.metadata.version("nvidia-cuda-nvrtc")
+    except importlib.metadata.PackageNotFoundError:
+        if sys.platform == "darwin":
+            pytest.skip("NVIDIA has no wheels for macOS")
+        missing("the cuda extra")
+
+
+def require_stand_in():
+    if sys.platform != "linux":
+        pytest.skip("the stand-in for CUDA's driver is an ELF library")
+    require("g++")
 
 
 def has_real_cuda():

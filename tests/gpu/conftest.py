@@ -1,21 +1,22 @@
 import pytest
 from cuda_on_cpu import Driver
-from devices import has_real_cuda, opencl_options, require
+from devices import has_real_cuda, opencl_options, require_cuda_extra, require_stand_in
 
 from tilewright.compiler import cache
 
 
 @pytest.fixture(scope="session")
 def _stand_in(tmp_path_factory):
+    require_cuda_extra()
     if has_real_cuda():
         yield None
         return
-    require("g++")
+    require_stand_in()
     driver, compile_source = Driver(tmp_path_factory.mktemp("driver")), cache.cuda_code
 
     def remembering(source, *arguments):
         code = compile_source(source, *arguments)
-        driver.sources.update(dict.fromkeys(code().values(), source))
+        driver.remember(code(), source)
         return code
 
     with pytest.MonkeyPatch.context() as patch:
@@ -36,6 +37,24 @@ def cuda(_stand_in, capfd):
 @pytest.fixture
 def stand_in(cuda):
     return cuda or pytest.skip("a real driver is loaded")
+
+
+@pytest.fixture
+def changed(stand_in, monkeypatch):
+    """Gives the stand-in other properties, and has the device found anew."""
+    from tilewright.runtime.devices import cuda  # which needs the extra
+
+    def forget():
+        cuda._device.cache_clear()
+        cuda._device_names.cache_clear()
+
+    def change(**properties):
+        for name, value in properties.items():
+            monkeypatch.setattr(stand_in, name, value)
+        forget()
+
+    yield change
+    forget()
 
 
 @pytest.fixture

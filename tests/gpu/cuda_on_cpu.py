@@ -16,7 +16,11 @@ from pathlib import Path
 
 import numpy as np
 
-INVALID_VALUE, OUT_OF_MEMORY = 1, 2
+INVALID_VALUE, OUT_OF_MEMORY, NO_BINARY_FOR_GPU, UNSUPPORTED_PTX_VERSION = 1, 2, 209, 222
+# What the driver's clock gains with each kernel, and with each call from the host.
+KERNEL_MILLISECONDS, _CALL_MILLISECONDS = 2, 1
+_JETSONS = (87, 110)
+_PTX_VERSION = re.compile(rb"^\.version (\d+)\.(\d+)$", re.MULTILINE)
 _WORD, _INT = POINTER(c_uint64), POINTER(c_int)
 _FINDER = """
 void* (*find)(const char*);
@@ -55,8 +59,9 @@ class Driver:
     """There can be only one in a process."""
 
     def __init__(self, folder):
-        self.sources = {}  # by the cubin and the PTX that NVRTC made of each
-        self.calls, self.faults, self.loaded = [], [], []
+        self._sources = {}  # with their architectures, by the code that NVRTC made of them
+        self.calls, self.faults, self.loaded, self.grids = [], [], [], []
+        self.runs_kernels, self._clock = True, 0
         self.version, self.architecture, self.free_bytes = 13_000, 80, 1 << 30
         self.memories, self.objects, self._numbers = {}, {}, itertools.count(1)
         self._folder, self._local, self._is_initialised = folder, threading.local(), False
@@ -77,6 +82,7 @@ class Driver:
                 assert not in_context or getattr(self._local, "depth", 0), "no current context"
                 if not name.startswith("cuCtx"):
                     self.calls.append(name)
+                self._clock += _CALL_MILLISECONDS
                 return method(self, *arguments) or 0
             except Exception as error:
                 self.faults.append(f"{name}: {error!r}")
@@ -94,6 +100,11 @@ class Driver:
             "stray address"
         )
         return address
+
+    def remember(self, forms, source):
+        architecture = int(re.search(rb"\.target sm_(\d+)", forms["ptx"])[1])
+        for code in (forms["cubin"], _PTX_VERSION.sub(b"", forms["ptx"])):
+            self._sources[code] = source, architecture
 
     def device_array(self, values):
         """A NumPy array whose memory counts as the device's."""
@@ -186,7 +197,16 @@ class Driver:
             segments, sections = struct.unpack_from("<QQ", header, 32)
             sizes = struct.unpack_from("<4H", header, 54)
             length = max(segments + sizes[0] * sizes[1], sections + sizes[2] * sizes[3])
-        source = self.sources[ctypes.string_at(image, length if is_cubin else -1)]
+            source, architecture = self._sources[ctypes.string_at(image, length)]
+            is_near = architecture // 10 == self.architecture // 10
+            if not is_near or (self.architecture in _JETSONS and architecture != self.architecture):
+                return NO_BINARY_FOR_GPU
+        else:
+            text = ctypes.string_at(image)
+            major, minor = map(int, _PTX_VERSION.search(text).groups())
+            if (major + 4) * 1000 + minor * 10 > self.version:  # PTX 9.0 came with CUDA 13.0
+                return UNSUPPORTED_PTX_VERSION
+            source, _ = self._sources[_PTX_VERSION.sub(b"", text)]
         self.loaded.append("cubin" if is_cubin else "ptx")
         launchers = "".join(
             f'extern "C" int run_{name}(unsigned* s, void** v) {{ return launch({name}, s, v); }}\n'
@@ -196,7 +216,7 @@ class Driver:
         flags = "-ffp-contract=off", "-fsanitize=alignment,bounds", "-fno-gnu-unique"
         path = self._folder / f"module{next(self._numbers)}.so"
         library = _shared_library(source + launchers, path, "-include", header, *flags)
-        self._create(handle, "module", library)
+        return self._create(handle, "module", library)
 
     @_serves("cuModuleGetFunction", _WORD, c_uint64, c_char_p)
     def _function(self, handle, module, name):
@@ -208,6 +228,10 @@ class Driver:
         words = [c_uint64(values[number][0]) for number in range(run(None, None))]
 
         def launch():
+            self._clock += KERNEL_MILLISECONDS
+            self.grids.append(shape[:3])
+            if not self.runs_kernels:
+                return
             with self._running:
                 pointers = (_WORD * len(words))(*map(ctypes.pointer, words))
                 assert run((c_uint * 6)(*shape), pointers) == 0, "threads missed a barrier"
@@ -226,16 +250,30 @@ class Driver:
         self._create(handle, "graph", {})
 
     @_serves("cuGraphAddKernelNode", _WORD, c_uint64, _WORD, c_size_t, POINTER(_NodeParameters))
-    def _node(self, handle, graph, dependencies, count, pointer):
-        nodes, node = self.objects["graph", graph], pointer[0]
-        assert dependencies[:count] == list(nodes)[-1:], "a kernel must wait for the one before"
+    def _kernel_node(self, handle, graph, dependencies, count, pointer):
+        node = pointer[0]
         assert not node.shared_bytes and not node.extra
+        launch = self._bound(node.function, list(node.shape), node.values)
+        self._add_node(handle, graph, dependencies[:count], launch)
+
+    @_serves("cuGraphAddEventRecordNode", _WORD, c_uint64, _WORD, c_size_t, c_uint64)
+    def _event_node(self, handle, graph, dependencies, count, event):
+        self._add_node(handle, graph, dependencies[:count], lambda: self._stamp(event))
+
+    def _add_node(self, handle, graph, dependencies, action):
+        nodes = self.objects["graph", graph]
+        assert dependencies == list(nodes)[-1:], "a node must wait for the one before"
         handle[0] = next(self._numbers)
-        nodes[handle[0]] = self._bound(node.function, list(node.shape), node.values)
+        nodes[handle[0]] = action
 
     @_serves("cuGraphInstantiateWithFlags", _WORD, c_uint64, c_uint64)
     def _instantiate(self, handle, graph, flags):
         self._create(handle, "executable", list(self.objects["graph", graph].values()))
+
+    @_serves("cuGraphUpload", c_uint64, c_uint64)
+    def _upload_graph(self, executable, stream):
+        self._synchronise(stream)
+        assert ("executable", executable) in self.objects
 
     @_serves("cuGraphLaunch", c_uint64, c_uint64)
     def _replay(self, executable, stream):
@@ -245,17 +283,20 @@ class Driver:
 
     @_serves("cuEventCreate", _WORD, c_uint)
     def _event(self, handle, flags):
-        self._create(handle, "event", False)
+        self._create(handle, "event")
 
     @_serves("cuEventRecord", c_uint64, c_uint64)
     def _record(self, event, stream):
         self._synchronise(stream)
-        self.objects["event", event] = not self.objects["event", event]
+        self._stamp(event)
+
+    def _stamp(self, event):
+        assert ("event", event) in self.objects
+        self.objects["event", event] = self._clock
 
     @_serves("cuEventElapsedTime", POINTER(c_float), c_uint64, c_uint64)
     def _elapsed(self, milliseconds, start, end):
-        assert self.objects["event", start] and self.objects["event", end]
-        milliseconds[0] = 2
+        milliseconds[0] = self.objects["event", end] - self.objects["event", start]
 
 
 def _destroys(name, kind):

@@ -88,6 +88,7 @@ def test_a_kernel_is_timed_by_the_device(gpu):
         ("cuda -arch=sm_80", 37, lambda s, i: s.set_scope("shared"), "Use compute_at"),
         ("cuda -arch=sm_80", 37, lambda s, i: s.bind(i, THREADS[0]), "te.thread_axis"),
         ("cuda -arch=sm_80", 2000, lambda s, i: s.bind(i, te.thread_axis(THREADS[0])), "is 1024"),
+        ("cuda -arch=sm_80", 65, lambda s, i: s.bind(i, te.thread_axis(THREADS[2])), "is 64"),
         ("cuda -arch=sm_80", te.var(), lambda s, i: s.bind(i, te.thread_axis(THREADS[0])), "Split"),
     ],
 )

@@ -10,6 +10,7 @@ from tilewright.errors import Error
 from tilewright.runtime.memory import Array, allocate_all
 
 MOST_ITEM_RANK = 8  # of a tensor in a sequence
+MOST_BLOCKS = (2**31 - 1, 2**16 - 1, 2**16 - 1)  # along each axis of an NVIDIA GPU's grid
 
 
 class UnmetRequirement(Error):
@@ -171,6 +172,11 @@ class Program:
     def kind(self) -> str:
         """Of the devices that it runs on."""
         return self.device.gpu.kind if self.device else "cpu"
+
+    @property
+    def uses_tensor_cores(self) -> bool:
+        """Then its float32 results are only as exact as float16."""
+        return any(step.template.startswith("TensorCores") for step in self.steps)
 
     def resident(self) -> Program:
         """With its weights in one block of huge pages, as after compiling or loading."""

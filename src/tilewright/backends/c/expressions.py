@@ -20,14 +20,15 @@ from tilewright.loops.expr import Buffer, Call, Const, Expr, Load, Sum, Var
 from tilewright.loops.rewrite import adds_checks, is_inside, select_sides
 from tilewright.runtime.abi import CODES_PER_STEP
 
-# How elements are stored. A bool is a byte, and a type without arithmetic is its bits.
+# How elements are stored. A bool is a byte, and a type without arithmetic is its bits. Each name is
+# one word, to follow OpenCL's `as_`. That language reserves such as `int64` for vectors.
 C_TYPES = {
-    **{f"int{8 << n}": name for n, name in enumerate(("signed char", "short", "int", "int64"))},
-    **{f"uint{8 << n}": name for n, name in enumerate(("uchar", "ushort", "uint", "uint64"))},
+    **{f"int{8 << n}": name for n, name in enumerate(("schar", "short", "int", "signed64"))},
+    **{f"uint{8 << n}": name for n, name in enumerate(("uchar", "ushort", "uint", "unsigned64"))},
     **dict.fromkeys(dtypes.HALVES, "ushort"),
     **dict.fromkeys(dtypes.TINY, "uchar"),
     BOOL: "uchar",
-    INDEX: "int64",
+    INDEX: "signed64",
     "float32": "float",
     "float64": "double",
 }
@@ -167,7 +168,7 @@ class ExpressionWriter:
         reach = abs(total.constant) + sum(_magnitude(term) * abs(scale) for term, scale in pairs)
         text = ""
         for term, scale in sorted(pairs, key=lambda pair: -pair[1]):
-            widening = "(int64)" if reach > _INT_LIMIT and c_type(term) == "int" else ""
+            widening = "(signed64)" if reach > _INT_LIMIT and c_type(term) == "int" else ""
             factor = f" * {abs(scale)}" if abs(scale) != 1 else ""
             text += f" {'-' if scale < 0 else '+'} {widening}{self.value(term, guard)}{factor}"
         if total.constant:
@@ -194,7 +195,7 @@ class ExpressionWriter:
         is_outside = self._variable(f"({at} < 0 || {at} >= {self.value(size, guard)})", TRUE)
         fails = is_outside if guard is TRUE else f"{self._holds(guard)} && {is_outside}"
         self.line(
-            f"if ({fails}) report(failure, (int)step * {CODES_PER_STEP} + {self.value(code)});"
+            f"if ({fails}) report(failure, (int)site * {CODES_PER_STEP} + {self.value(code)});"
         )
         return f"({is_outside} ? 0 : {at})"
 
@@ -235,11 +236,11 @@ def _on_integers(call: Call, texts: list[str]) -> str:
     result, symbol = c_type(call), f" {_SYMBOLS[call.function]} "
     if call.dtype == INDEX:
         if call.function == "mul" and result != "int":
-            texts[0] = f"(int64){texts[0]}"
+            texts[0] = f"(signed64){texts[0]}"
         if result != "int" or all(c_type(operand) == "int" for operand in call.operands):
             return f"({symbol.join(texts)})"
     elif call.function in _WRAPPING:  # signed overflow is undefined, and unsigned wraps around
-        unsigned = "uint64" if dtypes.byte_width(call.dtype) == 8 else "uint"
+        unsigned = "unsigned64" if dtypes.byte_width(call.dtype) == 8 else "uint"
         texts = [f"({unsigned}){text}" for text in texts]
     return f"(({result})({symbol.join(texts)}))"
 

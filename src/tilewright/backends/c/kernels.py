@@ -52,6 +52,10 @@ class _KernelWriter(ExpressionWriter):
             spelling = dialect.block_index if kind in BLOCK_KINDS else spelling
             position = spelling.format(number=number, letter="xyz"[number])
             self.line(f"const {c_type(variable)} {self.name(variable)} = {position};")
+        for variable, value in program.coordinates.items():
+            self.begin([value := in_terms_of_c()(value)])
+            position = bare(self.value(value))
+            self.line(f"const {c_type(variable)} {self.name(variable)} = {position};")
         body = map_expressions(program.function.body, in_terms_of_c())
         # OpenCL allows shared memory only in a kernel's outermost scope.
         shared = {
@@ -75,16 +79,16 @@ class _KernelWriter(ExpressionWriter):
         sizes = [self.name(size) for size in function.sizes]
         if program.may_fail:
             buffers["failure"] = "int"
-            sizes.append("step")
+            sizes.append("site")  # `step` is one of OpenCL's functions
         parameters = []
         for name, element in buffers.items():
             if self.dialect.has_offsets:
-                parameters.append(f"{pointer(type='uchar')} {name}_memory, int64 {name}_offset")
+                parameters.append(f"{pointer(type='uchar')} {name}_memory, signed64 {name}_offset")
                 start = f"(__global {element}*)({name}_memory + {name}_offset)"
                 self.line(f"{pointer(type=element)} {name} = {start};")
             else:
                 parameters.append(f"{pointer(type=element)} {name}")
-        return parameters + [f"int64 {name}" for name in sizes]
+        return parameters + [f"signed64 {name}" for name in sizes]
 
     @contextmanager
     def _braces(self, opening: str) -> Iterator[None]:

@@ -2,10 +2,12 @@
 #ifdef cl_khr_fp64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
-typedef long int64;
-typedef ulong uint64;
-#define as_int64 as_long
-#define as_uint64 as_ulong
+typedef char schar;
+typedef long signed64;
+typedef ulong unsigned64;
+#define as_schar as_char
+#define as_signed64 as_long
+#define as_unsigned64 as_ulong
 
 void report(__global int* failure, int code) { atomic_min(failure, code); }
 

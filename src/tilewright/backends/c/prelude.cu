@@ -1,9 +1,10 @@
 // No header is included, so NVRTC is all that this needs.
+typedef signed char schar;
 typedef unsigned char uchar;
 typedef unsigned short ushort;
 typedef unsigned int uint;
-typedef long long int64;
-typedef unsigned long long uint64;
+typedef long long signed64;
+typedef unsigned long long unsigned64;
 
 template <class To, class From> __device__ inline To reinterpret(From value) {
   To result;

@@ -1,19 +1,26 @@
 """From a scheduled function to its launches."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from tilewright import dtypes
 from tilewright.errors import ScheduleError
 from tilewright.loops import index
 from tilewright.loops.elementary import approximate_functions
-from tilewright.loops.expr import Buffer, Shape, Size, Var
+from tilewright.loops.expr import Buffer, Expr, Shape, Size, Var
 from tilewright.loops.gpu.barriers import insert_barriers
 from tilewright.loops.gpu.pipelining import fetch_ahead
 from tilewright.loops.gpu.subgroups import keep_in_registers, read_in_blocks
 from tilewright.loops.gpu.tensor_cores import use_tensor_cores
-from tilewright.loops.gpu.threads import Indices, hardware_indices, is_shared, map_to_threads
+from tilewright.loops.gpu.threads import (
+    Indices,
+    hardware_indices,
+    is_shared,
+    map_to_threads,
+    within_grid_limits,
+)
+from tilewright.loops.gpu.totals import with_totals
 from tilewright.loops.gpu.vectors import VECTOR_BYTES, widen_accesses
 from tilewright.loops.memory import aligned_bytes, flatten_buffers
 from tilewright.loops.rewrite import subexpressions
@@ -34,6 +41,10 @@ from tilewright.loops.verify import verify
 from tilewright.runtime.program import Gpu
 
 _MOST_PRIVATE_BYTES = 64 << 10
+_MOST_CUDA_THREADS_ALONG_Z = 64
+# What every device takes, since a saved model may meet any.
+_MOST_ARGUMENT_BYTES = {"cuda": 4096, "opencl": 1024}
+_ARGUMENT_BYTES = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,8 +53,10 @@ class ThreadProgram:
 
     function: Function
     indices: Indices
+    coordinates: Mapping[Var, Expr]  # of the block, where they are computed from one index
     arguments: tuple[int, ...]  # the position of each buffer among those of the `Launches`
     is_one_subgroup: bool
+    totals: Mapping[Var, Expr] = field(default_factory=dict)  # the sizes that the host works out
 
     @property
     def grid(self) -> Shape:
@@ -114,7 +127,10 @@ def _thread_program(function: Function, gpu: Gpu) -> ThreadProgram:
     arguments = tuple(number for number, buffer in enumerate(function.buffers) if buffer in used)
     function = replace(function, buffers=tuple(function.buffers[n] for n in arguments), body=body)
     verify(replace(function, sizes=(*function.sizes, *indices.values())))
-    program = ThreadProgram(function, indices, arguments, is_one_subgroup)
+    program = ThreadProgram(function, *within_grid_limits(indices), arguments, is_one_subgroup)
+    if _argument_bytes(program, gpu) > _MOST_ARGUMENT_BYTES[gpu.kind]:
+        function, totals = with_totals(function, program.coordinates.values())
+        program = replace(program, function=function, totals=totals)
     _check_limits(program, gpu)
     return program
 
@@ -137,12 +153,27 @@ def _bytes_of(body: Stmt, shared: bool) -> int:
     return total
 
 
+def _argument_bytes(program: ThreadProgram, gpu: Gpu) -> int:
+    """One that may fail takes one more of each kind, and OpenCL's buffers come with offsets."""
+    function = program.function
+    buffers, sizes = (len(each) + program.may_fail for each in (function.buffers, function.sizes))
+    return _ARGUMENT_BYTES * (buffers * (2 if gpu.kind == "opencl" else 1) + sizes)
+
+
 def _check_limits(program: ThreadProgram, gpu: Gpu) -> None:
     private = _bytes_of(program.function.body, shared=False)
+    deepest = _MOST_CUDA_THREADS_ALONG_Z if gpu.kind == "cuda" else gpu.most_threads
     for need, limit, what, cure in (
         (index.product(program.block), gpu.most_threads, "threads in a block", "Bind fewer"),
+        (program.block[2], deepest, "threads along threadIdx.z", "Bind that loop to x or y"),
         (program.shared_bytes, gpu.shared_bytes, "bytes of shared memory", "Use smaller tiles"),
         (private, _MOST_PRIVATE_BYTES, "bytes in each thread", "Use smaller tiles"),
+        (
+            _argument_bytes(program, gpu),
+            _MOST_ARGUMENT_BYTES[gpu.kind],
+            "bytes of arguments for its tensors and open sizes",
+            "Fix the sizes, or divide the work among operators with fewer inputs",
+        ),
     ):
         if need > limit:
             raise ScheduleError(

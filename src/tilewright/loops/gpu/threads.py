@@ -20,6 +20,7 @@ from tilewright.loops import arithmetic, index
 from tilewright.loops.arithmetic import TRUE
 from tilewright.loops.expr import Buffer, Expr, Var
 from tilewright.loops.stmt import (
+    BLOCK_KINDS,
     BOUND_KINDS,
     NOTHING,
     THREAD_KINDS,
@@ -38,6 +39,7 @@ from tilewright.loops.stmt import (
     map_children,
     statements_in,
 )
+from tilewright.runtime.program import MOST_BLOCKS
 
 Indices = Mapping[LoopKind, Var]
 
@@ -68,6 +70,23 @@ def hardware_indices(body: Stmt) -> Indices:
         for kind in BOUND_KINDS
         if (extents := [loop.extent for loop in loops if loop.kind is kind])
     }
+
+
+def within_grid_limits(indices: Indices) -> tuple[Indices, Mapping[Var, Expr]]:
+    """Where y or z may pass its limit, x numbers all the blocks, in the order that they had.
+
+    Gives the indices that are left, and the formula of each that is gone. NVIDIA's OpenCL has the
+    same limits as its CUDA, and no way to ask for them.
+    """
+    limits = dict(zip(BLOCK_KINDS[1:], MOST_BLOCKS[1:], strict=True))
+    if all(indices[kind].high < most for kind, most in limits.items() if kind in indices):
+        return indices, {}
+    blocks = [indices[kind] for kind in reversed(BLOCK_KINDS) if kind in indices]
+    extents = tuple(index.plain(index.maximum(b.extent, 0)) for b in blocks if b.extent is not None)
+    number = Var("block", index.product(extents))
+    threads = {kind: indices[kind] for kind in THREAD_KINDS if kind in indices}
+    coordinates = dict(zip(blocks, index.unravel(number, extents), strict=True))
+    return {LoopKind.BLOCK_X: number, **threads}, coordinates
 
 
 def map_to_threads(body: Stmt, indices: Indices) -> Stmt:
