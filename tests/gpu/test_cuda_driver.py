@@ -5,10 +5,10 @@ import gc
 
 import numpy as np
 import pytest
-from models import Net, assert_close, reference
+from cuda_on_cpu import KERNEL_MILLISECONDS
+from models import Net, assert_close, reference, steps
 
 import tilewright as tw
-from tilewright.runtime.devices import cuda as cuda_devices
 from tilewright.runtime.devices import dlpack
 
 
@@ -29,6 +29,30 @@ class OnDevice:
         return capsule
 
 
+class Unversioned(OnDevice):
+    """Like JAX, it gives the older kind of capsule whatever is asked for."""
+
+    def __dlpack__(self, stream, max_version=None):
+        capsule = self.array.__dlpack__()
+        tensor = dlpack._Tensor.from_address(dlpack._capsule_pointer(capsule, b"dltensor"))
+        tensor.device_type, tensor.device_number = self.__dlpack_device__()
+        return capsule
+
+
+class Older(Unversioned):
+    def __dlpack__(self, stream):
+        return super().__dlpack__(stream)
+
+
+class Future(OnDevice):
+    def __dlpack__(self, stream, max_version):
+        capsule = super().__dlpack__(stream, max_version)
+        ctypes.c_uint32.from_address(
+            dlpack._capsule_pointer(capsule, b"dltensor_versioned")
+        ).value = 2
+        return capsule
+
+
 @pytest.fixture
 def net():
     net = Net()
@@ -36,23 +60,6 @@ def net():
     net.proto = net.model(net.result)
     net.expected = reference(net.proto, net.feed)[net.result]
     return net
-
-
-@pytest.fixture
-def changed(stand_in, monkeypatch):
-    """Gives the stand-in other properties, and has the device found anew."""
-
-    def forget():
-        cuda_devices._device.cache_clear()
-        cuda_devices._device_names.cache_clear()
-
-    def change(**properties):
-        for name, value in properties.items():
-            monkeypatch.setattr(stand_in, name, value)
-        forget()
-
-    yield change
-    forget()
 
 
 def calls_in(stand_in, action):
@@ -85,10 +92,23 @@ def test_a_dropped_module_frees_what_it_held(stand_in, net):
     assert set(stand_in.memories) == before
 
 
-def test_dlpack_tensors_are_not_copied(stand_in, net):
+def test_a_profile_holds_only_the_work_of_the_device(stand_in):
+    net = Net()
+    product = net.MatMul(net.input(net.normal(16, 2048)), net.normal(2048, 16))
+    module = net.check(net.Softmax(product), target="cuda")
+    assert "splits=1)" not in steps(module)[0].template
+    times = module._compiled.profile(list(net.feed.values()))
+    kernels = [step.seconds * 1000 / KERNEL_MILLISECONDS for step in times]
+    assert kernels == pytest.approx([2, 1])
+    gc.collect()
+    assert not any(kind == "event" for kind, _ in stand_in.objects)
+
+
+@pytest.mark.parametrize("tensor", [OnDevice, Unversioned, Older])
+def test_dlpack_tensors_are_not_copied(stand_in, net, tensor):
     module = tw.compile(net.proto, target="cuda")
-    feed = {"x0": OnDevice(stand_in.device_array(net.feed["x0"]))}
-    out = {net.result: OnDevice(stand_in.device_array(np.zeros((5, 12), np.float32)))}
+    feed = {"x0": tensor(stand_in.device_array(net.feed["x0"]))}
+    out = {net.result: tensor(stand_in.device_array(np.zeros((5, 12), np.float32)))}
     assert module.run(feed, out=out)[net.result] is out[net.result]
     assert_close(out[net.result].array, net.expected)
     assert calls_in(stand_in, lambda: module.run(feed, out=out)) == ["cuGraphLaunch"]
@@ -110,6 +130,8 @@ def test_torch_tensors_stay_on_a_real_cuda_device(net):
         ("llvm", OnDevice, "not compiled for 'cuda'"),
         ("cuda", lambda x: OnDevice(x, 1), "on GPU 1"),
         ("cuda", lambda x: OnDevice(x[::-1]), "contiguous"),
+        ("cuda", lambda x: Older(x[::-1]), "contiguous"),
+        ("cuda", Future, "unknown version 2"),
         ("cuda", lambda x: OnDevice(x.view(np.int32)), "must be float32"),
     ],
 )
@@ -120,10 +142,13 @@ def test_unsuitable_tensors(stand_in, net, target, tensor, cause):
         )
 
 
-@pytest.mark.parametrize(("architecture", "form"), [(86, "cubin"), (90, "ptx")])
-def test_a_newer_card(stand_in, changed, net, architecture, form, tmp_path):
+@pytest.mark.parametrize(
+    ("architecture", "version", "form"),
+    [(86, 13_000, "cubin"), (87, 13_990, "ptx"), (90, 13_990, "ptx"), (90, 13_000, "ptx")],
+)
+def test_a_newer_card(stand_in, changed, net, architecture, version, form, tmp_path):
     tw.compile(net.proto, target="cuda -arch=sm_80").save(tmp_path / "model.tw")
-    changed(architecture=architecture)
+    changed(architecture=architecture, version=version)
     assert_close(tw.load(tmp_path / "model.tw").run(net.feed)[net.result], net.expected)
     assert stand_in.loaded[-1] == form
 

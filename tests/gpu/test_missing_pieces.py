@@ -2,13 +2,14 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from devices import has_real_cuda
+from devices import has_real_cuda, require_cuda_extra, require_stand_in
 from models import Net
 
 import tilewright as tw
@@ -32,7 +33,7 @@ def test_a_missing_extra(target):
     assert cure in failure(target, hidden=("cuda", "pyopencl"))
 
 
-@pytest.mark.usefixtures("tilewright")
+@pytest.mark.usefixtures("tilewright", "cuda_extra")
 @pytest.mark.skipif(has_real_cuda(), reason="there is a driver")
 @pytest.mark.parametrize("target", ["cuda", "cuda -arch=sm_80"])
 def test_a_missing_driver(target):
@@ -43,7 +44,22 @@ def test_a_missing_driver(target):
 @pytest.mark.skipif(sys.platform != "linux", reason="drivers are listed elsewhere")
 @pytest.mark.parametrize("target", ["opencl", "opencl -device=intel_graphics"])
 def test_a_missing_platform(target, tmp_path):
-    assert "No OpenCL platform" in failure(target, OCL_ICD_VENDORS=str(tmp_path))
+    message = failure(target, OCL_ICD_VENDORS=str(tmp_path))
+    assert "No OpenCL platform" in message and "RUSTICL_ENABLE" in message
+
+
+@pytest.mark.parametrize("has_a_cpu", [False, True])
+def test_the_doctor_knows_that_mesa_hides_its_devices(has_a_cpu, pocl):
+    script = f"""if True:
+        import runpy, types, pyopencl
+        mesa = types.SimpleNamespace(name="rusticl", get_devices=list)
+        platforms = [mesa, *pyopencl.get_platforms() * {has_a_cpu}]
+        pyopencl.get_platforms = lambda: platforms
+        runpy.run_module("tilewright.cli.probes", run_name="__main__")
+    """
+    probe = subprocess.run([sys.executable, "-c", script, "opencl"], capture_output=True, text=True)
+    assert (probe.returncode == 0) == has_a_cpu
+    assert "RUSTICL_ENABLE" in probe.stdout, probe.stderr
 
 
 def doubling():
@@ -85,6 +101,8 @@ def test_a_device_without_subgroups_refuses_their_code(intel, pocl, tmp_path):
 
 @pytest.mark.parametrize("kind", ["cuda", "opencl"])
 def test_a_kernel_that_fails_to_compile(kind, pocl, monkeypatch):
+    if kind == "cuda":
+        require_cuda_extra()
     broken = replace(dialects.DIALECTS[kind], thread_index="nonsense")
     monkeypatch.setitem(dialects.DIALECTS, kind, broken)
     model, feed = doubling()
@@ -97,3 +115,24 @@ def test_a_kernel_that_fails_to_compile(kind, pocl, monkeypatch):
     source, _, log = path.read_text(encoding="utf-8").rpartition("}")
     path.unlink()
     assert "= nonsense;" in source and "nonsense" in log
+
+
+@pytest.mark.parametrize(
+    ("system", "requirement", "outcome"),
+    [
+        ("darwin", require_cuda_extra, pytest.skip),
+        ("linux", require_cuda_extra, pytest.fail),
+        ("darwin", require_stand_in, pytest.skip),
+        ("win32", require_stand_in, pytest.skip),
+        ("linux", require_stand_in, pytest.fail),
+    ],
+)
+def test_ci_skips_only_what_its_system_cannot_have(system, requirement, outcome, monkeypatch):
+    outcomes = pytest.skip.Exception, pytest.fail.Exception
+    with pytest.raises(outcomes) as raised, monkeypatch.context() as patch:
+        patch.setenv("CI", "1")
+        patch.setattr(shutil, "which", lambda program: system != "linux")
+        patch.setattr(sys, "path", [])
+        patch.setattr(sys, "platform", system)
+        requirement()
+    assert raised.type is outcome.Exception

@@ -64,10 +64,11 @@ def _opencl() -> str:
     with warnings.catch_warnings(action="ignore"):
         _check_kernel("opencl")
         chosen = opencl.open_device(None, wants_subgroups=False)
-    return "; ".join(
+    listed = "; ".join(
         f"{device.number}: {device.name}{', the default' * (device is chosen)}"
         for device in opencl.devices()
     )
+    return f"{listed}.{advice}" if (advice := opencl.hidden_devices()) else listed
 
 
 def _onnx() -> str:

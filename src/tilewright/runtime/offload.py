@@ -8,6 +8,8 @@ are recorded, and later runs only replay them.
 import ctypes
 import time
 from collections.abc import Callable, Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -176,11 +178,14 @@ class DeviceWorkspace(Workspace):
 
     def _flush(self) -> None:
         pending, self._pending, self._is_replayable = self._pending, [], False
-        for step, launch in pending:
-            if self._seconds is None:
+        if self._seconds is None:
+            for _, launch in pending:
                 self._queue.launch(launch)
-            else:
-                self._seconds[step] += self._queue.timed(launch)
+        elif pending:
+            steps = [list(own) for _, own in groupby(pending, itemgetter(0))]
+            times = self._queue.timed([[launch for _, launch in own] for own in steps])
+            for ((step, _), *_), seconds in zip(steps, times, strict=True):
+                self._seconds[step] += seconds
 
     def _on_command(self, _context: int, pointer: Any, count: int) -> int:
         try:

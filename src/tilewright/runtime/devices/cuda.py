@@ -1,9 +1,11 @@
 """NVIDIA GPUs, through the driver API."""
 
+import re
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,29 +15,38 @@ from tilewright.runtime.devices.interface import (
     Choice,
     Launch,
     chosen_number,
+    claim_driver,
     import_extra,
     out_of_memory,
 )
 from tilewright.runtime.memory import Array
-from tilewright.runtime.program import DeviceCode, Gpu
+from tilewright.runtime.program import MOST_BLOCKS, DeviceCode, Gpu
 
 driver = import_extra("cuda.bindings.driver", "cuda")
 
 WARP = 32
-_LEAST_VERSION = 13_000  # that of the NVRTC in the cuda extra
+_LEAST_VERSION = 13_000  # the major version of the NVRTC in the cuda extra
+_LEAST_PTX = b".version 9.0"  # the newest that a driver of that version reads
 _NEW_DRIVER = "Install NVIDIA's driver, release 580 or newer."
-_MOST_BLOCKS = (2**31 - 1, 2**16 - 1, 2**16 - 1)
+_OLD_TRANSLATOR = (
+    "The driver is too old to translate code for another GPU. Update it, or compile the model on "
+    "this machine."
+)
 _CURES = {
     "CUDA_ERROR_NO_DEVICE": "No GPU is visible. Check nvidia-smi and CUDA_VISIBLE_DEVICES.",
     "CUDA_ERROR_NOT_INITIALIZED": "CUDA does not survive a fork. Start processes with 'spawn'.",
     "CUDA_ERROR_OUT_OF_MEMORY": "The device's memory is used up. End other programs that use it.",
     "CUDA_ERROR_STUB_LIBRARY": f"A stub stands in for the driver. {_NEW_DRIVER}",
     "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH": "The driver was updated while in use. Reboot.",
-    "CUDA_ERROR_UNSUPPORTED_PTX_VERSION": (
-        "The driver is too old to translate code for another GPU. Update it, or compile the model "
-        "on this machine."
-    ),
+    "CUDA_ERROR_INVALID_PTX": _OLD_TRANSLATOR,
+    "CUDA_ERROR_UNSUPPORTED_PTX_VERSION": _OLD_TRANSLATOR,
 }
+# How a driver says that another form of the same code may do.
+_UNSUITED = (
+    "CUDA_ERROR_INVALID_IMAGE",
+    "CUDA_ERROR_NO_BINARY_FOR_GPU",
+    "CUDA_ERROR_UNSUPPORTED_PTX_VERSION",
+)
 
 
 class _DriverError(Error):
@@ -46,6 +57,8 @@ class _DriverError(Error):
 
 
 def _call(function: str, *arguments: Any) -> Any:
+    if function != "cuDriverGetVersion":  # which alone needs no started driver
+        claim_driver("CUDA")
     status, *results = getattr(driver, function)(*arguments)
     if status != driver.CUresult.CUDA_SUCCESS:
         raise _DriverError(function, status.name)
@@ -130,9 +143,11 @@ class CudaDevice:
                 f"The model was compiled for sm_{wanted}, but {self.name} is the older sm_{here}. "
                 f"Compile it again, for 'cuda -arch=sm_{here}'."
             )
-        # Machine code serves its own generation. For a later one, the driver translates the PTX.
-        form = "cubin" if here // 10 == wanted // 10 else "ptx"
-        modules = [_Module(self, forms, form) for forms in code.modules]
+        is_own_generation = here // 10 == wanted // 10
+        modules = [
+            _Module(self, _images(forms["cubin"] if is_own_generation else None, forms["ptx"]))
+            for forms in code.modules
+        ]
         return [_Function(self, modules[kernel.module], kernel.name) for kernel in code.kernels]
 
     def queue(self) -> "_Queue":
@@ -145,10 +160,29 @@ class _Memory:
         device.release_with(self, "cuMemFree", self.address)
 
 
+def _images(cubin: bytes | None, ptx: bytes) -> Iterator[bytes]:
+    """The forms of a module that a driver may take, best first."""
+    if cubin:  # Jetson's GPUs take only their very own, and not that of their generation
+        yield cubin
+    yield ptx
+    # NVRTC labels PTX with its own version, whatever the code uses, and has no option for that.
+    # The driver still checks each instruction against the label.
+    yield re.sub(rb"(?m)^\.version \S+", _LEAST_PTX, ptx, count=1)
+
+
 class _Module:
-    def __init__(self, device: CudaDevice, forms: Mapping[str, bytes], form: str) -> None:
-        image = np.frombuffer(forms[form] + b"\0", np.uint8)
-        self.handle = device.call("cuModuleLoadData", image.ctypes.data)
+    def __init__(self, device: CudaDevice, images: Iterator[bytes]) -> None:
+        for image in images:
+            content = np.frombuffer(image + b"\0", np.uint8)
+            try:
+                self.handle = device.call("cuModuleLoadData", content.ctypes.data)
+                break
+            except _DriverError as error:
+                if error.status not in _UNSUITED:
+                    raise
+                refusal = error
+        else:
+            raise refusal
         device.release_with(self, "cuModuleUnload", self.handle)
 
 
@@ -162,10 +196,10 @@ class _Parameters:
     """A launch's arguments as the driver takes them: an array of pointers to 64-bit values."""
 
     def __init__(self, launch: Launch) -> None:
-        if any(count > most for count, most in zip(launch.grid, _MOST_BLOCKS, strict=True)):
+        if any(count > most for count, most in zip(launch.grid, MOST_BLOCKS, strict=True)):
             raise Error(
                 f"A kernel would need {list(launch.grid)} blocks, but CUDA allows "
-                f"{list(_MOST_BLOCKS)}. Use smaller sizes."
+                f"{list(MOST_BLOCKS)}. Use smaller sizes."
             )
         self._values = np.array([*launch.addresses, *launch.sizes], np.int64)
         offsets = self._values.itemsize * np.arange(len(self._values), dtype=np.int64)
@@ -173,24 +207,39 @@ class _Parameters:
         self.address = self._pointers.ctypes.data
 
 
+class _Event:
+    def __init__(self, device: CudaDevice) -> None:
+        self.handle = device.call("cuEventCreate", 0)
+        device.release_with(self, "cuEventDestroy", self.handle)
+
+
 class _Graph:
     """It is built node by node, since capturing a stream would disturb other threads' work."""
 
-    def __init__(self, device: CudaDevice, stream: Any, launches: Sequence[Launch]) -> None:
+    def __init__(self, device: CudaDevice, stream: Any, work: Sequence[Launch | _Event]) -> None:
         self._device, self._stream = device, stream
         graph = device.call("cuGraphCreate", 0)
         last: list[Any] = []
         try:
-            for launch in launches:
-                parameters, node = _Parameters(launch), driver.CUDA_KERNEL_NODE_PARAMS()
-                node.func, node.kernelParams = launch.function.handle, parameters.address
-                node.gridDimX, node.gridDimY, node.gridDimZ = launch.grid
-                node.blockDimX, node.blockDimY, node.blockDimZ = launch.block
-                last = [device.call("cuGraphAddKernelNode", graph, last, len(last), node)]
+            for item in work:
+                last = [self._add(item, graph, last, len(last))]
             self._handle = device.call("cuGraphInstantiate", graph, 0)
         finally:
             device.call("cuGraphDestroy", graph)
         device.release_with(self, "cuGraphExecDestroy", self._handle)
+
+    def _add(self, item: Launch | _Event, *place: Any) -> Any:
+        if isinstance(item, _Event):
+            return self._device.call("cuGraphAddEventRecordNode", *place, item.handle)
+        parameters, node = _Parameters(item), driver.CUDA_KERNEL_NODE_PARAMS()
+        node.func, node.kernelParams = item.function.handle, parameters.address
+        node.gridDimX, node.gridDimY, node.gridDimZ = item.grid
+        node.blockDimX, node.blockDimY, node.blockDimZ = item.block
+        return self._device.call("cuGraphAddKernelNode", *place, node)
+
+    def upload(self) -> None:
+        """Otherwise the first launch does it."""
+        self._device.call("cuGraphUpload", self._handle, self._stream)
 
     def __call__(self) -> None:
         self._device.call("cuGraphLaunch", self._handle, self._stream)
@@ -225,18 +274,20 @@ class _Queue:
             "cuLaunchKernel", launch.function.handle, *shape, 0, self._stream, parameters.address, 0
         )
 
-    def timed(self, launch: Launch) -> float:
-        call = self._device.call
-        start, end = events = [call("cuEventCreate", 0) for _ in range(2)]
-        try:
-            call("cuEventRecord", start, self._stream)
-            self.launch(launch)
-            call("cuEventRecord", end, self._stream)
-            self.finish()
-            return call("cuEventElapsedTime", start, end) / 1000
-        finally:
-            for event in events:
-                call("cuEventDestroy", event)
+    def timed(self, steps: Sequence[Sequence[Launch]]) -> list[float]:
+        """The events are nodes of one graph, so the device never waits for Python between two."""
+        events = [_Event(self._device) for _ in range(len(steps) + 1)]
+        work: list[Launch | _Event] = [events[0]]
+        for launches, end in zip(steps, events[1:], strict=True):
+            work += [*launches, end]
+        graph = _Graph(self._device, self._stream, work)
+        graph.upload()
+        graph()
+        self.finish()
+        return [
+            self._device.call("cuEventElapsedTime", start.handle, end.handle) / 1000
+            for start, end in pairwise(events)
+        ]
 
     def recorded(self, launches: Sequence[Launch]) -> Callable[[], None]:
         return _Graph(self._device, self._stream, launches)

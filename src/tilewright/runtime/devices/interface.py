@@ -1,5 +1,6 @@
 """What the runtime asks of a GPU. Memory on a device is reached by integer addresses."""
 
+import os
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from tilewright.runtime.program import DeviceCode, Gpu
 Choice = int | str | None
 
 _SHOWN_DIAGNOSTICS, _LONGEST_DIAGNOSTIC = 3, 200
+
+_starters: dict[str, int] = {}  # for each driver, the process that started it
 
 
 class Memory(Protocol):
@@ -43,8 +46,8 @@ class Queue(Protocol):
 
     def launch(self, launch: Launch) -> None: ...
 
-    def timed(self, launch: Launch) -> float:
-        """Launches, and gives the seconds that the kernel took."""
+    def timed(self, steps: Sequence[Sequence[Launch]]) -> list[float]:
+        """Launches, and gives the seconds that the device spent on each step."""
 
     def recorded(self, launches: Sequence[Launch]) -> Callable[[], None]:
         """The cheapest way to make the same launches again and again."""
@@ -70,6 +73,16 @@ def import_extra(module: str, extra: str) -> Any:
         return import_module(module)
     except ImportError as error:
         raise missing_extra(f"The {extra!r} target", extra, str(error)) from None
+
+
+def claim_driver(kind: str) -> None:
+    """A driver's threads and locks do not survive a fork, so a child would wait for them."""
+    if _starters.setdefault(kind, os.getpid()) != os.getpid():
+        raise Error(
+            f"{kind} does not survive a fork, and this process was forked from one that had opened "
+            "a device. Start processes with multiprocessing's 'spawn', or fork before the first "
+            "use of the device."
+        )
 
 
 def chosen_number(names: Sequence[str], choice: Choice, kind: str) -> int:

@@ -19,6 +19,7 @@ from tilewright.runtime.devices.interface import (
     Choice,
     Launch,
     chosen_number,
+    claim_driver,
     compile_failure,
     import_extra,
     out_of_memory,
@@ -26,18 +27,25 @@ from tilewright.runtime.devices.interface import (
 from tilewright.runtime.memory import Array, format_bytes
 from tilewright.runtime.program import DeviceCode, DeviceKernel, Gpu
 
-# pyopencl's own caches are pickles. Drivers keep theirs regardless.
-os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
 cl = import_extra("pyopencl", "opencl")
+# For each kernel that it makes, pyopencl would unpickle a file, and only this switch stops that.
+# Its variable in the environment is read just once, and would pass to every child process.
+if "PYOPENCL_NO_CACHE" not in os.environ:
+    cl._PYOPENCL_NO_CACHE = True
 
 SUBGROUP = 16
 _OFFSET_BITS = 38
 _SUBGROUP_EXTENSIONS = {"cl_intel_subgroups", "cl_intel_required_subgroup_size"}
 _NO_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
+_ENABLE_MESA = (
+    "Mesa lists a GPU only if the environment variable RUSTICL_ENABLE names its driver, such as "
+    "radeonsi for AMD or iris for Intel."
+)
 
 
 @contextmanager
 def _reported() -> Iterator[None]:
+    claim_driver("OpenCL")
     try:
         yield
     except cl.Error as error:
@@ -50,28 +58,46 @@ def _reported() -> Iterator[None]:
 def open_device(choice: Choice, wants_subgroups: bool) -> "OpenclDevice":
     found = devices()
     if choice is not None:
-        return found[chosen_number([device.name for device in found], choice, "OpenCL")]
+        try:
+            return found[chosen_number([device.name for device in found], choice, "OpenCL")]
+        except Error as error:
+            raise Error(f"{error}{hidden_devices()}") from None
     best = max(found, key=lambda d: (wants_subgroups and d.gpu.subgroup_size, not d.is_cpu))
     if best.is_cpu:
         warnings.warn(
             f"The OpenCL device is a CPU: {best.name}. The target 'llvm' is faster on that. "
-            f"To keep it without this notice, choose the device {best.number}.",
+            f"To keep it without this notice, choose the device {best.number}.{hidden_devices()}",
             stacklevel=1,
         )
     return best
 
 
 @cache
-def devices() -> list["OpenclDevice"]:
-    handles = []
+def _platforms() -> list[tuple[str, list[Any]]]:
+    """The name of each, and its devices."""
+    found = []
     with suppress(cl.Error):  # which is how OpenCL says that there is none
         for platform in cl.get_platforms():
+            handles = []
             with suppress(cl.Error):
-                handles += platform.get_devices()
-    if not handles:
+                handles = platform.get_devices()
+            found.append((platform.name, handles))
+    return found
+
+
+def hidden_devices() -> str:
+    """A sentence to append, if Mesa is installed but lists nothing."""
+    is_hiding = any("rusticl" in name.lower() and not handles for name, handles in _platforms())
+    return f" {_ENABLE_MESA}" * is_hiding
+
+
+@cache
+def devices() -> list["OpenclDevice"]:
+    if not (handles := [handle for _, own in _platforms() for handle in own]):
         raise Error(
             "No OpenCL platform with a device was found. Install the GPU maker's driver; on Debian "
-            "that is intel-opencl-icd or mesa-opencl-icd, or pocl-opencl-icd to try it on a CPU."
+            "that is intel-opencl-icd or mesa-opencl-icd, or pocl-opencl-icd to try it on a CPU. "
+            + _ENABLE_MESA
         )
     with _reported():
         return [OpenclDevice(number, handle) for number, handle in enumerate(handles)]
@@ -99,6 +125,7 @@ class OpenclDevice:
     def _context(self) -> Any:
         return _context_of(self._handle)
 
+    @_reported()
     def allocate(self, size: int, purpose: str) -> "_Memory":
         if size > (most := min(self._handle.max_mem_alloc_size, 1 << _OFFSET_BITS)):
             raise Error(
@@ -118,15 +145,15 @@ class OpenclDevice:
         number, offset = divmod(address, 1 << _OFFSET_BITS)
         return (self._memories[number].buffer if number else None), offset
 
+    @_reported()
     def load(self, code: DeviceCode) -> list[tuple[Any, str]]:
         self._check_can_run(code)
         names = {kernel.module: kernel.name for kernel in reversed(code.kernels)}
         programs = [
             _built(self._handle, m["cl"].decode(), names[n]) for n, m in enumerate(code.modules)
         ]
-        with _reported():
-            for kernel in code.kernels:
-                self._check_block(kernel, cl.Kernel(programs[kernel.module], kernel.name))
+        for kernel in code.kernels:
+            self._check_block(kernel, cl.Kernel(programs[kernel.module], kernel.name))
         return [(programs[kernel.module], kernel.name) for kernel in code.kernels]
 
     def queue(self) -> "_Queue":
@@ -137,10 +164,13 @@ class OpenclDevice:
     def _check_can_run(self, code: DeviceCode) -> None:
         threads = max((int(np.prod(kernel.block)) for kernel in code.kernels), default=1)
         shared = max((kernel.shared_bytes for kernel in code.kernels), default=0)
+        widest = np.max([(1, 1, 1), *(kernel.block for kernel in code.kernels)], axis=0)
+        is_too_wide = any(widest > self._handle.max_work_item_sizes[:3])
         for is_lacking, what in (
             (code.gpu.subgroup_size > self.gpu.subgroup_size, "Intel's subgroups"),
             (code.gpu.has_float64 and not self.gpu.has_float64, "float64"),
             (threads > self.gpu.most_threads, f"work-groups of {threads}"),
+            (is_too_wide, f"work-groups that span {widest.tolist()}"),
             (shared > self.gpu.shared_bytes, f"{format_bytes(shared)} of local memory"),
         ):
             if is_lacking:
@@ -164,11 +194,14 @@ def _built(handle: Any, source: str, name: str) -> Any:
     options = ["-w"]
     if handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+    # pyopencl's public way to build warns of whatever the driver logs, even of its success.
+    program = cl._cl._Program(_context_of(handle), source)
     try:
-        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-            return cl.Program(_context_of(handle), source).build(options)
+        program._build(options=" ".join(options).encode())
     except cl.Error as error:
-        raise compile_failure(name, source, str(error), ".cl") from None
+        log = program.get_build_info(handle, cl.program_build_info.LOG)
+        raise compile_failure(name, source, f"{log}\n{error}", ".cl") from None
+    return program
 
 
 @cache
@@ -210,10 +243,10 @@ class _Queue:
         self._prepared(launch)()
 
     @_reported()
-    def timed(self, launch: Launch) -> float:
-        event = self._prepared(launch)()
-        event.wait()
-        return (event.profile.end - event.profile.start) / 1e9
+    def timed(self, steps: Sequence[Sequence[Launch]]) -> list[float]:
+        events = [[self._prepared(launch)() for launch in launches] for launches in steps]
+        self._queue.finish()
+        return [sum(e.profile.end - e.profile.start for e in own) / 1e9 for own in events]
 
     def recorded(self, launches: Sequence[Launch]) -> Callable[[], None]:
         with _reported():
