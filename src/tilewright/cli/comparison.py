@@ -135,7 +135,9 @@ class Comparison:
         compiled, arrays = _prepared(self.model, [name], feed, self._options)
         with warnings.catch_warnings(action="ignore"):
             executable = compiled.for_arrays(arrays)
-        if not executable.program.draws:
+        if self._tolerance is None and executable.program.uses_tensor_cores:
+            found = difference(actual, self._expected[name], _TOLERANCES["float16"])
+        if found.is_small or not executable.program.draws:
             return found
         text = "it depends on random draws, so its values cannot be compared"
         (info,), results = executable.outputs, executable.demands(arrays).outputs

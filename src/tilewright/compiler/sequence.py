@@ -14,7 +14,7 @@ from tilewright.compiler.entries import Entries
 from tilewright.compiler.kernel import GpuKernel, GroupKernel, compile_group, symbol_for
 from tilewright.compiler.options import Options
 from tilewright.compiler.places import byte_buffer, place, request
-from tilewright.compiler.precision import narrow_products
+from tilewright.compiler.precision import optimised_and_narrowed
 from tilewright.compiler.weights import Weights
 from tilewright.dtypes import BOOL, INDEX
 from tilewright.graph.control import BRANCH, LOOP, RESULT
@@ -30,7 +30,6 @@ from tilewright.graph.ir import (
     labelled,
 )
 from tilewright.graph.memory import assign_slots, plan_memory
-from tilewright.graph.passes import optimise
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Load, Size, Var
 from tilewright.loops.stmt import Define, HeapBuffer, If, Service, Stmt, While, block
@@ -64,7 +63,7 @@ class Sequencer:
         self, graph: Graph, inputs: Sequence[Load], outputs: Sequence[Load], title: str = ""
     ) -> Stmt:
         """`inputs` and `outputs` have the first byte of each. A heap slot grows as it must."""
-        graph = narrow_products(optimise(graph, self._options.optimisations), self._options)
+        graph = optimised_and_narrowed(graph, self._options)
         self._options.dump("graph", lambda: self._text(graph, title))
         groups, owners, results = _arrange(graph, "fusion" in self._options.optimisations)
         places = dict(zip([*graph.inputs, *results], [*inputs, *outputs], strict=True))

@@ -70,10 +70,11 @@ def convolution(
     fill: int = 0,
     total: str = "",
     bound: int | None = None,
+    factors: str = "",
 ) -> Tensor:
     """`weight` is (output channels, input channels of a group, *window).
 
-    The padding is `fill`. `total` and `bound` are as in `matmul`.
+    The padding is `fill`. `total`, `bound` and `factors` are as in `matmul`.
     """
     total = total_type(data, weight, total)
     batch, *sizes, channels = data.shape

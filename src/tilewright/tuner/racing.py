@@ -39,7 +39,8 @@ def race(
         program = programs.pop(0).resident()
         executables.append(Executable(program, options.threads, options.machine.device))
     expected = flattened(executables[0].run(arrays))
-    complaints = [_complaint(flattened(e.run(arrays)), expected, options) for e in executables]
+    is_rounded = bool(options.precision) or executables[0].program.uses_tensor_cores
+    complaints = [_complaint(flattened(e.run(arrays)), expected, is_rounded) for e in executables]
 
     rounds: list[list[tuple[float, Array]]] = []
     while len(rounds) < LEAST_ROUNDS or (len(rounds) < _MOST_ROUNDS and time.perf_counter() < end):
@@ -52,12 +53,12 @@ def race(
 
 
 def _complaint(
-    outputs: Mapping[str, Array], expected: Mapping[str, Array], options: Options
+    outputs: Mapping[str, Array], expected: Mapping[str, Array], is_rounded: bool
 ) -> str | None:
     if other := sorted(outputs.keys() ^ expected.keys()):
         return f"Only one of them gives {other[0]!r}."
     for name, array in outputs.items():
-        if complaint := samples.difference(array, expected[name], bool(options.precision)):
+        if complaint := samples.difference(array, expected[name], is_rounded):
             return f"Output {name!r}: {complaint}"
     return None
 

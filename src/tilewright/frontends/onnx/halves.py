@@ -6,6 +6,7 @@ import onnx
 
 from tilewright import dtypes
 from tilewright.frontends.onnx.model import OnnxNode
+from tilewright.frontends.values import Plain
 from tilewright.graph.ir import Node
 
 # Where ONNX has no schema, every float result is a half if an input is. These operators mix
@@ -18,6 +19,18 @@ _TYPE_SOURCES = {
     "com.microsoft.SkipLayerNormalization": {0: 0, 3: 0},
     "com.microsoft.SkipSimplifiedLayerNormalization": {0: 0, 3: 0},
 }
+# These multiply their own operands. Others, such as DFT, use products for work that needs float32.
+_PRODUCTS = (
+    "Conv", "ConvTranspose", "DeformConv", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN",
+    "com.microsoft.Attention", "com.microsoft.FusedConv", "com.microsoft.FusedGemm",
+    "com.microsoft.FusedMatMul", "com.microsoft.NhwcConv", "com.microsoft.TransposeMatMul",
+)  # fmt: skip
+
+
+def factor_type(node: OnnxNode, operands: Sequence[Plain]) -> str:
+    """The type to which the node's products may round their factors, if there is one."""
+    types = {x.dtype for x in operands if isinstance(x, Node)} & {*dtypes.FLOATS, *dtypes.HALVES}
+    return "float16" if node.operator in _PRODUCTS and types == {"float16"} else ""
 
 
 def half_results(

@@ -22,7 +22,7 @@ from tilewright.frontends.onnx.functions import (
     refuse_recursion,
     standard_function,
 )
-from tilewright.frontends.onnx.halves import half_results
+from tilewright.frontends.onnx.halves import factor_type, half_results
 from tilewright.frontends.onnx.lists import for_each_list
 from tilewright.frontends.onnx.model import OnnxGraph, OnnxModel, OnnxNode
 from tilewright.frontends.onnx.registry import Converter, Subgraph, find_converter
@@ -173,6 +173,7 @@ class _Importer:
         }
         check_signature(converter, operands, attributes)
         build = self.build
+        build.factors = factor_type(node, operands)
         if converter.keeps_types:
             found = converter.convert(build, *operands, **attributes)
             return [found] if isinstance(found, Node) else found

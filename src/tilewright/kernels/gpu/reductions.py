@@ -20,7 +20,7 @@ from tilewright.kernels.gpu.general import inline_movement
 from tilewright.kernels.product import Product
 from tilewright.kernels.tiles import typical
 from tilewright.kernels.workload import Template, Workload
-from tilewright.loops import index
+from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Expr
 from tilewright.loops.rewrite import loads_in
 from tilewright.operators import reductions
@@ -102,7 +102,7 @@ class Reduce(Template):
 
 
 def _multiplies_by_weights(workload: Workload) -> bool:
-    is_plain = workload.operator is reductions.matmul and not workload.attributes
+    is_plain = workload.operator is reductions.matmul and set(workload.attributes) <= {"factors"}
     return is_plain and workload.is_constant(workload.operands[1])
 
 
@@ -129,15 +129,20 @@ def _flat_reduction(workload: Workload) -> Tensor:
         )
     product = Product.of(workload)
     shape = (*product.right_batch, product.columns, product.depth)
-    weights = workload.prepared(
-        compute(shape, lambda *i: product.right(*i[:-2], i[-1], i[-2]), "columns")
-    )
+    dtype = workload.attributes.get("factors", anchor.dtype)
+
+    def stored(*i: Expr) -> Expr:
+        return arithmetic.cast(product.right(*i[:-2], i[-1], i[-2]), dtype)
+
+    weights = workload.prepared(compute(shape, stored, "columns"))
 
     def element(i: Expr) -> Reduction:
         *batch, row, column = index.unravel(i, (*product.batch, product.rows, product.columns))
         k = reduce_axis(product.depth)
         weight = weights[(*broadcast_indices(product.right_batch, batch), column, k)]
-        return reduce("sum", product.left(*batch, row, k) * weight, k)
+        return reduce(
+            "sum", product.left(*batch, row, k) * arithmetic.cast(weight, anchor.dtype), k
+        )
 
     return compute((count,), element, "sums")
 
