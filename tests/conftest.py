@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import onnx
 import pytest
-from devices import register_intel_runtime
+from devices import register_intel_runtime, require_cuda_extra
 from hypothesis import HealthCheck, settings
 from models import Net
 
@@ -31,6 +31,11 @@ def private_kernel_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def opencl_drivers(tmp_path_factory):
     register_intel_runtime(tmp_path_factory.mktemp("drivers"))
+
+
+@pytest.fixture
+def cuda_extra():
+    require_cuda_extra()
 
 
 @pytest.fixture

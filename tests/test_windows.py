@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
+from devices import require_cuda_extra
 from models import Net, assert_same, reference
 
 from tilewright.cli.resnet import seeded_resnet18
@@ -57,6 +58,8 @@ def test_doctor(command):
 
 @pytest.mark.parametrize("target", ["cuda -arch=sm_80", "opencl -device=intel_graphics"])
 def test_resnet18_compiles_for_a_gpu(command, target):
+    if "cuda" in target:
+        require_cuda_extra()
     onnx.save(seeded_resnet18(), MODEL)
     command("compile", MODEL, "--target", target, "-o", "模型.tw")
     assert "on the CPU: 0" in command("inspect", "模型.tw")

@@ -106,7 +106,7 @@ def test_unreadable_input_shapes(text):
         parse_shapes(text)
 
 
-def test_doctor(tilewright):
+def test_doctor(tilewright, cuda_extra):
     opencl_options("Portable Computing Language")
     report = json.loads(tilewright("doctor", "--json", code=0 if has_real_cuda() else 1).out)
     checks = {check["name"]: check for check in report["checks"]}

@@ -219,6 +219,10 @@ def test_kernels_are_built_for_other_machines():
     schedule, (a, b) = vector_sum()
     board = tvm.build(schedule, [a, b], "llvm -mtriple=aarch64-linux-gnu -mattr=+neon,+crc")
     assert "fadd" in board.get_source("asm")
+
+
+def test_kernels_are_built_for_an_absent_gpu(cuda_extra):
+    schedule, (a, b) = vector_sum()
     blocks, threads = schedule[b].split(b.op.axis[0], factor=64)
     schedule[b].bind(blocks, te.thread_axis("blockIdx.x"))
     schedule[b].bind(threads, te.thread_axis((0, 64), "threadIdx.x"))

@@ -34,7 +34,7 @@ def test_the_quick_start():
     )
 
 
-def test_the_quick_start_for_cuda():
+def test_the_quick_start_for_cuda(cuda_extra):
     expected = "All four agree" if has_real_cuda() else "there is no cuda(0)"
     assert expected in script(EXAMPLES / "quick_start.py", "cuda")
 

@@ -46,6 +46,9 @@ def test_the_parts_of_a_target(command):
     flags = ["--target-llvm-mcpu=cortex-a72", "--target-llvm-mtriple", "aarch64-linux-gnu"]
     command("compile", "modèle.onnx", "--target", "llvm", *flags, "--cross-compiler", "gcc")
     assert "-mcpu=cortex-a72 -mtriple=aarch64-linux-gnu" in command("inspect", "module.tar").out
+
+
+def test_the_parts_of_a_cuda_target(command, cuda_extra):
     flags = ["--target-cuda-arch", "sm_80", "--target-host", "llvm -mcpu=haswell"]
     command("compile", "modèle.onnx", "--target=cuda", *flags)
     assert (

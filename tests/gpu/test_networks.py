@@ -46,7 +46,7 @@ def test_resnet18_builds_for_a_real_intel_gpu(card, intel, tmp_path):
 
 
 @pytest.fixture
-def spills(monkeypatch, tmp_path):
+def spills(cuda_extra, monkeypatch, tmp_path):
     """The bytes that each kernel spills, as NVRTC goes through them with nothing on the PATH."""
     found, compile_cuda = {}, nvrtc.compile_cuda
 
