@@ -21,7 +21,7 @@ _BFLOAT16_GAIN = 2
 
 def optimised_and_narrowed(graph: Graph, options: Options) -> Graph:
     optimisations, gpu = options.optimisations, options.machine.gpu
-    if any("factors" in node.attributes for node in graph.nodes):
+    if any("rounded_to" in node.attributes for node in graph.nodes):
         if gpu and gpu.kind == "cuda":
             graph = rewrite(graph, _look_up_halves)
             # Scaled weights could leave float16's range. A scale costs little after the product.
@@ -49,9 +49,9 @@ def _look_up_halves(node: Node, rewriter: Rewriter) -> Node | None:
 
 def _keep_factors_wide(node: Node, _: Rewriter) -> Node | None:
     """Without tensor cores it is a float32 product, and shares their kernels and tuning records."""
-    if "factors" not in node.attributes:
+    if "rounded_to" not in node.attributes:
         return None
-    return replace(node, attributes={k: v for k, v in node.attributes.items() if k != "factors"})
+    return replace(node, attributes={k: v for k, v in node.attributes.items() if k != "rounded_to"})
 
 
 def _is_faster_in_float32(options: Options, node: Node) -> bool:

@@ -45,7 +45,7 @@ class Builder(Ledger):
         self.draws = Node(INPUT, (2,), DRAWS.dtype, DRAWS.name)  # an input, once it is read
         self.draw_count = 0
         self.output_count = 1  # of the node that is being converted
-        self.factors = ""  # the attribute of that name, for the node's products
+        self.rounded_to = ""  # the attribute of that name, for the node's products
 
     def __call__(self, operator: Operator, /, *inputs: Node | float, **attributes: Any) -> Node:
         """Apply an operator. A Python number takes the type of the last tensor among the inputs."""
@@ -53,8 +53,8 @@ class Builder(Ledger):
         nodes = [n if isinstance(n, Node) else self.scalar(n, tensors[-1].dtype) for n in inputs]
         if operator.kind is Kind.ELEMENTWISE and len(nodes) > 1:
             nodes = self.broadcastable(nodes)
-        if self.factors and operator in (matmul, convolution):
-            attributes["factors"] = self.factors
+        if self.rounded_to and operator in (matmul, convolution):
+            attributes["rounded_to"] = self.rounded_to
         node = apply(operator, *nodes, name=self.name, **attributes)
         if node.rank > MOST_RANK or index.of(node.size).low > MOST_ELEMENTS:
             raise Error(f"its result, {list(node.shape)}, is too large for any machine's memory")

@@ -32,13 +32,13 @@ def reduce(x: Tensor, *, axes: tuple[int, ...], reducer: str) -> Tensor:
 
 @operator(Kind.ANCHOR)
 def matmul(
-    left: Tensor, right: Tensor, *, total: str = "", bound: int | None = None, factors: str = ""
+    left: Tensor, right: Tensor, *, total: str = "", bound: int | None = None, rounded_to: str = ""
 ) -> Tensor:
     """Multiplies the last two axes, and broadcasts the others.
 
     With `total`, the factors are bfloat16 or at most 255 in magnitude, and are widened to that
     type. `bound` is a promise: the greatest magnitude of the mean of the right factor's rows 2i and
-    2i + 1. `factors` is a narrower type that the model gave them, to which a kernel may round.
+    2i + 1. A kernel may round both factors to `rounded_to`, their type in the model.
     """
     total = total_type(left, right, total)
     if min(left.ndim, right.ndim) < 2 or left.shape[-1] != right.shape[-2]:

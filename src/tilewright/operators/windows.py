@@ -70,11 +70,11 @@ def convolution(
     fill: int = 0,
     total: str = "",
     bound: int | None = None,
-    factors: str = "",
+    rounded_to: str = "",
 ) -> Tensor:
     """`weight` is (output channels, input channels of a group, *window).
 
-    The padding is `fill`. `total`, `bound` and `factors` are as in `matmul`.
+    The padding is `fill`. `total`, `bound` and `rounded_to` are as in `matmul`.
     """
     total = total_type(data, weight, total)
     batch, *sizes, channels = data.shape

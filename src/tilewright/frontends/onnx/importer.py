@@ -173,7 +173,7 @@ class _Importer:
         }
         check_signature(converter, operands, attributes)
         build = self.build
-        build.factors = factor_type(node, operands)
+        build.rounded_to = factor_type(node, operands)
         if converter.keeps_types:
             found = converter.convert(build, *operands, **attributes)
             return [found] if isinstance(found, Node) else found

@@ -182,8 +182,8 @@ class Importer:
                 raise Error(f"the model has more than {_MOST_CALLS:,} calls")
             attributes = converter.checked_attributes(call.attrs)
             formals = _formals(converter, len(operands))
-            given = {x.dtype for x in flattened(tuple(operands))}
-            build.factors = "float16" if given == {"float16"} else ""
+            given = {x.dtype for x in operands if isinstance(x, Node)}
+            build.rounded_to = "float16" if given == {"float16"} else ""
             widen = (lambda x: x) if converter.keeps_types else partial(_widened, build)
             found = converter.convert(
                 build, *map(partial(_operand, widen), formals, operands), **attributes

@@ -102,7 +102,7 @@ class Reduce(Template):
 
 
 def _multiplies_by_weights(workload: Workload) -> bool:
-    is_plain = workload.operator is reductions.matmul and set(workload.attributes) <= {"factors"}
+    is_plain = workload.operator is reductions.matmul and set(workload.attributes) <= {"rounded_to"}
     return is_plain and workload.is_constant(workload.operands[1])
 
 
@@ -129,7 +129,7 @@ def _flat_reduction(workload: Workload) -> Tensor:
         )
     product = Product.of(workload)
     shape = (*product.right_batch, product.columns, product.depth)
-    dtype = workload.attributes.get("factors", anchor.dtype)
+    dtype = workload.attributes.get("rounded_to", anchor.dtype)
 
     def stored(*i: Expr) -> Expr:
         return arithmetic.cast(product.right(*i[:-2], i[-1], i[-2]), dtype)

@@ -56,7 +56,7 @@ def _for_anchor(workload: Workload, in_halves: bool) -> Template | None:
 
 def _for_product(workload: Workload, in_halves: bool) -> Template | None:
     gpu, is_single = workload.gpu, workload.anchor.dtype == "float32"
-    if is_single and (in_halves or "factors" in workload.attributes):
+    if is_single and (in_halves or "rounded_to" in workload.attributes):
         return TensorCores.default(workload) or Tiles.default(workload)
     if is_single and gpu.kind == "opencl" and gpu.subgroup_size:
         return Subgroups.default(workload)
