@@ -10,7 +10,7 @@ from models import Net, assert_close, assert_same, steps
 
 import tilewright as tw
 from tilewright import te
-from tilewright.loops.gpu import kernels, threads
+from tilewright.loops.gpu import threads
 
 
 def sources(module):
@@ -88,13 +88,6 @@ def test_a_kernel_takes_the_sums_of_many_open_sizes(pocl):
     chosen = net.Gather(net.Concat(*parts, axis=1), net.input(np.arange(-9, 120)), axis=1)
     module = net.check(*parts, chosen, net.Concat(*parts[::-1], axis=1), **pocl)
     assert most_argument_bytes(module) <= 1024
-
-
-@pytest.mark.parametrize("name", [name for name in template_cases.CASES if "open" in name])
-def test_every_template_keeps_its_result_with_totals(name, pocl, monkeypatch):
-    monkeypatch.setitem(kernels._MOST_ARGUMENT_BYTES, "opencl", 0)
-    monkeypatch.setattr(kernels, "_check_limits", lambda *_: None)
-    template_cases.check(name, **pocl)
 
 
 @pytest.mark.parametrize("is_open", [False, True])

@@ -33,10 +33,7 @@ class Offload:
         places = [*places, *(place(self._temporaries, start) for start in starts)]
         statements = [request(Service.RESERVE, _TEMPORARY_SLOT, end)] if starts else []
         for number, program in enumerate(kernel.launches.programs, self._first_number(kernel)):
-            sizes: list[Size] = [
-                *program.grid,
-                *(program.totals.get(s, s) for s in program.function.sizes),
-            ]
+            sizes: list[Size] = [*program.grid, *program.function.sizes]
             numbers: list[Size] = [number, *map(call.renamed, sizes)]
             arguments = [places[position] for position in program.arguments]
             statements.append(_command(Command.LAUNCH, call.step, numbers, arguments))

@@ -1,7 +1,7 @@
 """From a scheduled function to its launches."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tilewright import dtypes
@@ -20,7 +20,6 @@ from tilewright.loops.gpu.threads import (
     map_to_threads,
     within_grid_limits,
 )
-from tilewright.loops.gpu.totals import with_totals
 from tilewright.loops.gpu.vectors import VECTOR_BYTES, widen_accesses
 from tilewright.loops.memory import aligned_bytes, flatten_buffers
 from tilewright.loops.rewrite import subexpressions
@@ -56,7 +55,6 @@ class ThreadProgram:
     coordinates: Mapping[Var, Expr]  # of the block, where they are computed from one index
     arguments: tuple[int, ...]  # the position of each buffer among those of the `Launches`
     is_one_subgroup: bool
-    totals: Mapping[Var, Expr] = field(default_factory=dict)  # the sizes that the host works out
 
     @property
     def grid(self) -> Shape:
@@ -128,9 +126,6 @@ def _thread_program(function: Function, gpu: Gpu) -> ThreadProgram:
     function = replace(function, buffers=tuple(function.buffers[n] for n in arguments), body=body)
     verify(replace(function, sizes=(*function.sizes, *indices.values())))
     program = ThreadProgram(function, *within_grid_limits(indices), arguments, is_one_subgroup)
-    if _argument_bytes(program, gpu) > _MOST_ARGUMENT_BYTES[gpu.kind]:
-        function, totals = with_totals(function, program.coordinates.values())
-        program = replace(program, function=function, totals=totals)
     _check_limits(program, gpu)
     return program
 
