@@ -193,3 +193,12 @@ def test_a_fold_that_lacks_memory_is_left_to_a_kernel(monkeypatch):
     monkeypatch.setattr("tilewright.compiler.weights.evaluate", lacking)
     with pytest.raises(tw.Error, match="more memory than is available"):
         tw.compile(net.model(y))
+
+
+def test_a_kernel_that_could_never_end_is_refused():
+    net = Net()
+    y = net.AveragePool(
+        net.input(floats(1, 1, 4, 4)), kernel_shape=[2**40] * 2, auto_pad="SAME_UPPER"
+    )
+    with pytest.raises(tw.Error, match=r"AveragePool0' would take 2e\+25 operations"):
+        tw.compile(net.model(y))

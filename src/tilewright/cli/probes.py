@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.errors import Error
+from tilewright.errors import Error, pip_command
 
 # The exit code of a probe whose message has its own cure.
 REFUSED = 3
@@ -79,9 +79,7 @@ def _onnx() -> str:
 
 
 def _reinstall(requirement: str) -> str:
-    return (
-        f'"{sys.executable}" -m pip install --force-reinstall --only-binary :all: "{requirement}"'
-    )
+    return pip_command("--force-reinstall", "--only-binary=:all:", requirement)
 
 
 PROBES = {

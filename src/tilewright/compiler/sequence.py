@@ -17,6 +17,7 @@ from tilewright.compiler.places import byte_buffer, place, request
 from tilewright.compiler.precision import optimised_and_narrowed
 from tilewright.compiler.weights import Weights
 from tilewright.dtypes import BOOL, INDEX
+from tilewright.errors import Error
 from tilewright.graph.control import BRANCH, LOOP, RESULT
 from tilewright.graph.fold import with_folding_room
 from tilewright.graph.fusion import MOST_FUSED_NODES, Group, fuse
@@ -40,6 +41,8 @@ from tilewright.runtime.memory import check_fits
 from tilewright.runtime.program import Step
 
 Locate = Callable[[Node], Load]
+
+_MOST_OPERATIONS = 2**60  # in one kernel: months of work, and near what an index can count
 
 
 class _Use(NamedTuple):
@@ -134,10 +137,13 @@ class Sequencer:
             uses[group] = _Use(symbol, dict(zip(self._sizes[symbol], sizes, strict=True)))
         for number, (symbol, group) in enumerate(new.items()):
             self._options.progress("Compiling kernels", number, len(new))
-            if isinstance(size := _bytes(group.result), int):
-                node = group.result
+            if isinstance(size := _bytes(node := group.result), int):
                 check_fits(size, f"The result of node {node.name!r}, {list(node.shape)},")
             self._kernels[symbol] = compile_group(group, symbol, self._options)
+            if (count := index.of(self._kernels[symbol].kernel.operations).low) > _MOST_OPERATIONS:
+                raise Error(
+                    f"Node {node.name!r} would take {count:.0e} operations. Check its sizes."
+                )
         return uses
 
     def _call(self, group: Group, use: _Use, locate: Locate) -> Stmt:

@@ -25,8 +25,12 @@ def rewriter(
     rule: Rewrite,
     is_affected: Callable[[Expr], object] = lambda _: True,
     known: Mapping[Expr, Expr] | None = None,
+    repeats: bool = False,
 ) -> Rewrite:
-    """A function that applies `rule` to each affected node of an expression, operands first."""
+    """A function that applies `rule` to each affected node of an expression, operands first.
+
+    If it `repeats`, what the rule gives is rewritten in turn.
+    """
     done = dict(known or {})
 
     def visit(value: Expr) -> Walk[Expr]:
@@ -44,7 +48,9 @@ def rewriter(
         result = value if is_same else rebuild(value, operands)
         # A load that is all that remains of an expression has had its turn already.
         if isinstance(value, Load) or not isinstance(result, Load):
-            result = rule(result)
+            before, result = result, rule(result)
+            if repeats and result is not before and is_affected(result):
+                result = done[result] if result in done else (yield visit(result))
         return done.setdefault(value, result)
 
     def rewrite(value: Expr) -> Expr:
@@ -69,10 +75,11 @@ def substitute(value: Expr, values: Mapping[Var, Size]) -> Expr:
     return substitution(values)(value)
 
 
-def load_rewriter(rule: Callable[[Load], Expr]) -> Rewrite:
+def load_rewriter(rule: Callable[[Load], Expr], repeats: bool = False) -> Rewrite:
     return rewriter(
         lambda value: rule(value) if isinstance(value, Load) else value,
         lambda value: value.buffers,
+        repeats=repeats,
     )
 
 

@@ -17,7 +17,7 @@ def binding() -> Any:
             raise Error(f"LLVM does not load ({error}). {cure}.") from None
         held = llvmlite.binding.ffi.lib._lock
         make_forks_wait_for(held._lock)
-        _survive_interrupts(type(held))
+        _survive_interrupts(held.__class__)
     return llvmlite.binding
 
 

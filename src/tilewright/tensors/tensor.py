@@ -217,11 +217,10 @@ def inline(value: Expr, chosen: Callable[[Tensor], bool]) -> Expr:
 
     def expand(load: Load) -> Expr:
         if isinstance(load.buffer, Tensor) and chosen(load.buffer):
-            return rewrite(load.buffer.op.at(load.operands))
+            return load.buffer.op.at(load.operands)
         return load
 
-    rewrite = load_rewriter(expand)
-    return rewrite(value)
+    return load_rewriter(expand, repeats=True)(value)
 
 
 def format_tensors(outputs: Iterable[Tensor]) -> str:

@@ -125,7 +125,7 @@ def _split(
     build.require_equal(
         index.plain(index.total(sizes)), x.shape[axis], "the parts' sum and the size,"
     )
-    starts = accumulate(sizes, lambda start, size: build.shortened(start + size), initial=0)
+    starts = accumulate([0, *sizes], lambda start, size: build.shortened(start + size))
     return [take(build, x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
