@@ -44,6 +44,7 @@ def test_compiling_changes_no_setting(monkeypatch):
 
 
 def compile_on_a_short_stack():
+    warnings.filterwarnings("ignore", "The OpenCL device is a CPU")
     net, y = long_formulas()
     net.check(net.Relu("x0"))  # which imports the compiler
     constant = net.Add(net.Erf(net.Tanh(floats(64))), y)
