@@ -28,7 +28,7 @@ SECTIONS = {
     "startup": [
         "-m benchmarks.startup resnet50",
         "-m benchmarks.startup bert",
-        "-m benchmarks.chain",
+        "-m benchmarks.growth",
     ],
     "tuning": [
         "-m benchmarks.tuning",

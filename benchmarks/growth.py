@@ -8,7 +8,7 @@ import os
 import sys
 import tempfile
 import time
-from itertools import pairwise
+from itertools import cycle, pairwise
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
@@ -66,7 +66,20 @@ def reshape_and_transpose_pairs(count):
     return model(nodes, {"x0": [elements]}, [f"x{count}"], shapes)
 
 
+def nodes_in_a_chain(count):
+    width, random, nodes, weights = 24, np.random.default_rng(0), [], []
+    shapes = {"MatMul": (width, width), "Add": width, "Relu": None, "Mul": width, "Tanh": None}
+    for number, operator in zip(range(count), cycle(shapes)):
+        inputs = [f"x{number}"]
+        if shape := shapes[operator]:
+            inputs.append(f"w{number}")
+            weights.append((inputs[-1], random.standard_normal(shape, np.float32)))
+        nodes.append(helper.make_node(operator, inputs, [f"x{number + 1}"]))
+    return model(nodes, {"x0": [8, width]}, [f"x{count}"], weights)
+
+
 FAMILIES = {
+    nodes_in_a_chain: (1000, 10000),
     concat_of_equal_inputs: (20, 200, 2000, 20000),
     concat_of_unequal_inputs: (20, 200, 2000),
     concat_of_open_inputs: (20, 200, 2000),

@@ -1,8 +1,11 @@
 """Locks that are safe across a fork, whose child lacks the threads that held its parent's."""
 
-# A fork takes these modules' locks too. Their hooks must be older than ours, and so run after it,
-# since the work that it waits for may need those locks.
+# A fork takes the locks of `concurrent.futures` and `logging` too. The work that it waits for may
+# need those, so their hooks must be older than ours, and run after it. Python would import the
+# codecs on their first use, when a fork could interrupt that.
 import concurrent.futures.thread  # noqa: F401
+import encodings.cp437
+import encodings.utf_8_sig  # noqa: F401
 import logging  # noqa: F401
 import os
 import threading
