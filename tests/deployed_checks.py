@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-from models import reference
+from models import reference, relative_error
 
 import tilewright as tw
 
@@ -16,11 +16,6 @@ def saved_and_loaded(model):
         with warnings.catch_warnings(action="error"):
             tw.compile(model).save(path := Path(folder, "model.tw"))
         return tw.load(path)
-
-
-def relative_error(actual, expected):
-    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    return np.linalg.norm(actual - expected) / np.linalg.norm(expected) if expected.size else 0
 
 
 def assert_outputs_match(actual, expected):

@@ -105,6 +105,11 @@ def assert_close(actual, expected, tolerance=1e-5):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * largest)
 
 
+def relative_error(actual, expected):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected) if expected.size else 0
+
+
 def assert_matches(module, model, feed):
     expected = reference(model, feed)
     for name, actual in module.run(feed).items():

@@ -2,16 +2,17 @@
 
 import logging
 
-import numpy as np
 import onnx
-from models import Net
+from models import Net, reference, relative_error
+from onnx import numpy_helper
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
 
 def float_network(folder):
     net = Net(19)
-    x = net.input(net.normal(2, 3, 18, 17), ("batch", 3, 18, 17), name="image")
+    # With this many images, the codes that two engines round differently average out.
+    x = net.input(net.normal(128, 3, 18, 17), ("batch", 3, 18, 17), name="image")
 
     def convolve(x, outputs, inputs, size, **options):
         weight = net.normal(outputs, inputs, size, size, scale=(inputs * size**2) ** -0.5)
@@ -63,6 +64,23 @@ def quantised(original, feed, form, activations="uint8", weights="int8", **optio
     return path
 
 
-def distance(actual, expected):
-    (ours,), (theirs,) = actual.values(), expected.values()
-    return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+def with_unsigned_weights(path):
+    """The same sums, in a form that ONNX Runtime cannot saturate on a CPU without VNNI."""
+    model = onnx.load(path)
+    products = [node for node in model.graph.node if node.op_type.endswith("Integer")]
+    weights_and_zeros = {name for node in products for name in node.input[1::2]}
+    for tensor in model.graph.initializer:
+        if tensor.name in weights_and_zeros and tensor.data_type == onnx.TensorProto.INT8:
+            shifted = numpy_helper.to_array(tensor).astype("int16") + 128
+            tensor.CopyFrom(numpy_helper.from_array(shifted.astype("uint8"), tensor.name))
+    return model
+
+
+def assert_loses_what_onnx_runtime_loses(outputs, path, original, feed):
+    """Against the float model, the errors are of one size, and mostly they are the same errors."""
+    (ours,) = outputs.values()
+    (theirs,) = reference(with_unsigned_weights(path), feed).values()
+    (exact,) = reference(original, feed).values()
+    loss = relative_error(theirs, exact)
+    assert 0.98 * loss < relative_error(ours, exact) < 1.02 * loss
+    assert relative_error(ours, theirs) < 0.5 * loss

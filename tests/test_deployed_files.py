@@ -8,10 +8,9 @@ from deployed_checks import (
     assert_outputs_match,
     check_float,
     check_quantised,
-    relative_error,
     saved_and_loaded,
 )
-from models import reference, reference_for
+from models import reference, reference_for, relative_error
 
 from benchmarks import deployed
 

@@ -2,9 +2,7 @@ import re
 import runpy
 from pathlib import Path
 
-import numpy as np
-from models import reference
-from quantised_models import float_network
+from quantised_models import assert_loses_what_onnx_runtime_loses, float_network
 
 from tilewright.frontends.relay.converters import CONVERTERS
 
@@ -45,9 +43,11 @@ def test_every_relay_operator_is_listed():
 def test_the_quantising_recipes_run_as_printed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     original, feed = float_network(tmp_path)
-    (exact,) = reference(original.rename("model.onnx"), feed).values()
+    original = original.rename("model.onnx")
     page, names = (ROOT / "docs/precision.md").read_text(encoding="utf-8"), {"feeds": [feed]}
-    for recipe in re.findall(r"```python\n(.*?)```", page, re.DOTALL)[:3]:
+    recipes = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[:3]
+    for recipe, path in zip(recipes, ["static.onnx", "dynamic.onnx", "weights.onnx"], strict=True):
         exec(recipe, names)
-        (actual,) = names.pop("outputs").values()
-        assert 1e-4 < np.linalg.norm(actual - exact) / np.linalg.norm(exact) < 0.2
+        if "quantiser" in names:  # which writes no file of its own
+            names["quantiser"].model.save_model_to_file(path)
+        assert_loses_what_onnx_runtime_loses(names.pop("outputs"), path, original, feed)

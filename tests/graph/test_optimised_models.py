@@ -5,7 +5,12 @@ import onnxruntime
 import pytest
 from contributed import templates
 from models import Net, assert_same, reference, steps
-from quantised_models import distance, float_network, quantised, saved_for_quantising
+from quantised_models import (
+    assert_loses_what_onnx_runtime_loses,
+    float_network,
+    quantised,
+    saved_for_quantising,
+)
 
 import tilewright as tw
 
@@ -72,6 +77,4 @@ def test_a_statically_quantised_network_is_as_close_to_float32(tmp_path, level):
     original, feed = float_network(tmp_path)
     path, operators = optimised(quantised(original, feed, "QDQ", reduce_range=True), level)
     assert "QLinearAdd" in operators
-    ours, theirs = tw.compile(path).run(feed), reference(path, feed)
-    exact = reference(original, feed)
-    assert distance(ours, exact) <= 1.2 * distance(theirs, exact)
+    assert_loses_what_onnx_runtime_loses(tw.compile(path).run(feed), path, original, feed)

@@ -6,7 +6,7 @@ import pytest
 from emulation import emulate
 from models import Net, assert_same, reference, steps
 from narrow_cases import codes
-from quantised_models import distance, quantised_network
+from quantised_models import assert_loses_what_onnx_runtime_loses, quantised_network
 
 import tilewright as tw
 from tilewright.compiler.driver import compile_model
@@ -37,10 +37,7 @@ def test_each_form_is_as_close_to_float32_as_in_onnx_runtime(
     path, original, feed = quantised_network(
         tmp_path, form, activations, weights, per_channel=per_channel, reduce_range=True
     )
-    exact, theirs = reference(original, feed), reference(path, feed)
-    ours = tw.compile(path).run(feed)
-    assert distance(ours, exact) <= 1.2 * distance(theirs, exact)
-    assert distance(ours, theirs) <= 0.5 * distance(theirs, exact)
+    assert_loses_what_onnx_runtime_loses(tw.compile(path).run(feed), path, original, feed)
     products = [line for line in graph_lines(path) if "= convolution" in line or "= matmul" in line]
     assert len(products) >= 8 and all("total='int32'" in line for line in products)
 
