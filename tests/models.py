@@ -84,25 +84,63 @@ def reference_for(model):
     return lambda feed: dict(zip(names, session.run(None, dict(feed)), strict=True))
 
 
-def assert_same(actual, expected, tolerance=1e-5):
+def assert_same(actual, expected, tolerance=1e-5, scale=0):
     assert list(actual) == list(expected)
     for name in expected:
-        assert_close(actual[name], expected[name], tolerance)
+        assert_close(actual[name], expected[name], tolerance, scale)
 
 
-def assert_close(actual, expected, tolerance=1e-5):
-    """Integers are exact. Floats may be off by `tolerance` times the largest finite value."""
+def assert_close(actual, expected, tolerance=1e-5, scale=0):
+    """Integers, infinities and NaN are exact. Other floats may be off by `allowed_errors`."""
     if expected is None or isinstance(expected, list):
         assert type(actual) is type(expected)
         for pair in zip(actual or [], expected or [], strict=True):
-            assert_close(*pair, tolerance)
+            assert_close(*pair, tolerance, scale)
         return
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    if expected.dtype.kind != "f":
+    if expected.dtype.kind != "f" or not tolerance or not expected.size:
         np.testing.assert_array_equal(actual, expected)
         return
-    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * largest)
+    allowed = allowed_errors(expected, tolerance, scale)
+    is_wrong = ~np.isclose(actual, expected, rtol=0, atol=allowed, equal_nan=True)
+    if is_wrong.any():
+        first = tuple(np.argwhere(is_wrong)[0].tolist())
+        raise AssertionError(
+            f"{is_wrong.sum()} of {is_wrong.size} elements are off. The one at {first} is "
+            f"{actual[first]!s}, and not within {allowed[first]:.2g} of {expected[first]!s}."
+        )
+
+
+def allowed_errors(expected, tolerance, scale=0):
+    """`tolerance` times each magnitude plus a floor, and at most times the largest magnitude.
+
+    The floor stands for the terms that may have cancelled. Where most of an output, a row or a
+    channel cancels, its values do not show their size, and the test must give it as `scale`.
+    """
+    magnitudes = np.where(np.isfinite(expected), abs(expected), 0).astype("float64")
+    # Normal samples rarely pass 8 medians, so an output of one scale has one bound throughout.
+    floors = np.maximum(8 * typical_magnitudes(magnitudes), scale)
+    # Tiny results are coarsely spaced, and each of a sum's terms may have underflowed to zero.
+    stored, computed = np.finfo(expected.dtype), np.finfo(np.promote_types(expected.dtype, "f4"))
+    underflow = float(stored.smallest_subnormal) + 100 * float(computed.tiny)
+    return np.minimum(tolerance * (magnitudes + floors) + underflow, tolerance * magnitudes.max())
+
+
+def typical_magnitudes(magnitudes):
+    """The median, or if it is less, the largest in an element's row or in its slice of any axis.
+
+    Zeros do not count, and equal values count once: they are masks, padding or copies. A group of
+    fewer than 8 values does not count either, as all of them may be small by chance.
+    """
+    distinct = np.unique(magnitudes[magnitudes > 0])
+    typical = distinct[(distinct.size - 1) // 2] if distinct.size else 0
+    axes = range(magnitudes.ndim)
+    for group in {(*axes[-1:],), *((*axes[:axis], *axes[axis + 1 :]) for axis in axes)}:
+        peaks = magnitudes.max(group, keepdims=True)
+        members = np.moveaxis(magnitudes, group, range(-len(group), 0)).reshape(peaks.size, -1)
+        counts = np.count_nonzero(np.diff(np.sort(members), prepend=0), axis=1)
+        typical = np.minimum(typical, np.where(counts.reshape(peaks.shape) < 8, np.inf, peaks))
+    return typical
 
 
 def relative_error(actual, expected):

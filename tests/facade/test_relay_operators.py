@@ -17,12 +17,12 @@ DIVISORS = np.array([[3], [-2]], "int32")
 
 
 def together(functions, *arrays):
-    """One build for many operators."""
+    """One build for many elementwise operators, in which nothing cancels."""
     results = evaluate(lambda *x: relay.Tuple([getattr(relay, f)(*x) for f in functions]), *arrays)
     for (name, reference), actual in zip(functions.items(), results, strict=True):
         expected = np.asarray(reference(*arrays))
         assert (name, actual.dtype, actual.shape) == (name, expected.dtype, expected.shape)
-        np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-6, err_msg=name)
+        np.testing.assert_allclose(actual, expected, rtol=1e-6, err_msg=name)
 
 
 def test_functions_of_one_tensor():
@@ -351,7 +351,7 @@ def test_pools(kind, ceil_mode):
         settings["count_include_pad"] = kind.endswith("padding")
     pool = nn.max_pool2d if kind == "max" else nn.avg_pool2d
     actual = evaluate(lambda x: pool(x, size, stride, **settings), IMAGE)
-    np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-6)
+    assert_close(actual, expected, 1e-6)
 
 
 def test_a_pool_takes_its_arguments_in_either_order_where_they_show_which():

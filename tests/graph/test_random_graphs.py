@@ -34,7 +34,8 @@ def test_saved_random_graphs_agree_with_onnx_runtime(seed, tmp_path):
             with suppress(tw.Error):
                 module.run(feed)
         else:
-            assert_same(module.run(feed), expected, tolerance=1e-4)
+            # Inputs and weights are of about 1, and by chance most of an output may cancel.
+            assert_same(module.run(feed), expected, tolerance=1e-4, scale=1)
 
 
 def tensor(size):

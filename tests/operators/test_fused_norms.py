@@ -54,6 +54,13 @@ def test_activations():
     )
 
 
+def test_quick_gelu_keeps_its_relative_accuracy_in_the_negative_tail():
+    net, x = Net(), np.linspace(-40, 40, 801, dtype="float32")
+    y = net.QuickGelu(net.input(x), alpha=2.0, **MICROSOFT)
+    expected = x / (1 + np.exp(-2 * x.astype("float64")))
+    np.testing.assert_allclose(tw.compile(net.model(y)).run(net.feed)[y], expected, rtol=1e-6)
+
+
 @pytest.mark.parametrize("channels_last", [0, 1])
 def test_operators_of_diffusion_models_match_their_definitions(channels_last):
     """ONNX Runtime has these only for GPUs, so it runs what they stand for."""

@@ -77,6 +77,17 @@ def test_log_softmax_keeps_the_small_loss_of_a_confident_row(source):
     np.testing.assert_allclose(actual, expected, rtol=1e-6)
 
 
+@both_sources
+@pytest.mark.parametrize("axis", [0, 1])
+def test_softmax_keeps_the_relative_accuracy_of_every_probability(source, axis):
+    net = Net()
+    # In sixteenths, so that subtracting the maximum is exact.
+    x = np.float32(net.random.integers(-640, 640, (37, 70)) / 16)
+    (actual,) = results(net, net.Softmax(getattr(net, source)(x), axis=axis))
+    powers = np.exp(x.astype("float64"))
+    np.testing.assert_allclose(actual, powers / powers.sum(axis, keepdims=True), rtol=2e-6)
+
+
 def test_log_sum_exp_of_integers_rounds_towards_zero():
     net = Net(13)
     x = net.input(np.int64([[5, 5, 5], [-5, -5, -5], [2**60 + 1, 0, 0]]))
