@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-from models import reference, relative_error
+from models import assert_matches, reference, relative_error
 
 import tilewright as tw
 
@@ -16,12 +16,6 @@ def saved_and_loaded(model):
         with warnings.catch_warnings(action="error"):
             tw.compile(model).save(path := Path(folder, "model.tw"))
         return tw.load(path)
-
-
-def assert_outputs_match(actual, expected):
-    assert list(actual) == list(expected)
-    for name in expected:
-        assert relative_error(actual[name], expected[name]) <= 1e-4, name
 
 
 def assert_as_close(ours, theirs, exact):
@@ -40,7 +34,7 @@ def assert_as_close(ours, theirs, exact):
 def check_float(model, feeds):
     module = saved_and_loaded(model)
     for feed in feeds:
-        assert_outputs_match(module.run(feed), reference(model, feed))
+        assert_matches(module, model, feed)
     return module
 
 

@@ -148,10 +148,18 @@ def relative_error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected) if expected.size else 0
 
 
+def assert_outputs_match(actual, expected):
+    """For whole networks. The norm is what the docs promise, but it overlooks small elements.
+
+    Errors grow with depth, and the worst of many elements is several times as far off as the norm.
+    """
+    assert_same(actual, expected, 1e-3)
+    for name in expected:
+        assert relative_error(actual[name], expected[name]) <= 1e-4, name
+
+
 def assert_matches(module, model, feed):
-    expected = reference(model, feed)
-    for name, actual in module.run(feed).items():
-        assert np.linalg.norm(actual - expected[name]) <= 1e-4 * np.linalg.norm(expected[name])
+    assert_outputs_match(module.run(feed), reference(model, feed))
 
 
 def compiled_and_loaded(model, folder, **options):

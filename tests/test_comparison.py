@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from models import allowed_errors, assert_close, floats
+from models import allowed_errors, assert_close, assert_outputs_match, floats, relative_error
 
 
 def scaled(x, index, factor):
@@ -40,6 +40,14 @@ def test_a_small_error_in_small_elements_is_caught(name):
     with pytest.raises(AssertionError, match="elements are off"):
         assert_close(actual, expected)
     assert_close(scaled(expected, place, 1 + 1e-6), expected)
+
+
+def test_a_network_s_small_outputs_do_not_hide_behind_its_norm():
+    expected, place = UNEVEN["a large row"]
+    actual = scaled(expected, place, -1)
+    assert relative_error(actual, expected) < 1e-4
+    with pytest.raises(AssertionError, match="elements are off"):
+        assert_outputs_match({"y": actual}, {"y": expected})
 
 
 @pytest.mark.parametrize("scale", [0, 1e30])

@@ -5,12 +5,11 @@ import onnx
 import pytest
 from deployed_checks import (
     assert_as_close,
-    assert_outputs_match,
     check_float,
     check_quantised,
     saved_and_loaded,
 )
-from models import reference, reference_for, relative_error
+from models import assert_matches, assert_outputs_match, reference, reference_for, relative_error
 
 from benchmarks import deployed
 
@@ -42,7 +41,7 @@ def test_the_genai_decoder_in_4_bits():
         if attribute.name == "accuracy_level":
             attribute.i = 0
     for feed in deployed.sample_feeds("genai-int4"):
-        assert_outputs_match(module.run(feed), reference(model, feed))
+        assert_matches(module, model, feed)
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +52,7 @@ def piper():
 def test_piper_without_noise_matches_onnx_runtime(piper):
     for feed, slowness in zip(deployed.sample_feeds("piper"), [1, 1.5, 0.8], strict=True):
         feed["scales"] = np.float32([0, slowness, 0])
-        assert_outputs_match(piper.run(feed), reference(deployed.model_path("piper"), feed))
+        assert_matches(piper, deployed.model_path("piper"), feed)
 
 
 def band_levels(sound):
