@@ -31,10 +31,10 @@ def assert_as_close(ours, theirs, exact):
         assert (our_errors <= 1.5 * their_errors).all(), name
 
 
-def check_float(model, feeds):
+def check_float(model, feeds, scale=0):
     module = saved_and_loaded(model)
     for feed in feeds:
-        assert_matches(module, model, feed)
+        assert_matches(module, model, feed, scale)
     return module
 
 

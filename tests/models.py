@@ -148,18 +148,18 @@ def relative_error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected) if expected.size else 0
 
 
-def assert_outputs_match(actual, expected):
+def assert_outputs_match(actual, expected, scale=0):
     """For whole networks. The norm is what the docs promise, but it overlooks small elements.
 
     Errors grow with depth, and the worst of many elements is several times as far off as the norm.
     """
-    assert_same(actual, expected, 1e-3)
+    assert_same(actual, expected, 1e-3, scale)
     for name in expected:
         assert relative_error(actual[name], expected[name]) <= 1e-4, name
 
 
-def assert_matches(module, model, feed):
-    assert_outputs_match(module.run(feed), reference(model, feed))
+def assert_matches(module, model, feed, scale=0):
+    assert_outputs_match(module.run(feed), reference(model, feed), scale)
 
 
 def compiled_and_loaded(model, folder, **options):

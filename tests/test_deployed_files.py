@@ -17,11 +17,14 @@ pytestmark = pytest.mark.full
 
 VOICES = ("piper", "kokoro")
 FLOAT_FILES = [name for name, file in deployed.FILES.items() if not file.original]
+# YOLO's 4 box coordinates are differences of distances that are counted in cells of 32 pixels.
+# Its 80 scores take the absolute errors of their logits, through a Sigmoid's slope of up to 1/4.
+SCALES = {"yolo11n": np.repeat([32, 1 / 4], [4, 80])[:, None]}
 
 
 @pytest.mark.parametrize("name", [name for name in FLOAT_FILES if name not in VOICES])
 def test_a_float_file_matches_onnx_runtime(name):
-    check_float(deployed.model_path(name), deployed.sample_feeds(name))
+    check_float(deployed.model_path(name), deployed.sample_feeds(name), SCALES.get(name, 0))
 
 
 def check_quantised_file(name):

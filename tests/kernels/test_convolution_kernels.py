@@ -7,12 +7,27 @@ import numpy as np
 import pytest
 from models import Net, assert_same, reference, runnable_targets, steps
 
+import tilewright as tw
 from tilewright.compiler import choices
 from tilewright.kernels.convolution import DirectConvolution
 from tilewright.kernels.matmul import Matmul
 from tilewright.kernels.winograd import Winograd
 
 CHANNELS = (1, 2, 3, 5, 8, 16, 17, 24, 35, 64, 67)
+
+
+def uses_winograd(module):
+    return any(step.template.startswith("Winograd") for step in steps(module))
+
+
+def check(net, y, **options):
+    """Winograd's method mixes a tile's pixels, so even a row that sees only padding has the error
+    of whole sums. With normal factors, those reach 5 times the root of their number of terms."""
+    model = net.model(y)
+    module = tw.compile(model, **options)
+    scale = 5 * (9 * net.feed["x0"].shape[1]) ** 0.5 if uses_winograd(module) else 0
+    assert_same(module.run(net.feed), reference(model, net.feed), scale=scale)
+    return module
 
 
 def with_epilogue(net, y, outputs, rank, choose):
@@ -62,7 +77,7 @@ def random_convolution(seed):
 def test_random_convolution(seed):
     net, y = random_convolution(seed)
     targets = runnable_targets()
-    net.check(y, target=targets[seed % len(targets)], threads=1 + seed % 3)
+    check(net, y, target=targets[seed % len(targets)], threads=1 + seed % 3)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +116,7 @@ def test_knobs_never_change_the_result(seed, monkeypatch):
 
     monkeypatch.setattr(choices, "default_template", random_template)
     net, y = random_convolution(1000 + seed) if seed % 3 else winograd_layer(seed)
-    net.check(y)
+    check(net, y)
 
 
 def winograd_layer(seed):
@@ -115,8 +130,7 @@ def winograd_layer(seed):
 @pytest.mark.parametrize("opt_level", [2, 3])
 def test_winograd_is_used_only_at_the_top_level(opt_level):
     net, y = winograd_layer(0)
-    templates = [step.template for step in steps(net.check(y, opt_level=opt_level))]
-    assert any(template.startswith("Winograd") for template in templates) == (opt_level == 3)
+    assert uses_winograd(check(net, y, opt_level=opt_level)) == (opt_level == 3)
 
 
 def test_below_the_top_level_infinity_stays_in_its_window():
