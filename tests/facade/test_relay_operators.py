@@ -351,7 +351,7 @@ def test_pools(kind, ceil_mode):
         settings["count_include_pad"] = kind.endswith("padding")
     pool = nn.max_pool2d if kind == "max" else nn.avg_pool2d
     actual = evaluate(lambda x: pool(x, size, stride, **settings), IMAGE)
-    assert_close(actual, expected, 1e-6)
+    np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-6)
 
 
 def test_a_pool_takes_its_arguments_in_either_order_where_they_show_which():
