@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-from models import reference
+from models import assert_matches, reference, relative_error
 
 import tilewright as tw
 
@@ -16,17 +16,6 @@ def saved_and_loaded(model):
         with warnings.catch_warnings(action="error"):
             tw.compile(model).save(path := Path(folder, "model.tw"))
         return tw.load(path)
-
-
-def relative_error(actual, expected):
-    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    return np.linalg.norm(actual - expected) / np.linalg.norm(expected) if expected.size else 0
-
-
-def assert_outputs_match(actual, expected):
-    assert list(actual) == list(expected)
-    for name in expected:
-        assert relative_error(actual[name], expected[name]) <= 1e-4, name
 
 
 def assert_as_close(ours, theirs, exact):
@@ -42,10 +31,10 @@ def assert_as_close(ours, theirs, exact):
         assert (our_errors <= 1.5 * their_errors).all(), name
 
 
-def check_float(model, feeds):
+def check_float(model, feeds, scale=0):
     module = saved_and_loaded(model)
     for feed in feeds:
-        assert_outputs_match(module.run(feed), reference(model, feed))
+        assert_matches(module, model, feed, scale)
     return module
 
 

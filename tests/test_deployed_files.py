@@ -5,13 +5,11 @@ import onnx
 import pytest
 from deployed_checks import (
     assert_as_close,
-    assert_outputs_match,
     check_float,
     check_quantised,
-    relative_error,
     saved_and_loaded,
 )
-from models import reference, reference_for
+from models import assert_matches, assert_outputs_match, reference, reference_for, relative_error
 
 from benchmarks import deployed
 
@@ -19,11 +17,14 @@ pytestmark = pytest.mark.full
 
 VOICES = ("piper", "kokoro")
 FLOAT_FILES = [name for name, file in deployed.FILES.items() if not file.original]
+# YOLO's 4 box coordinates are differences of distances that are counted in cells of 32 pixels.
+# Its 80 scores take the absolute errors of their logits, through a Sigmoid's slope of up to 1/4.
+SCALES = {"yolo11n": np.repeat([32, 1 / 4], [4, 80])[:, None]}
 
 
 @pytest.mark.parametrize("name", [name for name in FLOAT_FILES if name not in VOICES])
 def test_a_float_file_matches_onnx_runtime(name):
-    check_float(deployed.model_path(name), deployed.sample_feeds(name))
+    check_float(deployed.model_path(name), deployed.sample_feeds(name), SCALES.get(name, 0))
 
 
 def check_quantised_file(name):
@@ -43,7 +44,7 @@ def test_the_genai_decoder_in_4_bits():
         if attribute.name == "accuracy_level":
             attribute.i = 0
     for feed in deployed.sample_feeds("genai-int4"):
-        assert_outputs_match(module.run(feed), reference(model, feed))
+        assert_matches(module, model, feed)
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +55,7 @@ def piper():
 def test_piper_without_noise_matches_onnx_runtime(piper):
     for feed, slowness in zip(deployed.sample_feeds("piper"), [1, 1.5, 0.8], strict=True):
         feed["scales"] = np.float32([0, slowness, 0])
-        assert_outputs_match(piper.run(feed), reference(deployed.model_path("piper"), feed))
+        assert_matches(piper, deployed.model_path("piper"), feed)
 
 
 def band_levels(sound):
