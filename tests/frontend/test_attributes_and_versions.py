@@ -122,7 +122,7 @@ def test_a_later_opset_of_another_domain_matters_only_if_it_is_used():
 def test_a_later_ir_version():
     model = model_of("y = Relu(x)")
     model.ir_version = onnx.IR_VERSION + 1
-    with pytest.raises(tw.Error, match=f"IR version {model.ir_version}"):
+    with pytest.warns(UserWarning, match=f"IR version {model.ir_version}"):
         tw.compile(model)
 
 

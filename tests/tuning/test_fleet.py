@@ -166,7 +166,7 @@ def test_mistaken_addresses(cluster, tilewright):
 
 
 def test_tvms_rpc_names_reach_a_worker(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(fleet, "_credentials_path", lambda _: cluster.credentials)
+    monkeypatch.setattr(fleet, "credentials_file", lambda _: cluster.credentials)
     host, port = cluster.address.removeprefix("tls://").split(":")
     net, model = small_network()
     module, _ = tvm.relay.frontend.from_onnx(model)

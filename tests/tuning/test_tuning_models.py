@@ -113,7 +113,7 @@ def test_noise_is_no_gain():
 def test_the_genetic_search_takes_over_without_xgboost(tmp_path, monkeypatch, capfd):
     monkeypatch.setitem(sys.modules, "xgboost", None)
     assert tw.tune(small_network()[1], records=tmp_path / "records").trials >= 12
-    assert re.search(r"(?s)\[tune\].*Using the genetic search", capfd.readouterr().err)
+    assert re.search(r"(?s)pip install .*xgboost.*Using the genetic search", capfd.readouterr().err)
 
 
 def test_opencl(tmp_path, capfd):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import warnings
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -165,21 +166,21 @@ class Reader:
                 "Download or export it again."
             )
         if proto.ir_version > onnx.IR_VERSION:
-            raise Error(
+            warnings.warn(
                 f"{self.title} has IR version {proto.ir_version}, but the onnx package reads up to "
-                f"version {onnx.IR_VERSION}. Export it with that one, or upgrade onnx."
+                f"version {onnx.IR_VERSION}, and skips what is newer. Upgrade onnx.",
+                stacklevel=1,
             )
-        opset, folder = self.opset(""), self.files.folder
-        files = [folder / name for name in _external_files(proto)] if folder else []
-        sources = titled("model's external data", *files)
+        opset = self.opset("")
         # A function is read anew for each call, perhaps long after its source has changed.
         copies = copy.deepcopy(list(proto.functions))
         functions = {_operator(f.domain, f.name, f.overload): f for f in copies}
-        for tensor in _external_tensors(*copies) if folder else ():
+        for tensor in _external_tensors(*copies) if self.files.folder else ():
             tensor.CopyFrom(onnx.numpy_helper.from_array(read_tensor(tensor, self.files)))
         graph = self.graph(proto.graph, weights)
         if proto.ir_version >= _FIRST_WITH_DEFAULTS:
             graph = replace(graph, overridable=tuple(_defaults(proto.graph, graph.constants)))
+        sources = titled("model's external data", *self.files.contents)
         return OnnxModel(graph, opset, functions, sources=sources)
 
     def graph(self, graph: onnx.GraphProto, weights: Payloads = ()) -> OnnxGraph:
@@ -255,11 +256,6 @@ def _external_tensors(*messages: Message) -> Iterator[onnx.TensorProto]:
                     pending += [value] if isinstance(value, Message) else value
 
 
-def _external_files(proto: onnx.ModelProto) -> set[str]:
-    entries = (entry for tensor in _external_tensors(proto) for entry in tensor.external_data)
-    return {os.fsdecode(entry.value) for entry in entries if entry.key == "location"}
-
-
 def _names(graph: onnx.GraphProto) -> Iterator[str | bytes]:
     """Protobuf gives bytes for a name that is not valid UTF-8."""
     yield from (tensor.name for tensor in graph.initializer)
@@ -287,10 +283,11 @@ def _fault(attribute: AttributeProto, earlier: Container[str]) -> str | None:
 
 def _outline(node: onnx.NodeProto) -> onnx.NodeProto:
     """The node for the checker, which knows only one spelling of the standard domain."""
+    is_short = node.op_type == "Loop" and len(node.input) == 1  # its condition may be left off
     return onnx.NodeProto(
         op_type=node.op_type,
         domain=_domain(node.domain),
-        input=node.input,
+        input=[*node.input, *[""] * is_short],
         output=node.output,
         attribute=map(_hollowed, node.attribute),
     )

@@ -24,12 +24,12 @@ class DataFiles:
 
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
-        self._contents: dict[Path, Array] = {}
+        self.contents: dict[Path, Array] = {}
 
     def content(self, path: Path) -> Array:
-        if path not in self._contents:
-            self._contents[path] = _private_copy(path)
-        return self._contents[path]
+        if path not in self.contents:
+            self.contents[path] = _private_copy(path)
+        return self.contents[path]
 
 
 def _private_copy(path: Path) -> Array:
