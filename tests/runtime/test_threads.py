@@ -1,17 +1,20 @@
 """The thread pool, under several callers, forks and CPU limits."""
 
+import ctypes
 import os
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from ctypes import c_int64, c_void_p
+from threading import Event
 
 import psutil
 import pytest
-from models import Net, assert_same
+from models import Net, assert_same, run_apart
 
 import tilewright as tw
-from tilewright.runtime import host
+from tilewright.runtime import abi, host, pool
 
 
 @pytest.fixture(scope="module")
@@ -106,6 +109,37 @@ def test_idle_workers_sleep_and_wake(net):
 
     assert any(time.sleep(0.02) or not awake() for _ in range(1000))
     assert_same(module.run(net.feed), expected, tolerance=0)
+
+
+def wait_for_a_slow_worker():
+    silence, has_started, timeouts = c_int64(), Event(), []
+    context = abi.Context(alarm=ctypes.addressof(silence))
+    pool.attach(context, 2)
+
+    @ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64, c_int64, c_int64)
+    def task(_context, _closure, _begin, _end, thread):
+        if thread:
+            has_started.set()
+            time.sleep(0.2)
+        has_started.wait()
+
+    def run():
+        has_started.clear()
+        parameters = (c_void_p, c_void_p, c_void_p, c_int64)
+        ctypes.CFUNCTYPE(None, *parameters)(context.parallel)(ctypes.byref(context), task, None, 2)
+
+    run()  # after which the worker has read all that it needs
+    wait = ctypes.CFUNCTYPE(ctypes.c_int, c_void_p, c_int64, ctypes.c_int)(
+        lambda _semaphore, microseconds, _: timeouts.append(microseconds) or 0
+    )
+    pool._Header.from_address(context.pool).wait = ctypes.cast(wait, c_void_p)
+    run()
+    assert has_started.is_set() and not timeouts
+
+
+def test_a_caller_waits_for_a_worker_without_a_timer():
+    """Windows would round even the shortest timed wait up to about 16 ms."""
+    run_apart(wait_for_a_slow_worker)
 
 
 VERSION_1 = {"cpu,cpuacct/job/cpu.cfs_period_us": "100000"}
