@@ -57,7 +57,8 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_wait_for_all, after_in_parent=_release_all)
 after_fork(_free_all)
 
-# For an import on first use, whose module would stay half made and locked, and for the BLAS.
+# For an import on first use, whose module would stay half made and locked, and for the calls into
+# the BLAS and the drivers that must take turns.
 no_fork = threading.RLock()
 make_forks_wait_for(no_fork)
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.locks import new_lock
+from tilewright.locks import new_lock, no_fork
 from tilewright.runtime import abi, arguments, host
 from tilewright.runtime.arguments import Argument, Value
 from tilewright.runtime.devices.dlpack import GpuArray
@@ -55,7 +55,8 @@ class Executable:
                 host.check_can_run(self.program.platform)
                 if code := self.program.device:
                     device = open_device(code.gpu.kind, self._choice, code.gpu.subgroup_size > 0)
-                    self._resident = Resident(self.program, device)
+                    with no_fork:  # or two threads could each make the device's one context
+                        self._resident = Resident(self.program, device)
                 library = link(self.program.objects, [abi.MEASURE, abi.RUN])
                 self._measure, self._run = abi.Entry(library[abi.MEASURE]), library[abi.RUN]
                 self._library = library
