@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from deployed_checks import assert_as_close, assert_outputs_match
+from deployed_checks import assert_as_close
 from devices import missing
-from models import assert_same, floats, reference
+from models import assert_outputs_match, assert_same, floats, reference
 from narrow_cases import CONVOLUTIONS, integer_model
 from quantised_models import float_network, quantised
 from text_twins import plain_encoder

@@ -69,6 +69,10 @@ class cached_property(Generic[T]):
     def __init__(self, compute: Callable[[Any], T]) -> None:
         self._compute, self.__doc__ = compute, compute.__doc__
 
+    def __set_name__(self, owner: Any, _: str) -> None:
+        # Pickling must not walk the instance's own dictionary, to which another thread may add.
+        owner.__getstate__ = lambda instance: vars(instance).copy()
+
     def __get__(self, instance: Any, _: type | None = None) -> T:
         if instance is None:
             return self  # type: ignore[return-value]

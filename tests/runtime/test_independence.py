@@ -102,6 +102,20 @@ def test_a_module_is_copied_before_and_after_runs(family, duplicate, tmp_path):
             module.run(own)
 
 
+def test_a_module_is_copied_while_its_first_run_starts():
+    model, (feed,) = plain()
+    module = tw.compile(model)
+
+    class Intruder:
+        """It stands for another thread."""
+
+        def __deepcopy__(self, _):
+            module.run(feed)
+
+    vars(module._compiled.program)["arena_bytes"] = Intruder()
+    assert_same(copy.deepcopy(module).run(feed), reference(model, feed))
+
+
 def test_a_copy_draws_what_its_original_would():
     module = tw.compile(
         parsed("main () => (float[9] y) { y = RandomNormal <shape = [9], seed = 1.0> () }")
