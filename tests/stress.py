@@ -169,6 +169,7 @@ def fail():
 
 
 def main(seed, seconds):
+    faulthandler.enable()
     warnings.simplefilter("ignore")
     sys.setswitchinterval(1e-4)
     limit, stress, is_over = sys.getrecursionlimit(), Stress(), threading.Event()

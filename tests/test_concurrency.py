@@ -108,6 +108,26 @@ def test_no_python_runs_between_taking_llvms_lock_and_its_block():
     assert was_held and not any(returns)
 
 
+def watch_for_llvmlite(folder):
+    os.environ["TILEWRIGHT_CACHE"], called = folder, set()
+    net, y = long_formulas()
+    llvm.binding()
+
+    def note(frame, event, _):
+        if event == "call" and "llvmlite" in frame.f_code.co_filename:
+            called.add(frame.f_code.co_name)
+
+    sys.setprofile(note)
+    module = net.check(y)
+    sys.setprofile(None)
+    assert module and not called & {"close", "detach", "__call__"}, called
+
+
+def test_the_main_thread_leaves_llvm_to_others(tmp_path):
+    """Only it gets Ctrl-C, after which llvmlite may free an object twice."""
+    run_apart(watch_for_llvmlite, tmp_path)
+
+
 def in_a_child(work):
     if not (child := os.fork()):
         signal.alarm(60)

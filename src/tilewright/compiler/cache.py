@@ -14,6 +14,7 @@ from tilewright.backends.llvm import objects
 from tilewright.errors import Error
 from tilewright.files import cache_folder, replacing
 from tilewright.runtime.host import usable_cpus
+from tilewright.runtime.llvm import uninterrupted
 from tilewright.target import Machine
 
 MOST_BYTES = 256 << 20
@@ -27,6 +28,7 @@ def object_code(
 ) -> Callable[[], bytes]:
     """A function that gives the code. LLVM works on it meanwhile, unless it is in the cache."""
 
+    @uninterrupted
     def start() -> Future[bytes]:
         background = ThreadPoolExecutor(1)
         emitted = background.submit(objects.emitter(source, machine, effort))

@@ -17,6 +17,8 @@ _AT_HWCAP, _AT_HWCAP2 = 16, 26
 _ARM_EXTENSIONS = {"dotprod": (_AT_HWCAP, 20), "bf16": (_AT_HWCAP2, 14)}
 
 
+@cache
+@llvm.uninterrupted
 def triple() -> str:
     return str(llvm.binding().get_process_triple())
 
@@ -30,11 +32,13 @@ def system(triple: str) -> str:
     return next((name for name in ("linux", "windows") if name in triple), "macos")
 
 
+@llvm.uninterrupted
 def cpu_name() -> str:
     return str(llvm.binding().get_host_cpu_name())
 
 
 @cache
+@llvm.uninterrupted
 def features() -> frozenset[str]:
     if architecture(triple()) == "x86_64":
         found = llvm.binding().get_host_cpu_features()

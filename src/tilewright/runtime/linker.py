@@ -32,6 +32,7 @@ def _engine() -> Any:
     return llvm.binding().create_lljit_compiler(use_jit_link=True)
 
 
+@llvm.uninterrupted
 def _by_llvm(objects: Sequence[bytes], symbols: Sequence[str]) -> Any:
     builder = llvm.binding().JITLibraryBuilder().add_current_process()
     for code in objects:

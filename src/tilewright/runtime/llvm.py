@@ -1,10 +1,16 @@
 """llvmlite, loaded on first use, so that `tilewright doctor` starts even where it is broken."""
 
-from functools import cache
-from typing import Any
+import _thread
+import threading
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, ParamSpec, TypeVar
 
 from tilewright.errors import Error
 from tilewright.locks import make_forks_wait_for, no_fork
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 @cache
@@ -25,6 +31,7 @@ def binding() -> Any:
 def _survive_interrupts(wrapper: Any) -> None:
     """llvmlite takes and frees its lock in Python, where Ctrl-C can leave it held for ever.
 
+    Its finalisers run in any thread, so `uninterrupted` does not cover them.
     All that this wrapper adds is a list of listeners, so without any the lock itself serves.
     """
 
@@ -40,6 +47,42 @@ def lock() -> Any:
     return binding().ffi.lib._lock._lock
 
 
+def uninterrupted(function: Callable[P, T]) -> Callable[P, T]:
+    """For whatever calls llvmlite, which frees an object twice if Ctrl-C strikes as it does so.
+
+    Signals reach only the main thread, so that has another make the call, and waits for it.
+    """
+
+    @wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        if threading.get_ident() != threading.main_thread().ident:
+            return function(*arguments, **keywords)
+        binding()  # here, since the caller may hold `no_fork`
+        results: list[T] = []
+        failures: list[BaseException] = []
+        (running := threading.Lock()).acquire()
+
+        def work() -> None:
+            try:
+                results.append(function(*arguments, **keywords))
+            except BaseException as failure:
+                failures.append(failure)
+            running.release()
+
+        _thread.start_new_thread(work, ())  # threading's own start is not safe from Ctrl-C either
+        try:
+            running.acquire()
+        finally:
+            if not (results or failures):  # or Python could end while LLVM is at work
+                running.acquire()
+        if failures:
+            raise failures.pop()
+        return results.pop()
+
+    return call
+
+
+@uninterrupted
 def native_object(source: str) -> bytes:
     """For this machine's baseline instructions."""
     llvm = binding()

@@ -6,6 +6,7 @@ from functools import cache, partial
 
 import llvmlite.binding as llvm
 
+from tilewright.runtime.llvm import uninterrupted
 from tilewright.target import Machine
 
 
@@ -54,6 +55,7 @@ def _optimised(
     return generator, module
 
 
+@uninterrupted
 def object_code(source: str, machine: Machine, effort: Effort = Effort.TIDY) -> bytes:
     return emitter(source, machine, effort)()
 
@@ -67,6 +69,7 @@ def emitter(source: str, machine: Machine, effort: Effort) -> Callable[[], bytes
     return partial(generator.emit_object, module)
 
 
+@uninterrupted
 def assembly(source: str, machine: Machine, effort: Effort) -> str:
     generator, module = _optimised(source, machine, effort)
     return str(generator.emit_assembly(module))
