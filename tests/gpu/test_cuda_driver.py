@@ -94,7 +94,7 @@ def test_a_dropped_module_frees_what_it_held(stand_in, net):
 
 def test_a_profile_holds_only_the_work_of_the_device(stand_in):
     net = Net()
-    product = net.MatMul(net.input(net.normal(16, 2048)), net.normal(2048, 16))
+    product = net.MatMul(net.input(net.normal(16, 2048)), net.normal(2048, 16, scale=0.02))
     module = net.check(net.Softmax(product), target="cuda")
     assert "splits=1)" not in steps(module)[0].template
     times = module._compiled.profile(list(net.feed.values()))
