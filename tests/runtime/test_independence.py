@@ -4,7 +4,6 @@ import copy
 import multiprocessing
 import pickle
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import onnx
@@ -153,10 +152,18 @@ def test_a_deep_relay_program_is_copied(tmp_path):
     assert_same(module.run(feed), {"output_0": feed["x"] + feed["y"]})
 
 
+def serve(module):
+    model, feeds = with_a_fallback()
+    for feed in feeds:
+        assert_same(module.run(feed), reference(model, feed))
+
+
 def test_another_process_runs_a_module():
+    """Not through a pool, whose pipes stall under wine on a message of this size."""
     model, feeds = with_a_fallback()
     module = tw.compile(model)
     module.run(feeds[0])
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        for feed, result in zip(feeds, pool.map(module.run, feeds), strict=True):
-            assert_same(result, reference(model, feed))
+    child = multiprocessing.get_context("spawn").Process(target=serve, args=[module], daemon=True)
+    child.start()
+    child.join(180)
+    assert child.exitcode == 0
