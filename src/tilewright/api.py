@@ -29,6 +29,7 @@ def compile(
     target: str | Target = "llvm",
     shapes: Mapping[str, Sequence[int]] | None = None,
     params: Mapping[str, Any] | PathLike | None = None,
+    state: Mapping[str, str] | str | None = None,
     opt_level: int = 3,
     precision: str | None = None,
     records: PathLike | None = None,
@@ -46,6 +47,8 @@ def compile(
             this CPU.
         shapes: Input shapes, to pin sizes that the model leaves open. -1 leaves a size open.
         params: Arrays to bind to inputs as constants, or a .params file of them.
+        state: For each input that takes an output of the last run, that output's name, or "auto"
+            to pair them by their names. `Module.stream` then passes them on.
         opt_level: From 0, one kernel for each operator, to 3, every optimisation.
         precision: "bf16" on a CPU, or "fp16" on CUDA, rounds the factors of float32 products.
         records: A file that `tune` wrote.
@@ -60,7 +63,7 @@ def compile(
         from tilewright.frontends.reading import bound_model
 
     options = Options(Machine(target, device), opt_level, thread_count(threads), precision)
-    read = bound_model(model, example_inputs, shapes, params)
+    read = bound_model(model, example_inputs, shapes, params, state)
     compiled = compile_model(read, options, records=records, is_portable=portable)
     return Module(compiled, {**read.sources, **titled("records", records)})
 
@@ -79,6 +82,7 @@ def tune(
     target: str | Target = "llvm",
     shapes: Mapping[str, Sequence[int]] | None = None,
     params: Mapping[str, Any] | PathLike | None = None,
+    state: Mapping[str, str] | str | None = None,
     opt_level: int = 3,
     precision: str | None = None,
     threads: int | None = None,
@@ -119,6 +123,7 @@ def tune(
         example_inputs=example_inputs,
         shapes=shapes,
         params=params,
+        state=state,
         target=target,
         opt_level=opt_level,
         precision=precision,
@@ -141,6 +146,7 @@ def export(
     target: str | Target | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     params: Mapping[str, Any] | PathLike | None = None,
+    state: Mapping[str, str] | str | None = None,
     opt_level: int = 3,
     precision: str | None = None,
     records: PathLike | None = None,
@@ -162,7 +168,7 @@ def export(
 
     machines, name = exported_machines(target), checked_name(name, model)
     options = Options(machines[0], opt_level, thread_count(threads), precision)
-    read = partial(bound_model, model, example_inputs, shapes, params)
+    read = partial(bound_model, model, example_inputs, shapes, params, state)
     export_model(read, folder, name, machines, options, records=records, is_static=static)
 
 

@@ -19,9 +19,9 @@ from tilewright.frontends.onnx.importer import needed_nodes
 from tilewright.frontends.onnx.model import OnnxModel, OnnxNode, read_model
 from tilewright.frontends.signature import bind_inputs
 from tilewright.runtime.arguments import Value
+from tilewright.runtime.compiled import CompiledModel, prepared
 from tilewright.runtime.filling import Shapes
 from tilewright.runtime.memory import Array
-from tilewright.runtime.module import CompiledModel, prepared
 from tilewright.runtime.program import TensorInfo
 
 Arrays = Mapping[str, Any]  # or lists of them, or None

@@ -6,8 +6,8 @@ from tilewright.cli.sources import Source
 from tilewright.cli.timing import STEP_HEADER, step_cells
 from tilewright.errors import Error
 from tilewright.runtime.archive import is_archive
+from tilewright.runtime.compiled import CompiledModel
 from tilewright.runtime.memory import format_bytes
-from tilewright.runtime.module import CompiledModel
 
 
 def inspect(

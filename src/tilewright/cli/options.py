@@ -13,8 +13,8 @@ from tilewright.cli.sources import Source
 from tilewright.compiler.options import Options
 from tilewright.errors import Error
 from tilewright.runtime.archive import is_archive, read_program
+from tilewright.runtime.compiled import CompiledModel
 from tilewright.runtime.filling import Shapes
-from tilewright.runtime.module import CompiledModel
 from tilewright.runtime.pool import thread_count
 from tilewright.runtime.versions import runnable
 from tilewright.target import Machine

@@ -10,7 +10,7 @@ from tilewright.cli.sources import Source
 from tilewright.cli.timing import Errand
 from tilewright.errors import Error
 from tilewright.runtime.archive import is_archive
-from tilewright.runtime.module import CompiledModel
+from tilewright.runtime.compiled import CompiledModel
 from tilewright.runtime.pool import thread_count
 from tilewright.runtime.program import Program
 from tilewright.runtime.versions import runnable

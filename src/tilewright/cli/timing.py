@@ -9,8 +9,9 @@ from typing import Any
 from tilewright import console
 from tilewright.cli.peak import peak_operations_per_second
 from tilewright.runtime.arguments import Value
+from tilewright.runtime.compiled import CompiledModel, prepared
 from tilewright.runtime.executable import Executable
-from tilewright.runtime.module import CompiledModel, Module, prepared
+from tilewright.runtime.module import Module
 from tilewright.runtime.program import Step
 
 # Unless told how often, measure for about this long.

@@ -40,7 +40,12 @@ def build_program(graph: Graph, options: Options) -> Program:
     later = tuple(r for r in graph.requirements if not entries.is_measurable(r.condition))
     body = sequencer.run(replace(graph, requirements=later), list(map(place, inputs)), destinations)
 
-    buffers = [sequencer.arena, *inputs, *outputs, *sequencer.weights.buffers]
+    state = graph.interface.state
+    operands = len(inputs) - (len(state.buffers) if state else 0)
+    tensors = [*inputs[:operands], *outputs, *inputs[operands:]]
+    buffers = [sequencer.arena, *tensors, *sequencer.weights.buffers]
+    if state:
+        shapes.append((state.rows, state.journal_length))
     arena_bytes = sequencer.arena_bytes
     return Program(
         platform=entries.platform(options.machine),
@@ -58,6 +63,7 @@ def build_program(graph: Graph, options: Options) -> Program:
         device=entries.device_code(),
         draws=graph.interface.draws,
         unshared=graph.interface.unshared,
+        state=state.plan if state else None,
     )
 
 

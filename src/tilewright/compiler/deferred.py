@@ -5,7 +5,6 @@ import itertools
 import traceback
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -17,15 +16,16 @@ from tilewright.compiler.options import Options
 from tilewright.compiler.weights import WeightPool
 from tilewright.errors import Error
 from tilewright.frontends.ledger import NeedsSpecialising
-from tilewright.frontends.model import Model, import_graph
+from tilewright.frontends.model import Model, first_graph, import_graph
 from tilewright.frontends.signature import bind_inputs, with_defaults_open
 from tilewright.graph.ir import Graph
 from tilewright.locks import new_lock
 from tilewright.runtime.arguments import Value, check_shape
+from tilewright.runtime.compiled import CompiledModel
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.memory import Array
-from tilewright.runtime.module import CompiledModel
 from tilewright.runtime.program import Program, UnmetRequirement
+from tilewright.runtime.store import Store
 from tilewright.runtime.versions import first_fitting, tried
 
 T = TypeVar("T")
@@ -48,17 +48,6 @@ def compile_first(model: Model, options: Options, pool: WeightPool | None = None
     return Executable(program, options.threads, options.machine.device)
 
 
-def first_graph(model: Model) -> Graph:
-    try:
-        return import_graph(model)
-    except NeedsSpecialising:
-        raise
-    except Error:
-        with suppress(Error):  # the sizes that share a name may never be equal
-            return import_graph(model, may_guess=False)
-        raise
-
-
 class Deferred:
     """A run tries the first program, then one that makes no guesses about sizes, and last one for
     its very shapes, and for the values of the inputs that decide the model's structure."""
@@ -76,7 +65,7 @@ class Deferred:
         self._options = options.unobserved()
         described = first if isinstance(first, Program) else model.graph
         self.inputs, self.outputs = described.inputs, described.outputs
-        self.overridable = model.graph.overridable
+        self.overridable, self.state = model.graph.overridable, model.state
         self._pool = pool or WeightPool(first.weights if isinstance(first, Program) else ())
         versions = (first, first.fallback) if isinstance(first, Program) else ()
         self._general = [self._executable(program) for program in versions if program]
@@ -123,9 +112,13 @@ class Deferred:
             return _remembered(self._overriding, frozenset(names), compiled), {}
 
     def run(
-        self, arrays: Sequence[Value], out: Mapping[str, Any] | None = None, turn: int | None = None
+        self,
+        arrays: Sequence[Value],
+        out: Mapping[str, Any] | None = None,
+        turn: int | None = None,
+        store: Store | None = None,
     ) -> dict[str, Any]:
-        return self._served(arrays, lambda executable: executable.run(arrays, out, turn))
+        return self._served(arrays, lambda executable: executable.run(arrays, out, turn, store))
 
     def for_arrays(self, arrays: Sequence[Value]) -> Executable:
         return self._served(arrays, lambda executable: tried(executable, arrays))

@@ -35,6 +35,7 @@ from tilewright.graph.memory import assign_slots, plan_memory
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Load, Size, Var
 from tilewright.loops.stmt import Define, HeapBuffer, If, Service, Stmt, While, block
+from tilewright.operators.caches import IN_PLACE
 from tilewright.operators.elementwise import cast
 from tilewright.operators.operator import Kind
 from tilewright.runtime.memory import check_fits
@@ -54,7 +55,7 @@ class Sequencer:
     """Holds what the main graph and the graphs inside it share."""
 
     def __init__(self, main: Graph, options: Options) -> None:
-        self._labels, self._options = main.labels, options
+        self._labels, self._interface, self._options = main.labels, main.interface, options
         self._folding_room = with_folding_room(main).folding_room
         self._kernels: dict[str, GroupKernel] = {}
         self._sizes: dict[str, list[Var]] = {}  # in terms of which each kernel was compiled
@@ -68,12 +69,13 @@ class Sequencer:
         self, graph: Graph, inputs: Sequence[Load], outputs: Sequence[Load], title: str = ""
     ) -> Stmt:
         """`inputs` and `outputs` have the first byte of each. A heap slot grows as it must."""
-        graph = replace(graph, folding_room=self._folding_room)
+        graph = replace(graph, interface=self._interface, folding_room=self._folding_room)
         graph = optimised_and_narrowed(graph, self._options)
         self._folding_room = graph.folding_room
         self._options.dump("graph", lambda: self._text(graph, title))
         groups, owners, results = _arrange(graph, "fusion" in self._options.optimisations)
         places = dict(zip([*graph.inputs, *results], [*inputs, *outputs], strict=True))
+        places |= {n: places[n.inputs[0]] for n in graph.nodes if n.operator in IN_PLACE}
         places |= self._temporaries(graph, groups, owners, places)
         uses = self._compile(
             [g for g in groups if g.result.operator.kind is not Kind.CONTROL and g.result.size != 0]
@@ -274,6 +276,7 @@ def _arrange(graph: Graph, fuses: bool) -> tuple[list[Group], dict[Node, Node], 
         else:
             groups.append(group)
     unclaimed = {g.result for g in groups if g.result.operator.kind is not Kind.CONTROL}
+    unclaimed -= {node for node in unclaimed if node.operator in IN_PLACE}
     results = []
     for node in graph.outputs.values():
         result = owners.get(node, node)

@@ -146,6 +146,8 @@ def _chosen(
         for scope, nodes in zip(scopes, (first, second), strict=True)
     ]
     node = control(BRANCH, [flag], graphs, since, build.name)
+    if any(graph.effects for graph in graphs):
+        build.scopes[-1].effects.append(node)
     shapes = shapes_with(build, first, varying, result(node, len(first), (len(varying),), "int64"))
     results = (
         result(node, n, (ranks[n],) if n in ranks else shape, first[n].dtype)

@@ -12,7 +12,7 @@ from tilewright.errors import Error
 from tilewright.frontends.ledger import Ledger, NeedsSpecialising
 from tilewright.graph.fold import fold_constant, fold_constants, with_folding_room
 from tilewright.graph.fusion import MOST_OPERANDS
-from tilewright.graph.ir import INPUT, SIZE_LIMIT, Graph, Node, apply, constant
+from tilewright.graph.ir import INPUT, SIZE_LIMIT, Graph, Node, Streaming, apply, constant
 from tilewright.graph.sizes import fold_sizes, size_tensor, size_values, tensor_of_sizes
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Expr, Shape, Size, Var
@@ -48,6 +48,7 @@ class Builder(Ledger):
         self._small_inputs = {n for n in inputs if index.of(n.size).low <= _MOST_FOLDED}
         self.draws = Node(INPUT, (2,), DRAWS.dtype, DRAWS.name)  # an input, once it is read
         self.draw_count = 0
+        self.streaming: Streaming | None = None  # a model with state sets it
         self.output_count = 1  # of the node that is being converted
         self.rounded_to = ""  # the attribute of that name, for the node's products
 

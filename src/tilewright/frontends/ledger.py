@@ -41,6 +41,7 @@ class Scope:
 
     requirements: dict[Expr, Requirement] = field(default_factory=dict)
     definitions: list[Definition] = field(default_factory=list)
+    effects: list[Node] = field(default_factory=list)
     sizes_read: dict[Node, Shape] = field(default_factory=dict)
     premise: Expr = arithmetic.TRUE  # under which it runs
     iteration: Node | None = None  # in the body of a loop
@@ -56,19 +57,21 @@ class Scope:
     def absorb(self, inner: "Scope") -> None:
         self.requirements |= inner.requirements
         self.definitions += inner.definitions
+        self.effects += inner.effects
         self.sizes_read |= inner.sizes_read
         self.covered |= inner.covered
         self.abbreviations |= inner.abbreviations
 
     def graph(self, inputs: Iterable[Node], outputs: Mapping[str, Node]) -> Graph:
         requirements = tuple(self.requirements.values())
-        return Graph(tuple(inputs), outputs, {}, requirements, tuple(self.definitions))
+        definitions, effects = tuple(self.definitions), tuple(self.effects)
+        return Graph(tuple(inputs), outputs, {}, requirements, definitions, effects)
 
 
 class Ledger:
     def __init__(self, sizes: Mapping[Var, str], may_guess: bool) -> None:
         """`sizes` are the inputs' open ones. A graph that `may_guess` serves the usual runs."""
-        self.sizes, self.labels = sizes, dict(sizes)
+        self.sizes, self.labels = dict(sizes), dict(sizes)
         self.derived: dict[Var, Size] = {}
         self.scopes = [Scope(named={label: size for size, label in sizes.items()})]
         self.has_guessed, self._may_guess = False, may_guess
@@ -96,6 +99,12 @@ class Ledger:
             if isinstance(size, Var) and size in self._unnamed:
                 self._unnamed.remove(size)
                 self.labels[size] = f"{name}[{axis}]"
+
+    def given_size(self, label: str) -> Var:
+        """A size that each run is given, though no input of the user's has it."""
+        size = Var(f"given_{len(self.sizes)}")
+        self.sizes[size] = self.labels[size] = label
+        return size
 
     def define(self, value: Size, source: Node | None = None, least: int = 0) -> Var:
         """A variable for an element of `source`, or a formula. The caller vouches for `least`."""

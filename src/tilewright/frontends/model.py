@@ -3,18 +3,21 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tilewright.errors import refusing_excess
+from tilewright.errors import Error, refusing_excess
 from tilewright.files import Sources
 from tilewright.frontends.boundary import Outputs, input_value
 from tilewright.frontends.builder import Builder
+from tilewright.frontends.ledger import NeedsSpecialising
 from tilewright.frontends.values import Value
 from tilewright.graph.ir import INPUT, Graph, Interface, Node, constant
 from tilewright.loops.expr import Var
 from tilewright.runtime.memory import Array
 from tilewright.runtime.program import TensorInfo, input_parts
+from tilewright.runtime.state import State
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +41,10 @@ class Model(ABC):
         anything for them, so they do not share their sizes with other inputs."""
         return ()
 
+    @property
+    def state(self) -> State | None:
+        return None
+
     @abstractmethod
     def convert(self, build: Builder, inputs: Sequence[Any]) -> Mapping[str, Value]:
         """The outputs by name, from a value for each input."""
@@ -60,15 +67,27 @@ def import_graph(
     given = (constant(values[n.name], n.name) if values and n.name in values else n for n in inputs)
     arguments = [input_value(build, i, given, i.name in model.graph.unranked) for i in infos]
     outputs = Outputs(build, model.convert(build, arguments), model.graph.outputs)
-    draws = build.draw_count > 0
+    draws, state = build.draw_count > 0, build.streaming
+    inputs += [*[build.draws] * draws, *(state.buffers if state else ())]
     return replace(
-        build.scopes[0].graph([*inputs, *[build.draws] * draws], outputs.nodes),
+        build.scopes[0].graph(inputs, outputs.nodes),
         sizes=build.sizes,
         derived=build.derived,
         labels=build.labels,
-        interface=Interface(infos, outputs.infos, outputs.ranks, draws, unshared),
+        interface=Interface(infos, outputs.infos, outputs.ranks, draws, unshared, state),
         has_guesses=build.has_guessed or infos != _with_distinct_sizes(infos),
     )
+
+
+def first_graph(model: Model) -> Graph:
+    try:
+        return import_graph(model)
+    except NeedsSpecialising:
+        raise
+    except Error:
+        with suppress(Error):  # the sizes that share a name may never be equal
+            return import_graph(model, may_guess=False)
+        raise
 
 
 def start_graph(

@@ -13,6 +13,8 @@ from tilewright.frontends.relay import syntax
 from tilewright.frontends.relay.model import is_relay_file, read_relay, relay_model
 from tilewright.frontends.relay.params import read_params
 from tilewright.frontends.signature import bind_inputs
+from tilewright.frontends.state.pairs import Pairs
+from tilewright.frontends.state.plan import with_state
 from tilewright.frontends.torch import is_torch_module, read_module
 
 Shapes = Mapping[str, Sequence[int]]
@@ -21,14 +23,19 @@ Params = Mapping[str, Any] | PathLike
 
 @refusing_excess("The model")
 def bound_model(
-    source: Any, example_inputs: Any, shapes: Shapes | None, params: Params | None
+    source: Any,
+    example_inputs: Any,
+    shapes: Shapes | None,
+    params: Params | None,
+    state: Pairs | None = None,
 ) -> Model:
     sources = titled("model", source) if isinstance(source, str | os.PathLike) else {}
     if isinstance(params, str | os.PathLike):
         sources |= titled("parameters", params)
         params = read_params(params)
     model = bind_inputs(_read(source, example_inputs, shapes), shapes, params)
-    return replace(model, sources={**model.sources, **sources})
+    model = replace(model, sources={**model.sources, **sources})
+    return model if state is None else with_state(model, state)
 
 
 def _read(source: Any, example_inputs: Any, shapes: Shapes | None) -> Model:

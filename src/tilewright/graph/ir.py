@@ -18,6 +18,7 @@ from tilewright.loops.expr import Expr, Shape, Size, Var
 from tilewright.loops.notation import format_expression
 from tilewright.operators.operator import Attributes, Kind, Operator
 from tilewright.runtime.program import TensorInfo
+from tilewright.runtime.state import State
 from tilewright.tensors.evaluate import Array
 from tilewright.tensors.tensor import Tensor, placeholder
 
@@ -128,6 +129,16 @@ class Definition:
 
 
 @dataclass(frozen=True, eq=False)
+class Streaming:
+    """What a graph with state asks of its stream."""
+
+    plan: State
+    buffers: tuple[Node, ...]  # the graph's last inputs
+    rows: Size  # that the growing caches must have room for
+    journal_length: Size
+
+
+@dataclass(frozen=True, eq=False)
 class Interface:
     """A model's inputs and outputs as its user sees them. The graph's own are their parts."""
 
@@ -135,8 +146,9 @@ class Interface:
     outputs: tuple[TensorInfo, ...] = ()
     # Of each output whose rank varies. It has leading axes of size 1 for the rest.
     ranks: Mapping[str, Size] = field(default_factory=dict)
-    draws: bool = False  # whether the graph's last input is the state of the random operators
+    draws: bool = False  # whether the state of the random operators follows those inputs
     unshared: tuple[str, ...] = ()  # as in `Program`
+    state: Streaming | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,6 +159,7 @@ class Graph:
     requirements: tuple[Requirement, ...] = ()
     # Oldest first. What a definition reads can mention only the sizes before it.
     definitions: tuple[Definition, ...] = ()
+    effects: tuple[Node, ...] = ()  # writes into a stream's caches, even if nothing reads them
     # The rest is given for a model's main graph only.
     derived: Mapping[Var, Size] = field(default_factory=dict)  # names for formulas of the `sizes`
     labels: Mapping[Var, str] = field(default_factory=dict)  # of all sizes, in inner graphs too
@@ -158,12 +171,13 @@ class Graph:
     def roots(self) -> list[Node]:
         """What is read from outside the graph. In this order, each size is known before its use."""
         sources = [definition.source for definition in self.definitions if definition.source]
-        return [*sources, *self.outputs.values()]
+        return [*sources, *self.outputs.values(), *self.effects]
 
     def with_roots(self, new: Mapping[Node, Node]) -> Graph:
         outputs = {name: new[node] for name, node in self.outputs.items()}
         definitions = tuple(replace(d, source=d.source and new[d.source]) for d in self.definitions)
-        return replace(self, outputs=outputs, definitions=definitions)
+        effects = tuple(new[node] for node in self.effects)
+        return replace(self, outputs=outputs, definitions=definitions, effects=effects)
 
     def labelled(self, shape: Shape) -> tuple[int | str, ...]:
         return tuple(labelled(size, self.labels) for size in shape)

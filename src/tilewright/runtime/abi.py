@@ -11,8 +11,9 @@ Saved models depend on it for ever: fields may be added at the end, but never ch
 
 `MEASURE` fills one int64 buffer with: the number, from 1, of the first requirement that the sizes
 break, or 0; the bytes of the arena, the shared scratch and one thread's scratch; each output's
-dimensions; and each step's operation count. `RUN` takes the arena, the program's operands, its
-results and the weights.
+dimensions; with state, the capacity and the journal length that the run needs; and each step's
+operation count. `RUN` takes the arena, the program's operands, its results, any buffers of its
+state and the weights.
 
 What depends on the data is not known to `MEASURE`, and lives in heap slots. Such an output has
 negative dimensions there. In its place `RUN` takes an int64 buffer, and fills that with the slot
@@ -30,6 +31,7 @@ from enum import IntEnum
 MEASURE = "tilewright_measure"
 RUN = "tilewright_run"
 MEASURED_TOTALS = 4  # how many of the measured numbers come before the dimensions
+MEASURED_NEEDS = 2  # how many follow the dimensions, in a program with state
 NO_AXIS = -1
 SCRATCH_SLOT, STAGING_SLOT = HOST_SLOTS = (0, 1)
 # A GPU's kernel reports a failed check as its step times this, plus the check's number.

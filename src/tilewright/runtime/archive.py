@@ -23,6 +23,7 @@ from tilewright.runtime.program import (
     Step,
     TensorInfo,
 )
+from tilewright.runtime.state import Cache, Carried, State
 
 FORMAT = "tilewright model"
 VERSION = 2
@@ -99,6 +100,8 @@ def _described(program: Program, folder: str, members: _Members) -> dict[str, An
         },
     }
     members |= {f"{folder}objects/{number}": code for number, code in enumerate(program.objects)}
+    if program.state:
+        entry["state"] = asdict(program.state)
     if code := program.device:
         entry["device"] = {
             "gpu": asdict(code.gpu),
@@ -219,6 +222,7 @@ def _read_program(
         device=_read_device(archive, entry["device"], folder) if "device" in entry else None,
         draws=entry["draws"],
         unshared=tuple(entry["unshared"]),
+        state=_read_state(entry["state"]) if "state" in entry else None,
         fallback=fallback,
         overriding=overriding,
         defaults={
@@ -235,6 +239,15 @@ def _read_device(archive: zipfile.ZipFile, entry: Mapping[str, Any], folder: str
     )
     kernels = tuple(DeviceKernel(**_with_tuples(kernel)) for kernel in entry["kernels"])
     return DeviceCode(Gpu(**entry["gpu"]), modules, kernels, tuple(entry.get("filled_inputs", ())))
+
+
+def _read_state(entry: Mapping[str, Any]) -> State:
+    parts = {
+        "swapped": [Carried(**_with_tuples(tensor)) for tensor in entry["swapped"]],
+        "caches": [Cache(**_with_tuples(cache)) for cache in entry["caches"]],
+        "sources": _with_tuples(entry["sources"]),
+    }
+    return State(**_with_tuples({**entry, **parts}))
 
 
 def _with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,8 +12,9 @@ from tilewright.runtime.devices.dlpack import GpuArray, is_on_gpu
 from tilewright.runtime.literals import as_array
 from tilewright.runtime.memory import Array
 from tilewright.runtime.program import MOST_ITEM_RANK, TensorInfo, UnequalSizes
+from tilewright.runtime.storage import Stored
 
-Argument = Array | GpuArray
+Argument = Array | GpuArray | Stored
 Value = Argument | list[Array] | None  # a tensor, a sequence, or an empty optional
 
 

@@ -18,7 +18,8 @@ from tilewright.runtime.devices.opening import check_choice, open_device
 from tilewright.runtime.linker import link
 from tilewright.runtime.memory import Array, new_array
 from tilewright.runtime.offload import DeviceWorkspace, Resident
-from tilewright.runtime.program import Program, TensorInfo, UnmetRequirement
+from tilewright.runtime.program import Program, TensorInfo, UnmetRequirement, shown
+from tilewright.runtime.store import Store
 from tilewright.runtime.structures import put_together, taken_apart
 from tilewright.runtime.workspace import Demands, Workspace
 
@@ -38,7 +39,8 @@ class Executable:
     def __init__(self, program: Program, threads: int, device: Choice = None) -> None:
         check_choice(device, is_for_gpu=program.device is not None)
         self.program, self.threads, self._choice = program, threads, device
-        self.inputs, self.outputs = program.inputs, program.outputs
+        self.inputs, self.outputs, self.state = program.inputs, program.outputs, program.state
+        self._swapped = {tensor.output for tensor in program.state.swapped} if program.state else ()
         self._is_plain = not program.draws and all(i.is_plain for i in self.inputs + self.outputs)
         self._linking = new_lock()
         self._library: Any = None
@@ -80,22 +82,26 @@ class Executable:
         arrays: Sequence[Value],
         out: Mapping[str, Any] | None = None,
         turn: int | None = None,
+        store: Store | None = None,
         *,
         seconds: Array | None = None,
     ) -> dict[str, Any]:
         """`arrays` are the inputs, dense and of the right types."""
         given: dict[str, Argument] = {}
         if out is not None:
-            arguments.check_names(out, [info.name for info in self.outputs], "output", "out")
+            arguments.check_names(
+                out, [i.name for i in shown(self.outputs, self.state)], "output", "out"
+            )
             if others := [str(i) for i in self.outputs if i.name in out and not i.is_plain]:
                 raise Error(f"out= takes only tensors. Leave out {'; '.join(others)}.")
             given = {name: arguments.destination_array(out[name], name) for name in out}
+        store = store or self._fresh_store(arrays)
         try:
             workspace = self._idle.pop()
         except IndexError:
             workspace = self._new_workspace()
         try:
-            results = self._run_in(workspace, self._operands(arrays, turn), given, seconds)
+            results = self._run_in(workspace, self._operands(arrays, turn), given, store, seconds)
         except UnmetRequirement:
             self._idle.append(workspace)
             raise
@@ -113,10 +119,15 @@ class Executable:
         """Run once, and time each step."""
         seconds = np.zeros(len(self.program.steps))
         self.run(arrays, seconds=seconds)
-        return list(map(StepTime, seconds.tolist(), self.demands(arrays).operations))
+        return list(map(StepTime, seconds.tolist(), self.demands(arrays).operations.tolist()))
 
     def demands(self, arrays: Sequence[Value]) -> Demands:
-        return self._demands(self._operands(arrays))
+        return self._demands(self._operands(arrays), self._fresh_store(arrays))
+
+    def _fresh_store(self, arrays: Sequence[Value]) -> Store | None:
+        if self.state is None:
+            return None
+        return Store(self.state, {i.name: x for i, x in zip(self.inputs, arrays, strict=True)})
 
     def _operands(self, arrays: Sequence[Any], turn: int | None = None) -> Sequence[Argument]:
         if self._is_plain:
@@ -127,19 +138,23 @@ class Executable:
             operands.append(np.array(state, np.uint64))
         return operands
 
-    def _demands(self, arrays: Sequence[Argument], last: Demands | None = None) -> Demands:
+    def _demands(
+        self, arrays: Sequence[Argument], store: Store | None, last: Demands | None = None
+    ) -> Demands:
         program = self.program
         named = arguments.bind_sizes(arrays, program.operands)
-        sizes = [named[name] for name in program.sizes]
+        known = named | store.sizes if store else named
+        sizes = [known[name] for name in program.sizes]
         if last is not None and last.sizes.tolist() == sizes:
             return last
         if self._library is None:
             self.link()
         dimensions = sum(len(info.shape) for info in program.results)
-        table = np.zeros(abi.MEASURED_TOTALS + dimensions + len(program.steps), np.int64)
+        count = abi.MEASURED_TOTALS + dimensions + (abi.MEASURED_NEEDS if store else 0)
+        table = np.zeros(count + len(program.steps), np.int64)
         buffers, size_array = np.array([table.ctypes.data], np.uintp), np.array(sizes, np.int64)
         self._measure(abi.Context(), buffers.ctypes.data, size_array.ctypes.data)
-        numbers = iter(table.tolist())
+        numbers = iter(table[:count].tolist())
         broken, arena, shared, thread = itertools.islice(numbers, abi.MEASURED_TOTALS)
         if broken:
             values = ", ".join(f"{name} = {size}" for name, size in named.items())
@@ -148,7 +163,7 @@ class Executable:
             replace(info, shape=tuple(_measured(size, next(numbers)) for size in info.shape))
             for info in program.results
         ]
-        return Demands(size_array, arena, shared, thread, outputs, list(numbers))
+        return Demands(size_array, arena, shared, thread, outputs, list(numbers), table[count:])
 
     def _new_workspace(self) -> Workspace:
         self.link()
@@ -161,14 +176,24 @@ class Executable:
         workspace: Workspace,
         arrays: Sequence[Argument],
         out: Mapping[str, Argument],
+        store: Store | None,
         seconds: Array | None,
     ) -> dict[str, Any]:
-        demands = self._demands(arrays, workspace.demands)
+        demands = self._demands(arrays, store, workspace.demands)
+        if store:
+            if store.prepare(self._resident.device if self._resident else None, *demands.needs):
+                demands = self._demands(arrays, store)
+            workspace.take_caches(store.addresses)
         if demands is not workspace.demands:
             workspace.provide(demands)
         if out:
             arguments.check_destinations(out, [info for info in demands.outputs if info.is_known])
-        results = {info.name: _destination(info, out, arrays) for info in demands.outputs}
+        results = {
+            info.name: store.destination(info)
+            if store and info.name in self._swapped and info.is_known
+            else _destination(info, out, arrays)
+            for info in demands.outputs
+        }
         workspace.call(self._run, [*arrays, *results.values()], seconds)
         context = workspace.context
         if context.error < 0:
@@ -177,7 +202,13 @@ class Executable:
             node = self.program.steps[context.step].nodes[context.error - 1]
             raise Error(f"Node {node!r} was given an index that is out of range. Check the inputs.")
         for info in demands.outputs:
-            if not info.is_known:
+            if info.is_known:
+                continue
+            if store and info.name in self._swapped:
+                slot, *shape = results[info.name].tolist()
+                address = int(workspace.heap[slot, 0])
+                results[info.name] = store.taken_from(address, replace(info, shape=tuple(shape)))
+            else:
                 found = results[info.name] = workspace.read(results[info.name], info.dtype)
                 arguments.check_destinations(out, [replace(info, shape=found.shape)])
         return results

@@ -44,9 +44,24 @@ def allocate(size: int, purpose: str) -> Array:
     try:
         block = _pages(-(-size // alignment) * alignment + alignment)
     except (MemoryError, OSError):
-        raise Error(f"{purpose} would take {format_bytes(size)}, which is not available.") from None
+        raise _unavailable(size, purpose) from None
     start = -block.ctypes.data % alignment
     return block[start : start + size]
+
+
+def allocate_untouched(size: int, purpose: str) -> Array:
+    """Like `allocate`, but in small pages, so that the parts never written take no memory."""
+    if size < mmap.PAGESIZE or not hasattr(mmap, "MADV_NOHUGEPAGE"):
+        return allocate(size, purpose)
+    check_fits(size, purpose)
+    try:
+        return _mapped(size, mmap.MADV_NOHUGEPAGE)
+    except OSError:
+        raise _unavailable(size, purpose) from None
+
+
+def _unavailable(size: int, purpose: str) -> Error:
+    return Error(f"{purpose} would take {format_bytes(size)}, which is not available.")
 
 
 def aligned(shape: Sequence[int], dtype: str) -> Array:
@@ -66,9 +81,13 @@ def _pages(size: int) -> Array:
     if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         return np.zeros(size, np.uint8)
     # Huge pages spare the TLB misses of streaming through weights, and let prefetches run on.
+    return _mapped(size, mmap.MADV_HUGEPAGE)
+
+
+def _mapped(size: int, advice: int) -> Array:
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with suppress(OSError):  # the system may have been built without them
-        pages.madvise(mmap.MADV_HUGEPAGE)
+    with suppress(OSError):  # the system may have been built without huge pages
+        pages.madvise(advice)
     return np.frombuffer(pages, np.uint8)
 
 

@@ -2,52 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence, Set
-from typing import Any, Protocol
+from collections.abc import Mapping
+from typing import Any
 
+from tilewright.errors import Error
 from tilewright.files import PathLike, Sources, check_outputs
 from tilewright.locks import new_lock
 from tilewright.runtime.archive import write_program
-from tilewright.runtime.arguments import Value, input_arrays
-from tilewright.runtime.executable import Executable
-from tilewright.runtime.program import Program, TensorInfo
-
-
-class CompiledModel(Protocol):
-    """One executable, or a way to get the one that suits each run."""
-
-    inputs: tuple[TensorInfo, ...]
-    outputs: tuple[TensorInfo, ...]
-    overridable: tuple[TensorInfo, ...]  # the inputs with defaults, which are not among `inputs`
-    has_fallback: bool  # though it may not be compiled yet
-
-    @property
-    def program(self) -> Program:
-        """The one that is tried first."""
-
-    def whole_program(self) -> Program:
-        """With every version that a run may need, as a saved model must be."""
-
-    def overriding(self, names: Set[str]) -> tuple[CompiledModel, Mapping[str, Any]]:
-        """A model that has these among its inputs, and the defaults of any others that it adds."""
-
-    def run(
-        self, arrays: Sequence[Value], out: Mapping[str, Any] | None = None, turn: int | None = None
-    ) -> dict[str, Any]:
-        """`turn` numbers a user's runs. A run without one always draws the same numbers."""
-
-    def for_arrays(self, arrays: Sequence[Value]) -> Executable: ...
-
-
-def prepared(
-    compiled: CompiledModel, inputs: Mapping[str, Any]
-) -> tuple[CompiledModel, list[Value]]:
-    """What serves these inputs, and its arguments."""
-    if compiled.overridable and isinstance(inputs, Mapping):
-        if overridden := {info.name for info in compiled.overridable if info.name in inputs}:
-            compiled, defaults = compiled.overriding(overridden)
-            inputs = {**defaults, **inputs}
-    return compiled, input_arrays(inputs, compiled.inputs)
+from tilewright.runtime.compiled import CompiledModel, prepared
+from tilewright.runtime.program import TensorInfo, shown
+from tilewright.runtime.stream import Stream
 
 
 class Module:
@@ -66,20 +30,31 @@ class Module:
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
         """Each has a `name`, a `dtype` and a `shape`, in which an open size is a string."""
-        return self._compiled.inputs
+        return shown(self._compiled.inputs, self._compiled.state)
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
-        return self._compiled.outputs
+        return shown(self._compiled.outputs, self._compiled.state)
 
     def run(
         self, inputs: Mapping[str, Any], *, out: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
-        """The outputs by name, in the model's order: new arrays, or those that `out` gives."""
-        compiled, arrays = prepared(self._compiled, inputs)
+        """The outputs by name, in the model's order: new arrays, or those that `out` gives.
+
+        With state, this is the first run of a new stream.
+        """
         with self._counting:
             turn, self._turn = self._turn, self._turn + 1
+        if self._compiled.state:
+            return Stream(self._compiled, turn).run(inputs, out=out)
+        compiled, arrays = prepared(self._compiled, inputs)
         return compiled.run(arrays, out, turn)
+
+    def stream(self) -> Stream:
+        """A new series of runs that pass the state on. All streams share the weights."""
+        if not self._compiled.state:
+            raise Error("The model has no state. Compile it with state=, or --state.")
+        return Stream(self._compiled)
 
     def save(self, path: PathLike) -> None:
         """Write the code and the weights as one file, which `load` reads without compiling."""

@@ -21,7 +21,8 @@ from tilewright.runtime.devices.dlpack import GpuArray
 from tilewright.runtime.devices.interface import Device, Launch, Memory, Queue
 from tilewright.runtime.memory import Array
 from tilewright.runtime.program import Program
-from tilewright.runtime.workspace import NOT_ON_CUDA, SIZED_BY_DATA, Demands, Workspace
+from tilewright.runtime.storage import Stored
+from tilewright.runtime.workspace import NOT_ON_CUDA, SIZED_BY_DATA, Demands, Workspace, enlarged
 
 _MOST_RECORDINGS = 64
 _ALIGNMENT = 16  # of the widest load
@@ -86,6 +87,8 @@ class DeviceWorkspace(Workspace):
             if not is_tensor[number]:
                 assert isinstance(array, np.ndarray)
                 address = array.ctypes.data
+            elif isinstance(array, Stored):
+                address = array.memory.address
             elif self._is_usable(array, [a for a in inputs if is_result and a is not array]):
                 assert isinstance(array, GpuArray)
                 address = array.address
@@ -127,7 +130,8 @@ class DeviceWorkspace(Workspace):
     def _buffer(self, position: int, size: int, purpose: str) -> int:
         if position not in self._own or self._own[position].size < size:
             self._recordings.clear()
-            self._own.pop(position, None)  # first, since the device may not hold both
+            # First, since the device may not hold both.
+            size = enlarged(self._own.pop(position).size, size) if position in self._own else size
             self._own[position] = self._device.allocate(size, purpose)
         return self._own[position].address
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from tilewright.errors import Error
 from tilewright.locks import cached_property
 from tilewright.runtime.memory import Array, allocate_all
+from tilewright.runtime.state import State
 
 MOST_ITEM_RANK = 8  # of a tensor in a sequence
 MOST_BLOCKS = (2**31 - 1, 2**16 - 1, 2**16 - 1)  # along each axis of an NVIDIA GPU's grid
@@ -69,6 +70,11 @@ class TensorInfo:
 def input_parts(inputs: Iterable[TensorInfo], unshared: Collection[str]) -> list[TensorInfo]:
     named = (info.with_own_sizes() if info.name in unshared else info for info in inputs)
     return [part for info in named for part in info.parts]
+
+
+def shown(infos: tuple[TensorInfo, ...], state: State | None) -> tuple[TensorInfo, ...]:
+    """The inputs, or the outputs, that a stream does not keep to itself."""
+    return tuple(info for info in infos if info.name not in state.hidden) if state else infos
 
 
 # What a program that draws random numbers takes after its inputs: fresh random bits, and the number
@@ -151,6 +157,7 @@ class Program:
     # For the runs that override a default: a program that has those as inputs, and their values.
     overriding: Program | None = None
     defaults: Mapping[str, Array] = field(default_factory=dict)
+    state: State | None = None
 
     @cached_property
     def operands(self) -> tuple[TensorInfo, ...]:

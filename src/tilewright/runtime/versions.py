@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, TypeVar
 
 from tilewright.runtime.arguments import Value
+from tilewright.runtime.compiled import CompiledModel
 from tilewright.runtime.devices.interface import Choice
 from tilewright.runtime.executable import Executable, restored
-from tilewright.runtime.module import CompiledModel
 from tilewright.runtime.program import Program, UnequalSizes, UnmetRequirement
+from tilewright.runtime.store import Store
 
 T = TypeVar("T")
 
@@ -40,7 +41,7 @@ class Versions:
 
     def __init__(self, program: Program, threads: int, device: Choice) -> None:
         self.program, self.inputs, self.outputs = program, program.inputs, program.outputs
-        self._threads, self._device = threads, device
+        self.state, self._threads, self._device = program.state, threads, device
         self.has_fallback, overriding = program.fallback is not None, program.overriding
         self._executables = [
             Executable(version, threads, device)
@@ -63,9 +64,13 @@ class Versions:
         return self._overriding, self._overriding.program.defaults
 
     def run(
-        self, arrays: Sequence[Value], out: Mapping[str, Any] | None = None, turn: int | None = None
+        self,
+        arrays: Sequence[Value],
+        out: Mapping[str, Any] | None = None,
+        turn: int | None = None,
+        store: Store | None = None,
     ) -> dict[str, Any]:
-        return first_fitting(self._executables, lambda own: own.run(arrays, out, turn))
+        return first_fitting(self._executables, lambda own: own.run(arrays, out, turn, store))
 
     def for_arrays(self, arrays: Sequence[Value]) -> Executable:
         return first_fitting(self._executables, lambda executable: tried(executable, arrays))

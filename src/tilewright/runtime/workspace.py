@@ -13,6 +13,7 @@ from tilewright.runtime import abi, interpreter, pool
 from tilewright.runtime.arguments import Argument
 from tilewright.runtime.memory import Array, allocate
 from tilewright.runtime.program import Program, TensorInfo
+from tilewright.runtime.storage import Stored
 
 SIZED_BY_DATA = "A tensor whose size comes from data"
 NOT_ON_CUDA = (
@@ -30,7 +31,8 @@ class Demands:
     shared_scratch_bytes: int
     thread_scratch_bytes: int
     outputs: list[TensorInfo]  # a size that depends on the data is still a name
-    operations: list[int]  # of each step
+    needs: list[int]  # of a stream: its capacity and its journal length
+    operations: Array  # of each step
 
 
 class Workspace:
@@ -43,7 +45,8 @@ class Workspace:
         self.heap = np.zeros((program.heap_slots, 2), np.int64)
         self.context = interpreter.new_context(self)
         self.context.heap = self.heap.ctypes.data
-        self.first_weight = 1 + len(program.operands) + len(program.results)
+        self._first_cache = 1 + len(program.operands) + len(program.results)
+        self.first_weight = self._first_cache + (program.state.buffer_count if program.state else 0)
         self.buffers = np.array([*[0] * self.first_weight, *weights], np.uintp)
         self._memory: Array = np.empty(0, np.uint8)
         self._blocks: dict[int, Array] = {0: self._memory}  # of the heap, by address
@@ -56,7 +59,9 @@ class Workspace:
         scratch_start = arena_bytes + demands.shared_scratch_bytes
         size = scratch_start + self.threads * demands.thread_scratch_bytes
         if size > len(self._memory):
-            self._memory = allocate(size, "The model's intermediate tensors")
+            self._memory = allocate(
+                enlarged(len(self._memory), size), "The model's intermediate tensors"
+            )
         base = self._memory.ctypes.data
         self.context.shared_scratch = base + arena_bytes
         self.context.thread_scratch = base + scratch_start
@@ -64,12 +69,12 @@ class Workspace:
         self.demands = demands
         return base
 
+    def take_caches(self, addresses: Array) -> None:
+        self.buffers[self._first_cache : self.first_weight] = addresses
+
     def call(self, entry: int, arrays: Sequence[Argument], seconds: Array | None) -> None:
         """Runs on the inputs and outputs in `arrays`. `seconds` receives each step's time."""
-        addresses = [array.ctypes.data for array in arrays if isinstance(array, np.ndarray)]
-        if len(addresses) < len(arrays):
-            raise Error(NOT_ON_CUDA)
-        self.buffers[1 : self.first_weight] = addresses
+        self.buffers[1 : self._first_cache] = list(map(_host_address, arrays))
         if seconds is None:
             self.enter(entry)
             return
@@ -106,3 +111,16 @@ class Workspace:
         # Doubling keeps a loop that appends to a slot linear.
         size = max(size % 2**64, 2 * int(self.heap[slot, 1]))
         self.heap[slot] = self.move_slot(slot, size), size
+
+
+def enlarged(old: int, needed: int) -> int:
+    """A stream's runs need a little more each time, and must not get new memory each time."""
+    return max(needed, old + old // 4)
+
+
+def _host_address(array: Argument) -> int:
+    if isinstance(array, np.ndarray):
+        return array.ctypes.data
+    if isinstance(array, Stored):
+        return array.memory.address
+    raise Error(NOT_ON_CUDA)

@@ -52,6 +52,7 @@ class Job:
     example_inputs: Any = None
     shapes: Mapping[str, Sequence[int]] | None = None
     params: Params | None = None
+    state: Mapping[str, str] | str | None = None
     target: str | Target = "llvm"
     opt_level: int = 3
     precision: str | None = None
@@ -119,7 +120,7 @@ def tune(job: Job, start: float, show: Callable[[str], None]) -> Tuning:
         report.check_can_plot()
     model = None
     if not job.is_template:
-        model = bound_model(job.model, job.example_inputs, job.shapes, job.params)
+        model = bound_model(job.model, job.example_inputs, job.shapes, job.params, job.state)
     job.check_files(model.sources if model else {})
     with _laboratory(job) as lab, displaying(lambda: clock.left) as display:
         display.begin("Building the default")
@@ -149,7 +150,7 @@ def tune(job: Job, start: float, show: Callable[[str], None]) -> Tuning:
 def listed_tasks(job: Job) -> list[tuple[int, str, int]]:
     """Each one's number, title, and count of configs."""
     with _laboratory(job) as lab:
-        model = bound_model(job.model, job.example_inputs, job.shapes, job.params)
+        model = bound_model(job.model, job.example_inputs, job.shapes, job.params, job.state)
         tasks = enumerate(Network(model, lab.options, job.inputs).steps)
         return [(number, task.title, len(task.space(lab.options))) for number, task in tasks]
 

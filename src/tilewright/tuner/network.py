@@ -10,11 +10,10 @@ import numpy as np
 
 from tilewright.compiler.build import build_program
 from tilewright.compiler.choices import Choices, Naming
-from tilewright.compiler.deferred import first_graph
 from tilewright.compiler.options import Options
 from tilewright.errors import Error
 from tilewright.frontends.ledger import NeedsSpecialising
-from tilewright.frontends.model import Model, import_graph
+from tilewright.frontends.model import Model, first_graph, import_graph
 from tilewright.frontends.signature import bind_inputs, with_defaults_open
 from tilewright.graph.ir import Graph
 from tilewright.loops import index

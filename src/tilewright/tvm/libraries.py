@@ -15,8 +15,8 @@ from tilewright.errors import Error
 from tilewright.files import PathLike, Sources, check_outputs
 from tilewright.locks import cached_property
 from tilewright.runtime.archive import write_program
+from tilewright.runtime.compiled import CompiledModel
 from tilewright.runtime.memory import Array
-from tilewright.runtime.module import CompiledModel
 from tilewright.runtime.program import Program
 from tilewright.tvm import nd
 from tilewright.tvm.absences import Partial

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tilewright.errors import Error
-from tilewright.runtime.module import CompiledModel
+from tilewright.runtime.compiled import CompiledModel
 from tilewright.runtime.pool import thread_count
 from tilewright.runtime.program import Program
 from tilewright.runtime.versions import runnable

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import Error, did_you_mean
+from tilewright.runtime.compiled import CompiledModel
 from tilewright.runtime.literals import as_array
 from tilewright.runtime.memory import Array, aligned
-from tilewright.runtime.module import CompiledModel
 from tilewright.runtime.program import TensorInfo
 from tilewright.te.kernels import check_rounds, seconds_of, timed_rounds
 from tilewright.tvm import nd, runtime
