@@ -51,7 +51,7 @@ class System:
     def answer(self, folder, feeds, threads=3):
         """Run every feed in one process of the runner."""
         arrays = (np.asarray(array) for feed in feeds for array in feed.values())
-        (folder / "requests").write_bytes(b"".join(map(_packed, arrays)))
+        (folder / "requests").write_bytes(b"".join(map(packed, arrays)))
         return self.run(folder, "net.weights", str(threads), "requests", "replies")
 
     def outputs(self, folder, model, feeds, like, *, threads=3, **options):
@@ -62,7 +62,7 @@ class System:
         result = self.answer(folder, feeds, threads)
         assert result.returncode == 0, result.stderr
         replies = io.BytesIO((folder / "replies").read_bytes())
-        return [{name: _unpacked(replies, x.dtype) for name, x in run.items()} for run in like]
+        return [{name: unpacked(replies, x.dtype) for name, x in run.items()} for run in like]
 
     def check(self, folder, model, feeds, *, tolerance=1e-5, results=None, **options):
         """Compare with `results` or ONNX Runtime."""
@@ -125,11 +125,11 @@ def broad_model():
     return net.model(classes, mixed, net.Squeeze(net.NonZero(tokens)), drawn), feeds
 
 
-def _packed(array):
+def packed(array):
     return np.int64([array.ndim, *array.shape, array.nbytes]).tobytes() + array.tobytes()
 
 
-def _unpacked(file, dtype):
+def unpacked(file, dtype):
     (rank,) = np.frombuffer(file.read(8), np.int64)
     *shape, size = np.frombuffer(file.read(8 * (rank + 1)), np.int64)
     return np.frombuffer(file.read(size), dtype).reshape(shape)

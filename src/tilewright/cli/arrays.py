@@ -14,7 +14,8 @@ from tilewright.errors import Error
 from tilewright.files import reading, replacing
 from tilewright.runtime.filling import FillMode, Shapes, with_missing_filled
 from tilewright.runtime.memory import Array
-from tilewright.runtime.program import TensorInfo
+from tilewright.runtime.program import TensorInfo, shown
+from tilewright.runtime.state import State
 
 
 class Fed(Protocol):
@@ -43,12 +44,18 @@ def read_arrays(path: Path) -> dict[str, Array]:
 
 
 def feed_for(
-    model: Fed, arrays: Mapping[str, Array], shapes: Shapes, mode: FillMode
+    model: Fed,
+    arrays: Mapping[str, Array],
+    shapes: Shapes,
+    mode: FillMode,
+    state: State | None = None,
 ) -> dict[str, Any]:
     """A default that is not among the arrays keeps its value."""
     overridden = [info for info in model.overridable if info.name in arrays]
-    given = with_sequences(arrays, model.inputs)
-    return with_missing_filled(given, [*model.inputs, *overridden], shapes, mode)
+    inputs = shown(model.inputs, state)
+    supplied = set(state.supplied if state else ()) - arrays.keys()
+    expected = [info for info in (*inputs, *overridden) if info.name not in supplied]
+    return with_missing_filled(with_sequences(arrays, inputs), expected, shapes, mode)
 
 
 def with_sequences(arrays: Mapping[str, Array], expected: Sequence[TensorInfo]) -> dict[str, Any]:

@@ -26,6 +26,7 @@ def compile(
     params: options.Params = None,
     target: options.Target = None,
     input_shapes: options.InputShapes = None,
+    state: options.State = None,
     opt_level: options.OptLevel = None,
     precision: options.Precision = None,
     device: options.Device = None,
@@ -60,7 +61,9 @@ def compile(
         raise Error(f"{model} is compiled already. Give the ONNX file.")
     listings = {Path(f"{output}.{name}"): level for name, level in levels.items()}
     shapes = options.parse_shapes(input_shapes)
-    source = Source(model, shapes, params, model_format, [output, *listings])
+    source = Source(
+        model, shapes, params, model_format, [output, *listings], options.parse_state(state)
+    )
     source.protect(titled("records", records))
     tvmc.check_layout(desired_layout)
     if cross_compiler is not None:

@@ -30,6 +30,7 @@ def export(
     ] = None,
     params: options.Params = None,
     input_shapes: options.InputShapes = None,
+    state: options.State = None,
     opt_level: options.OptLevel = None,
     precision: options.Precision = None,
     records: options.Records = None,
@@ -41,7 +42,8 @@ def export(
     if is_archive(model):
         raise Error(f"{model} is not an ONNX file. Export the model that it was compiled from.")
     machines, name = exported_machines(target), checked_name(name, model)
-    read = Source(model, options.parse_shapes(input_shapes), params).read
+    shapes, pairs = options.parse_shapes(input_shapes), options.parse_state(state)
+    read = Source(model, shapes, params, state=pairs).read
     settings = options.Flags(None, opt_level, precision, None, threads).settings()
     with console.progress() as progress:
         settings = replace(settings, progress=progress)

@@ -8,6 +8,7 @@ from tilewright.errors import Error
 from tilewright.runtime.archive import is_archive
 from tilewright.runtime.compiled import CompiledModel
 from tilewright.runtime.memory import format_bytes
+from tilewright.runtime.program import shown
 
 
 def inspect(
@@ -24,10 +25,14 @@ def inspect(
     if shapes and is_archive(file):
         raise Error(f"{file} is compiled already, so --input-shapes cannot apply. Drop it.")
     model = options.Flags(target, opt_level, precision, device).opened(Source(file, shapes, params))
-    console.say("\n  ".join(["Inputs", *map(str, model.inputs)]))
+    console.say("\n  ".join(["Inputs", *map(str, shown(model.inputs, model.state))]))
     if model.overridable:
         console.say("\n  ".join(["Defaults that a run may override", *map(str, model.overridable)]))
-    console.say("\n  ".join(["Outputs", *map(str, model.outputs)]))
+    console.say("\n  ".join(["Outputs", *map(str, shown(model.outputs, model.state))]))
+    if state := model.state:
+        lines = [f"{x.input} = {x.output}: {x.dtype}, in place" for x in state.caches]
+        lines += [f"{x.input} = {x.output}: {x.dtype}, swapped" for x in state.swapped]
+        console.say("\n  ".join(["State", *lines]))
     program = model.program
     platform, distinct = program.platform, len({step.symbol for step in program.steps})
     console.say(f"Target\n  {platform.target} on {platform.triple}")

@@ -40,6 +40,14 @@ InputShapes = Annotated[
     str | None,
     typer.Option("--input-shapes", help="Such as 'a:[1,3,8,8] b:[1,4]'. -1 leaves a size open."),
 ]
+State = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--state",
+        metavar="INPUT=OUTPUT",
+        help="An input that takes an output of the last run. Repeat it, or give 'auto'.",
+    ),
+]
 OptLevel = Annotated[
     int | None, typer.Option("-O", "--opt-level", help="From 0 to 3, which is the default.")
 ]
@@ -88,6 +96,19 @@ def parse_shapes(text: str | None) -> Shapes:
             raise Error(f"--input-shapes gives {match[1]!r} twice. Keep one.")
         shapes[match[1]], rest = list(map(int, sizes)), rest[match.end() :]
     return shapes
+
+
+def parse_state(words: list[str] | None) -> dict[str, str] | str | None:
+    if not words or words == ["auto"]:
+        return "auto" if words else None
+    pairs: dict[str, str] = {}
+    for word in words:
+        name, _, output = word.partition("=")
+        if not (name and output):
+            raise Error(f"Cannot read --state {word!r}. Write INPUT=OUTPUT for each pair, or auto.")
+        if pairs.setdefault(name, output) != output:
+            raise Error(f"--state gives {name!r} twice. Keep one.")
+    return pairs
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,8 @@
 """`tilewright run`."""
 
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
@@ -16,6 +15,7 @@ from tilewright.cli.timing import Errand
 from tilewright.errors import Error
 from tilewright.files import credentials_file, titled
 from tilewright.runtime.archive import is_archive, read_program
+from tilewright.runtime.compiled import CompiledModel
 from tilewright.runtime.filling import FillMode
 from tilewright.runtime.memory import Array
 from tilewright.runtime.program import TensorInfo
@@ -72,7 +72,10 @@ def run(
     given = read_arrays(inputs) if inputs else {}
     flags = _on_device(options.Flags(target, opt_level, precision, device, threads, records), file)
     errand = Errand(print_time, repeat, number, profile)
-    fill = partial(feed_for, arrays=given, shapes=shapes, mode=fill_mode)
+
+    def fill(model: CompiledModel) -> dict[str, Any]:
+        return feed_for(model, given, shapes, fill_mode, model.state)
+
     if (scheduler, key, credentials) == (None, None, None):
         model = flags.opened(source)
         results, timings = errand.run(model, fill(model))

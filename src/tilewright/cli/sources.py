@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,9 +24,15 @@ class Source:
     params: Path | None = None
     model_format: str | None = None
     outputs: Sequence[Path | None] = ()  # of the command
+    state: Mapping[str, str] | str | None = None
 
     def read(self) -> Model:
         # Imported here, so that running a saved model never pays for the compiler.
+        from tilewright.frontends.state.plan import with_state
+
+        return self._bound() if self.state is None else with_state(self._bound(), self.state)
+
+    def _bound(self) -> Model:
         from tilewright.frontends.onnx.model import read_model
         from tilewright.frontends.reading import bound_model
         from tilewright.frontends.relay.model import RelayModel, read_relay

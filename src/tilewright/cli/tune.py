@@ -35,6 +35,7 @@ def tune(
     params: options.Params = None,
     target: options.Target = None,
     input_shapes: options.InputShapes = None,
+    state: options.State = None,
     opt_level: options.OptLevel = None,
     precision: options.Precision = None,
     device: options.Device = None,
@@ -83,7 +84,8 @@ def tune(
     shapes, read = options.parse_shapes(input_shapes), None
     is_listing = tasks.strip().lower() == "list"
     if model and replay is None:
-        source = Source(model, shapes, params, model_format, [] if is_listing else [output, report])
+        written = [] if is_listing else [output, report]
+        source = Source(model, shapes, params, model_format, written, options.parse_state(state))
         source.protect(titled("inputs", inputs))
         read = source.read()
     job = driver.Job(

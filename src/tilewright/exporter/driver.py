@@ -19,7 +19,7 @@ from tilewright.files import PathLike, check_outputs, make_folder, real_path, re
 from tilewright.frontends.model import Model
 from tilewright.frontends.signature import with_defaults_open
 from tilewright.runtime import pool
-from tilewright.runtime.program import TensorInfo
+from tilewright.runtime.program import TensorInfo, shown
 from tilewright.target import Machine
 
 _MOST_NAME_LENGTH = 64
@@ -68,6 +68,8 @@ def export_model(
         for own, program in compile_variants(model, options, machines, records, f"tw_{name}_")
     ]
     _refuse_structures(variants[0].program.outputs)  # which the model may not have declared
+    if not shown(variants[0].program.outputs, model.state):
+        raise Error("All the model's outputs are state. Export it with one that is not.")
     options.progress("Linking, which is slow the first time for each system", 0, None)
     program, weights = variants[0].program, WeightsFile([v.weights for v in variants])
     header = sources.header(name, program)
@@ -101,7 +103,9 @@ def _linked(
     threads = object_code(pool.source(least.triple, f"tw_{toolchain.name}_pool_"), least)
     programs = (program for variant in variants for program in variant.versions.values())
     objects = [threads, *(code for program in programs for code in program.objects)]
-    texts = {file: sources.packaged(file) for file in ("runtime.c", "system.h")}
+    texts = {
+        file: sources.packaged(file) for file in ("runtime.c", "store.h", "streams.h", "system.h")
+    }
     try:
         with tempfile.TemporaryDirectory(prefix="tilewright-") as scratch:
             for file, text in (texts | {"interface.h": header, "tables.h": tables}).items():

@@ -73,7 +73,7 @@ tw_status tw_${name}_run(
 /* Ends the model's threads and frees its memory. A null pointer is ignored. */
 void tw_${name}_destroy(tw_${name}_model *model);
 
-#ifdef __cplusplus
+${streams}#ifdef __cplusplus
 }
 #endif
 

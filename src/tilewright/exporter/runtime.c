@@ -71,7 +71,7 @@ typedef struct Weight {
 typedef struct Version {
     Entry *measure, *run;
     const size_t *weights; /* by their positions among the variant's */
-    size_t weight_count, step_count;
+    size_t weight_count, step_count, size_count;
     bool draws;
     const int *const *size_numbers; /* by input and axis */
     const size_t *output_ranks;     /* the greatest that each may have */
@@ -88,9 +88,43 @@ typedef struct Variant {
     size_t weight_count, version_count;
 } Variant;
 
+/* runtime/state.py describes these. A size of -1 - n is that which the nth source gives. */
+typedef struct Carried {
+    int64_t element_bytes;
+    size_t rank;
+    const int64_t *shape;
+    size_t axis;
+    bool grows;
+} Carried;
+
+typedef struct Source {
+    size_t input, axis;
+    bool is_binding; /* on later runs */
+} Source;
+
+typedef struct Supply {
+    size_t input;
+    bool is_mask; /* or else positions */
+    uint64_t one; /* as its bits */
+} Supply;
+
 #include "tables.h"
 
-enum { MOST_THREADS = 1024, NO_AXIS = -1 };
+enum { MOST_THREADS = 1024, NO_AXIS = -1, STREAM_SIZES = 3, MEASURED_NEEDS = 2 };
+
+/* Makes room, without keeping the content. A size that has overflowed is negative. */
+static bool reserve(Slot *slot, int64_t bytes) {
+    if (bytes < 0)
+        return false;
+    if (!slot->memory || (uint64_t)bytes > slot->capacity) {
+        release(slot->memory);
+        slot->memory = allocate((size_t)bytes);
+        slot->capacity = slot->memory ? (uint64_t)bytes : 0;
+    }
+    return slot->memory;
+}
+
+#include "store.h"
 
 typedef struct Output {
     Slot slot, spare;
@@ -104,13 +138,18 @@ typedef struct NAMED(model) {
     Context context; /* first, so that `grow` finds the model */
     const Variant *variant;
     char **weight_places;
-    /* The arena, the inputs, any state of the random operators, the outputs and the weights. */
-    void *buffers[1 + INPUT_COUNT + 1 + OUTPUT_COUNT + MOST_WEIGHTS];
-    int64_t table[DIMENSIONS + OUTPUT_COUNT * MOST_AXES + MOST_STEPS], sizes[MOST_SIZES + 1];
+    /* The arena, the inputs, any state of the random operators, the outputs, any caches with their
+     * journals, and the weights. */
+    void *buffers[1 + INPUT_COUNT + 1 + OUTPUT_COUNT + CACHE_COUNT + 2 * JOURNAL_COUNT + MOST_WEIGHTS];
+    int64_t table[DIMENSIONS + OUTPUT_COUNT * MOST_AXES + MEASURED_NEEDS + MOST_STEPS];
+    int64_t sizes[MOST_SIZES + 1];
     uint64_t draws[2]; /* random bits, and the number of the run */
     Slot heap[MOST_HEAP_SLOTS];
     Slot weights, arena, seats;
     Output outputs[OUTPUT_COUNT];
+    Store store;
+    Slot supplied[SUPPLY_COUNT + 1];
+    int64_t supplied_shapes[SUPPLY_COUNT + 1][2];
     Pool pool;
     Thread *threads;
     int started_threads, turn;
@@ -131,18 +170,6 @@ static tw_status fail(tw_error *error, tw_status status, const char *format, ...
 
 static tw_status out_of_memory(tw_error *error, const char *purpose) {
     return fail(error, TW_OUT_OF_MEMORY, "There is not enough memory for %s.", purpose);
-}
-
-/* Makes room, without keeping the content. A size that has overflowed is negative. */
-static bool reserve(Slot *slot, int64_t bytes) {
-    if (bytes < 0)
-        return false;
-    if (!slot->memory || (uint64_t)bytes > slot->capacity) {
-        release(slot->memory);
-        slot->memory = allocate((size_t)bytes);
-        slot->capacity = slot->memory ? (uint64_t)bytes : 0;
-    }
-    return slot->memory;
 }
 
 static void grow(Context *context, int64_t number, int64_t bytes) {
@@ -252,22 +279,36 @@ static tw_status start_pool(Model *model, int threads, tw_error *error) {
             return fail(error, TW_OUT_OF_MEMORY, "The system allows only %d threads.", number);
         model->started_threads = number;
     }
-    model->context.parallel = NAMED(pool_parallel);
-    model->context.pool = &model->pool;
-    model->context.threads = threads;
     return TW_OK;
+}
+
+static void set_up_context(Model *model, void *pool, int64_t threads) {
+    static const int64_t never_due = 0;
+    model->context = (Context){
+        .parallel = NAMED(pool_parallel), .pool = pool, .threads = threads, .heap = model->heap,
+        .grow = grow, .alarm = &never_due};
 }
 
 static tw_status prepare(Model *model, const char *weights_path, int threads, tw_error *error) {
     model->weight_places = calloc(model->variant->weight_count + 1, sizeof(char *));
-    model->context.heap = model->heap;
-    model->context.grow = grow;
-    static const int64_t never_due = 0;
-    model->context.alarm = &never_due;
+    set_up_context(model, &model->pool, threads);
     if (!model->weight_places)
         return out_of_memory(error, "the model");
     tw_status status = load_weights(model, weights_path, error);
     return status ? status : start_pool(model, threads, error);
+}
+
+static void release_working_memory(Model *model) {
+    for (size_t number = 0; number < MOST_HEAP_SLOTS; number++)
+        release(model->heap[number].memory);
+    for (size_t number = 0; number < OUTPUT_COUNT; number++) {
+        release(model->outputs[number].slot.memory);
+        release(model->outputs[number].spare.memory);
+    }
+    for (size_t number = 0; number < SUPPLY_COUNT; number++)
+        release(model->supplied[number].memory);
+    release(model->arena.memory);
+    empty_store(&model->store);
 }
 
 PUBLIC void NAMED(destroy)(Model *model) {
@@ -279,14 +320,8 @@ PUBLIC void NAMED(destroy)(Model *model) {
     }
     for (int number = 1; number <= model->started_threads; number++)
         join(&model->threads[number]);
-    for (size_t number = 0; number < MOST_HEAP_SLOTS; number++)
-        release(model->heap[number].memory);
-    for (size_t number = 0; number < OUTPUT_COUNT; number++) {
-        release(model->outputs[number].slot.memory);
-        release(model->outputs[number].spare.memory);
-    }
+    release_working_memory(model);
     release(model->weights.memory);
-    release(model->arena.memory);
     release(model->seats.memory);
     free(model->threads);
     free(model->weight_places);
@@ -322,20 +357,19 @@ NAMED(create)(const char *weights_path, int threads, Model **result, tw_error *e
 
 PUBLIC const tw_info *NAMED(inputs)(size_t *count) {
     if (count)
-        *count = INPUT_COUNT;
+        *count = SHOWN_INPUT_COUNT;
     return input_infos;
 }
 
 PUBLIC const tw_info *NAMED(outputs)(size_t *count) {
     if (count)
-        *count = OUTPUT_COUNT;
+        *count = SHOWN_OUTPUT_COUNT;
     return output_infos;
 }
 
 /* Running */
 
-static tw_status bind_input(
-    Model *model, const Version *version, size_t number, const tw_tensor *input, tw_error *error) {
+static tw_status check_input(size_t number, const tw_tensor *input, tw_error *error) {
     const tw_info *info = &input_infos[number];
     const char *name = info->name;
     if ((!input->data && input->bytes) || (!input->shape && input->rank))
@@ -347,9 +381,22 @@ static tw_status bind_input(
             error, TW_WRONG_SIZE, "Input '%s' must have %zu axes, not %zu.", name, info->rank,
             input->rank);
     for (size_t axis = 0; axis < info->rank; axis++) {
-        long long size = input->shape[axis], wanted = info->shape[axis];
+        long long size = input->shape[axis];
         if (size < 0 || size > SIZE_LIMIT)
             return fail(error, TW_WRONG_SIZE, "Axis %zu of input '%s' cannot be %lld.", axis, name, size);
+    }
+    return TW_OK;
+}
+
+static tw_status bind_input(
+    Model *model, const Version *version, size_t number, const tw_tensor *input, tw_error *error) {
+    const tw_info *info = &input_infos[number];
+    const char *name = info->name;
+    tw_status status = check_input(number, input, error);
+    if (status)
+        return status;
+    for (size_t axis = 0; axis < info->rank; axis++) {
+        long long size = input->shape[axis], wanted = info->shape[axis];
         if (wanted < 0) {
             int64_t *open = &model->sizes[version->size_numbers[number][axis]];
             wanted = *open = *open < 0 ? size : *open;
@@ -406,6 +453,7 @@ provide_memory(Model *model, const Version *version, const tw_tensor *inputs, tw
             return out_of_memory(error, "an output");
         *buffer++ = output->is_described ? output->description : output->slot.memory;
     }
+    buffer = give_buffers(&model->store, buffer);
     for (size_t number = 0; number < version->weight_count; number++)
         *buffer++ = model->weight_places[version->weights[number]];
     return TW_OK;
@@ -431,26 +479,27 @@ static tw_status hand_over(Model *model, const Version *version, tw_tensor *resu
     return TW_OK;
 }
 
-static tw_status run_version(
-    Model *model, const Version *version, const tw_tensor *inputs, tw_tensor *outputs,
-    tw_error *error) {
+/* A model with state takes the sizes of its stream last. */
+static int64_t measure(Model *model, const Version *version) {
+    if (HAS_STATE)
+        give_sizes(&model->store, model->sizes + version->size_count - STREAM_SIZES);
+    model->table[BROKEN_REQUIREMENT] = model->context.error = model->lacked_memory = 0;
+    version->measure(&model->context, (void *[]){model->table}, model->sizes);
+    return model->table[BROKEN_REQUIREMENT];
+}
+
+static bool provide_state(Model *model, const Version *version) {
+    const int64_t *needs = model->table + DIMENSIONS;
+    for (size_t number = 0; number < OUTPUT_COUNT; number++)
+        needs += version->output_ranks[number];
+    return prepare_store(&model->store, needs);
+}
+
+static tw_status execute(Model *model, const Version *version, tw_tensor *outputs, tw_error *error) {
     Context *context = &model->context;
-    tw_status status;
-    memset(model->sizes, -1, sizeof model->sizes);
-    for (size_t number = 0; number < INPUT_COUNT; number++)
-        if ((status = bind_input(model, version, number, &inputs[number], error)))
-            return status;
-    model->table[BROKEN_REQUIREMENT] = context->error = model->lacked_memory = 0;
-    version->measure(context, (void *[]){model->table}, model->sizes);
-    int64_t broken = model->table[BROKEN_REQUIREMENT];
-    if (!broken) {
-        if ((status = provide_memory(model, version, inputs, error)))
-            return status;
-        version->run(context, model->buffers, model->sizes);
-        broken = -context->error;
-    }
-    if (broken > 0)
-        return fail(error, TW_WRONG_SIZE, "%s", version->requirements[broken - 1]);
+    version->run(context, model->buffers, model->sizes);
+    if (context->error < 0)
+        return fail(error, TW_WRONG_SIZE, "%s", version->requirements[-context->error - 1]);
     if (context->error)
         return fail(
             error, TW_BAD_INDEX, "Node '%s' was given an index that is out of range.",
@@ -458,6 +507,29 @@ static tw_status run_version(
     if (model->lacked_memory)
         return out_of_memory(error, "a tensor whose size comes from data");
     return hand_over(model, version, outputs, error);
+}
+
+static tw_status run_version(
+    Model *model, const Version *version, const tw_tensor *inputs, tw_tensor *outputs,
+    tw_error *error) {
+    tw_status status;
+    memset(model->sizes, -1, sizeof model->sizes);
+    for (size_t number = 0; number < INPUT_COUNT; number++)
+        if ((status = bind_input(model, version, number, &inputs[number], error)))
+            return status;
+    int64_t broken = measure(model, version);
+    if (HAS_STATE && !broken) {
+        if (!provide_state(model, version))
+            return out_of_memory(error, "the state");
+        broken = measure(model, version);
+    }
+    if (broken)
+        return fail(error, TW_WRONG_SIZE, "%s", version->requirements[broken - 1]);
+    if ((status = provide_memory(model, version, inputs, error)))
+        return status;
+    if ((status = execute(model, version, outputs, error)))
+        undo_failure(&model->store);
+    return status;
 }
 
 static tw_status run(Model *model, const tw_tensor *inputs, tw_tensor *outputs, tw_error *error) {
@@ -476,18 +548,43 @@ static tw_status run(Model *model, const tw_tensor *inputs, tw_tensor *outputs, 
     return status ? fail(error, status, "%s", (falls_back ? &last : &first)->message) : TW_OK;
 }
 
-PUBLIC tw_status NAMED(run)(
-    Model *model, const tw_tensor *inputs, size_t input_count, tw_tensor *outputs,
+static tw_status claim(Model *model, tw_error *error) {
+    if (!model)
+        return fail(error, TW_BAD_ARGUMENT, "The stream is null.");
+    if (atomic_exchange(&model->is_running, true))
+        return fail(
+            error, TW_BUSY, "The %s is running. Create one for each calling thread.",
+            model->threads ? "model" : "stream");
+    return TW_OK;
+}
+
+typedef tw_status Runner(Model *, const tw_tensor *inputs, tw_tensor *outputs, tw_error *);
+
+static tw_status guarded(
+    Runner *runner, Model *model, const tw_tensor *inputs, size_t input_count, tw_tensor *outputs,
     size_t output_count, tw_error *error) {
     if (!model || !outputs || (!inputs && input_count))
         return fail(error, TW_BAD_ARGUMENT, "The model, the inputs or the outputs are null.");
-    if (input_count != INPUT_COUNT || output_count != OUTPUT_COUNT)
+    if (input_count != SHOWN_INPUT_COUNT || output_count != SHOWN_OUTPUT_COUNT)
         return fail(
             error, TW_BAD_ARGUMENT, "The model has %d inputs and %d outputs, not %zu and %zu.",
-            INPUT_COUNT, OUTPUT_COUNT, input_count, output_count);
-    if (atomic_exchange(&model->is_running, true))
-        return fail(error, TW_BUSY, "The model is running. Create one for each calling thread.");
-    tw_status status = run(model, inputs, outputs, error);
+            SHOWN_INPUT_COUNT, SHOWN_OUTPUT_COUNT, input_count, output_count);
+    tw_status status = claim(model, error);
+    if (status)
+        return status;
+    status = runner(model, inputs, outputs, error);
     model->is_running = false;
     return status;
+}
+
+#if HAS_STATE
+#include "streams.h"
+#else
+#define run_afresh run
+#endif
+
+PUBLIC tw_status NAMED(run)(
+    Model *model, const tw_tensor *inputs, size_t input_count, tw_tensor *outputs,
+    size_t output_count, tw_error *error) {
+    return guarded(run_afresh, model, inputs, input_count, outputs, output_count, error);
 }

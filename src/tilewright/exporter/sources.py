@@ -6,6 +6,8 @@ from importlib import resources
 from itertools import islice
 from string import Template
 
+import numpy as np
+
 from tilewright import dtypes
 from tilewright.compiler.deferred import FALLBACK_PREFIX
 from tilewright.exporter.weights import MAGIC, StoredWeight, WeightsFile
@@ -14,7 +16,9 @@ from tilewright.processors import VectorUnit
 from tilewright.runtime import abi
 from tilewright.runtime.filling import sample_shapes
 from tilewright.runtime.memory import Array
-from tilewright.runtime.program import Program, TensorInfo, input_parts
+from tilewright.runtime.program import Program, TensorInfo, input_parts, shown
+from tilewright.runtime.state import Cache, Carried, State
+from tilewright.runtime.store import SPARE_ROWS
 
 # Where CPUID reports each feature: in leaf 1's ECX, and in leaf 7's EBX.
 _LEAF_1 = {
@@ -65,19 +69,27 @@ def header(name: str, program: Program) -> str:
         shape = ", ".join(literal(s) if isinstance(s, str) else str(s) for s in info.shape)
         return f" * {role} {literal(info.name)}: {info.dtype}[{shape}]"
 
-    lines = [line("input", info) for info in program.inputs]
-    lines += [line("output", info) for info in program.outputs]
-    return Template(packaged("interface.h")).substitute(name=name, signature="\n".join(lines))
+    state = program.state
+    optional = state.supplied if state else ()
+    lines = [
+        line("optional input" if info.name in optional else "input", info)
+        for info in shown(program.inputs, state)
+    ]
+    lines += [line("output", info) for info in shown(program.outputs, state)]
+    streams = Template(packaged("stream_interface.h")).substitute(name=name) if state else ""
+    fields = {"name": name, "signature": "\n".join(lines), "streams": streams}
+    return Template(packaged("interface.h")).substitute(fields)
 
 
 def example(name: str, program: Program, command: str) -> str:
+    inputs = shown(program.inputs, program.state)
     return Template(packaged("example.c")).substitute(
         name=name,
         command=command,
-        input_count=len(program.inputs),
-        output_count=len(program.outputs),
-        most_axes=_most_axes(program.inputs),
-        shapes=", ".join(map(_braced, sample_shapes(program.inputs, {}).values())) or "{0}",
+        input_count=len(inputs),
+        output_count=len(shown(program.outputs, program.state)),
+        most_axes=_most_axes(inputs),
+        shapes=", ".join(map(_braced, sample_shapes(inputs, {}).values())) or "{0}",
     )
 
 
@@ -89,6 +101,8 @@ def tables(name: str, variants: Sequence[Variant], weights: WeightsFile) -> str:
     constants = {
         "INPUT_COUNT": len(program.inputs),
         "OUTPUT_COUNT": len(program.outputs),
+        "SHOWN_INPUT_COUNT": len(shown(program.inputs, program.state)),
+        "SHOWN_OUTPUT_COUNT": len(shown(program.outputs, program.state)),
         "MOST_SIZES": max(len(own.sizes) for own in programs),
         "MOST_AXES": _most_axes(info for own in programs for info in own.inputs + own.outputs),
         "MOST_WEIGHTS": max(len(own.weights) for own in programs),
@@ -108,8 +122,44 @@ def tables(name: str, variants: Sequence[Variant], weights: WeightsFile) -> str:
         f"static const tw_info input_infos[] = {_braced(map(_info, program.inputs))};",
         f"static const tw_info output_infos[] = {_braced(map(_info, program.outputs))};",
         f"static const Variant variants[] = {_braced(map(_variant, variants, weights.tables))};",
+        *_state_tables(program),
     ]
     return "\n".join(lines) + "\n"
+
+
+def _state_tables(program: Program) -> list[str]:
+    state = program.state or State((), (), {})
+    numbers = {info.name: number for number, info in enumerate(program.inputs)}
+
+    def carried(tensor: Carried) -> str:
+        sizes = (s if isinstance(s, int) else -1 - [*state.sources].index(s) for s in tensor.shape)
+        rows = [tensor.axis, int(tensor.grows)] if isinstance(tensor, Cache) else [0, 0]
+        width = dtypes.byte_width(tensor.dtype)
+        return _braced([width, len(tensor.shape), _array("int64_t", sizes), *rows])
+
+    def supply(name: str) -> str:
+        one = np.ones((), dtypes.to_numpy(program.inputs[numbers[name]].dtype))
+        bits = int.from_bytes(one.tobytes(), "little")
+        return _braced([numbers[name], int(name in state.masks), f"{bits}u"])
+
+    sources = [
+        _braced([numbers[name], axis, int(size in state.binding_sizes)])
+        for size, (name, axis) in state.sources.items()
+    ]
+    tables: list[tuple[str, str, Sequence[object]]] = [
+        ("SWAPPED_COUNT", "Carried swapped_tensors", list(map(carried, state.swapped))),
+        ("CACHE_COUNT", "Carried caches", list(map(carried, state.caches))),
+        ("JOURNAL_COUNT", "size_t journaled", list(map(state.caches.index, state.journaled))),
+        ("SOURCE_COUNT", "Source sources", sources),
+        ("SUPPLY_COUNT", "Supply supplies", list(map(supply, state.supplied))),
+    ]
+    return [
+        f"#define HAS_STATE {int(program.state is not None)}",
+        f"#define SPARE_ROWS {SPARE_ROWS}",
+        f"#define TOKENS {numbers[state.tokens] if state.tokens else 0}",
+        *(f"#define {count} {len(rows)}" for count, _, rows in tables),
+        *(f"static const {array}[] = {_braced(rows)};" for _, array, rows in tables),
+    ]
 
 
 def _info(info: TensorInfo) -> str:
@@ -154,6 +204,7 @@ def _version(prefix: str, program: Program, weights: Sequence[int]) -> str:
         weights=_array("size_t", weights),
         weight_count=len(weights),
         step_count=len(program.steps),
+        size_count=len(program.sizes),
         draws=int(program.draws),
         size_numbers=_array("int *const", size_numbers),
         output_ranks=_array("size_t", (len(info.shape) for info in program.outputs)),

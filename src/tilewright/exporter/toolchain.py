@@ -95,7 +95,8 @@ class Toolchain:
     def _shared_flags(self, folder: Path) -> list[str]:
         if self._system == "macos":
             return [f"-Wl,-install_name,@rpath/{self.library}"]
-        public = (f"tw_{self.name}_{w};" for w in ("create", "inputs", "outputs", "run", "destroy"))
+        words = ("create", "inputs", "outputs", "run", "destroy", "stream_*")
+        public = (f"tw_{self.name}_{word};" for word in words)
         (folder / "public").write_text(f"{{ global: {' '.join(public)} local: *; }};", "ascii")
         return ["-Wl,--version-script=public", "-Wl,-z,defs", f"-Wl,-soname,{self.library}"]
 

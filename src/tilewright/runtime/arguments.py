@@ -14,8 +14,9 @@ from tilewright.runtime.memory import Array
 from tilewright.runtime.program import MOST_ITEM_RANK, TensorInfo, UnequalSizes
 from tilewright.runtime.storage import Stored
 
-Argument = Array | GpuArray | Stored
-Value = Argument | list[Array] | None  # a tensor, a sequence, or an empty optional
+Argument = Array | GpuArray
+Operand = Argument | Stored
+Value = Operand | list[Array] | None  # a tensor, a sequence, or an empty optional
 
 
 def check_names(given: Any, known: Sequence[str], role: str, argument: str) -> None:
@@ -92,7 +93,7 @@ def check_shape(array: Any, info: TensorInfo) -> None:
         raise Error(f"{info.name!r} must have shape [{wanted_shape}], not {list(array.shape)}.")
 
 
-def bind_sizes(arrays: Sequence[Argument], expected: Sequence[TensorInfo]) -> dict[str, int]:
+def bind_sizes(arrays: Sequence[Operand], expected: Sequence[TensorInfo]) -> dict[str, int]:
     """The value of each named size, once every shape is checked."""
     sizes: dict[str, int] = {}
     for array, info in zip(arrays, expected, strict=True):
@@ -121,13 +122,13 @@ def check_destinations(out: Mapping[str, Argument], results: Sequence[TensorInfo
             raise Error(f"The destinations for {first!r} and {second!r} overlap. Separate them.")
 
 
-def overlap(first: Argument, second: Argument) -> bool:
+def overlap(first: Operand, second: Operand) -> bool:
     if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
         return np.may_share_memory(first, second) and np.shares_memory(first, second)
     return isinstance(first, GpuArray) and isinstance(second, GpuArray) and first.overlaps(second)
 
 
-def is_direct_destination(array: Argument, inputs: Sequence[Argument]) -> bool:
+def is_direct_destination(array: Argument, inputs: Sequence[Operand]) -> bool:
     """Whether a workspace may be given the caller's array to write into."""
     if isinstance(array, GpuArray):
         return True

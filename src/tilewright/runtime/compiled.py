@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, Protocol
 
-from tilewright.runtime.arguments import Value, input_arrays
+import numpy as np
+
+from tilewright.runtime.arguments import Value, check_shape, input_array, input_arrays
 from tilewright.runtime.executable import Executable
+from tilewright.runtime.memory import new_array
 from tilewright.runtime.program import Program, TensorInfo, shown
 from tilewright.runtime.state import State
 from tilewright.runtime.store import Store
@@ -45,16 +48,39 @@ class CompiledModel(Protocol):
 
 
 def checked(
-    compiled: CompiledModel, inputs: Mapping[str, Any]
+    compiled: CompiledModel, inputs: Mapping[str, Any], length: int = 0
 ) -> tuple[CompiledModel, dict[str, Value]]:
-    """What serves a user's inputs, and those in the form that it reads."""
+    """What serves a user's inputs, and those in the form that it reads. `length` is a stream's."""
     if compiled.overridable and isinstance(inputs, Mapping):
         if overridden := {info.name for info in compiled.overridable if info.name in inputs}:
             compiled, defaults = compiled.overriding(overridden)
             inputs = {**defaults, **inputs}
-    infos = shown(compiled.inputs, compiled.state)
-    arrays = input_arrays(inputs, infos)
-    return compiled, {info.name: array for info, array in zip(infos, arrays, strict=True)}
+    state = compiled.state
+    infos = {info.name: info for info in shown(compiled.inputs, state)}
+    if state and isinstance(inputs, Mapping):
+        inputs = _with_supplies(inputs, infos, state, length)
+    values = dict(zip(infos, input_arrays(inputs, list(infos.values())), strict=True))
+    for name, _ in state.sources.values() if state else ():
+        check_shape(values[name], infos[name])
+    return compiled, values
+
+
+def _with_supplies(
+    inputs: Mapping[str, Any], infos: Mapping[str, TensorInfo], state: State, length: int
+) -> Mapping[str, Any]:
+    """Masks of ones, and the positions that follow `length`, wherever those are missing."""
+    missing = [infos[name] for name in state.supplied if name not in inputs]
+    if not missing or state.tokens is None or state.tokens not in inputs:
+        return inputs
+    tokens = input_array(inputs[state.tokens], infos[state.tokens])
+    check_shape(tokens, infos[state.tokens])
+    (batch, count), completed = tokens.shape[:2], dict(inputs)
+    for info in missing:
+        is_mask = info.name in state.masks
+        shape = (batch, length + count if is_mask else count)[-len(info.shape) :]
+        array = completed[info.name] = new_array(shape, info.dtype, f"Input {info.name!r}")
+        array[...] = 1 if is_mask else np.arange(length, length + count)
+    return completed
 
 
 def prepared(

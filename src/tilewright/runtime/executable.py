@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.errors import Error
 from tilewright.locks import new_lock, no_fork
 from tilewright.runtime import abi, arguments, host
-from tilewright.runtime.arguments import Argument, Value
+from tilewright.runtime.arguments import Argument, Operand, Value
 from tilewright.runtime.devices.dlpack import GpuArray
 from tilewright.runtime.devices.interface import Choice, Device
 from tilewright.runtime.devices.opening import check_choice, open_device
@@ -129,7 +129,7 @@ class Executable:
             return None
         return Store(self.state, {i.name: x for i, x in zip(self.inputs, arrays, strict=True)})
 
-    def _operands(self, arrays: Sequence[Any], turn: int | None = None) -> Sequence[Argument]:
+    def _operands(self, arrays: Sequence[Any], turn: int | None = None) -> Sequence[Operand]:
         if self._is_plain:
             return arrays
         operands = taken_apart(arrays, self.inputs)
@@ -139,7 +139,7 @@ class Executable:
         return operands
 
     def _demands(
-        self, arrays: Sequence[Argument], store: Store | None, last: Demands | None = None
+        self, arrays: Sequence[Operand], store: Store | None, last: Demands | None = None
     ) -> Demands:
         program = self.program
         named = arguments.bind_sizes(arrays, program.operands)
@@ -174,7 +174,7 @@ class Executable:
     def _run_in(
         self,
         workspace: Workspace,
-        arrays: Sequence[Argument],
+        arrays: Sequence[Operand],
         out: Mapping[str, Argument],
         store: Store | None,
         seconds: Array | None,
@@ -188,7 +188,7 @@ class Executable:
             workspace.provide(demands)
         if out:
             arguments.check_destinations(out, [info for info in demands.outputs if info.is_known])
-        results = {
+        results: dict[str, Any] = {
             info.name: store.destination(info)
             if store and info.name in self._swapped and info.is_known
             else _destination(info, out, arrays)
@@ -223,7 +223,7 @@ def _measured(size: int | str, number: int) -> int | str:
     return number if number >= 0 else size
 
 
-def _destination(info: TensorInfo, out: Mapping[str, Argument], inputs: Sequence[Argument]) -> Any:
+def _destination(info: TensorInfo, out: Mapping[str, Argument], inputs: Sequence[Operand]) -> Any:
     if not info.is_known:
         if isinstance(out.get(info.name), GpuArray):
             raise Error(f"The shape of {info} depends on the data, so it is returned on the CPU.")

@@ -16,7 +16,7 @@ import numpy as np
 
 from tilewright.errors import Error
 from tilewright.runtime import abi
-from tilewright.runtime.arguments import Argument, overlap
+from tilewright.runtime.arguments import Operand, overlap
 from tilewright.runtime.devices.dlpack import GpuArray
 from tilewright.runtime.devices.interface import Device, Launch, Memory, Queue
 from tilewright.runtime.memory import Array
@@ -77,7 +77,7 @@ class DeviceWorkspace(Workspace):
         self.buffers[0] = self._buffer(0, demands.arena_bytes, "The model's intermediate tensors")
         self.provide_host(demands, 0)
 
-    def call(self, entry: int, arrays: Sequence[Argument], seconds: Array | None) -> None:
+    def call(self, entry: int, arrays: Sequence[Operand], seconds: Array | None) -> None:
         assert self.demands is not None
         inputs, results = arrays[: self._input_count], []
         # An output whose shape is still unknown is only described, in the host's memory.
@@ -135,7 +135,7 @@ class DeviceWorkspace(Workspace):
             self._own[position] = self._device.allocate(size, purpose)
         return self._own[position].address
 
-    def _is_usable(self, array: Argument, others: Sequence[Argument]) -> bool:
+    def _is_usable(self, array: Operand, others: Sequence[Operand]) -> bool:
         """Whether kernels can work on the array where it is."""
         if not isinstance(array, GpuArray):
             return False
@@ -148,13 +148,13 @@ class DeviceWorkspace(Workspace):
             )
         return array.address % _ALIGNMENT == 0 and not any(overlap(array, o) for o in others)
 
-    def _send(self, address: int, array: Argument) -> None:
+    def _send(self, address: int, array: Operand) -> None:
         if array.nbytes and isinstance(array, GpuArray):
             self._queue.copy(address, array.address, array.nbytes)
         elif array.nbytes and isinstance(array, np.ndarray):
             self._queue.upload(address, array)
 
-    def _receive(self, array: Argument, address: int) -> None:
+    def _receive(self, array: Operand, address: int) -> None:
         if array.nbytes and isinstance(array, GpuArray):
             self._queue.copy(array.address, address, array.nbytes)
         elif array.nbytes and isinstance(array, np.ndarray):

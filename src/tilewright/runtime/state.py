@@ -56,6 +56,15 @@ class State:
     def journaled(self) -> tuple[Cache, ...]:
         return tuple(cache for cache in self.caches if cache.overwrites)
 
+    @cached_property
+    def binding_sizes(self) -> set[str]:
+        """The open sizes that later runs cannot change."""
+        return {size for cache in self.caches for size in cache.shape if isinstance(size, str)}
+
+    @property
+    def supplied(self) -> tuple[str, ...]:
+        return self.masks + self.positions
+
     @property
     def buffer_count(self) -> int:
         """The caches, then each journal's marks, then each journal's rows."""

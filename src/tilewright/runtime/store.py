@@ -15,7 +15,7 @@ from tilewright.runtime.program import TensorInfo
 from tilewright.runtime.state import CAPACITY, JOURNAL_LENGTH, LENGTH, Cache, State, sized
 from tilewright.runtime.storage import Storage, Stored, byte_count, storage_on
 
-_SPARE_ROWS = 32
+SPARE_ROWS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +74,7 @@ class Store:
         self._undo_failure()
         if is_changed := rows > self._capacity:
             caches = (c for c in self.state.caches if c.grows or c.input not in self._caches)
-            self._move(caches, _with_room(max(rows, self.length)))
+            self._move(caches, with_room(max(rows, self.length)))
         if self.state.journaled:
             if self._journal is None or self._journal.length != entries:
                 self._journal, is_changed = self._new_journal(entries), True
@@ -114,7 +114,7 @@ class Store:
         other = copy.copy(self)
         other._storage, other._journal = storage_on(self._device), None
         other._caches, other.addresses = dict(self._caches), self.addresses.copy()
-        other._move(self.state.caches, _with_room(self.length))
+        other._move(self.state.caches, with_room(self.length))
         other._moment = _Moment(
             self.length, {name: other._duplicate(x) for name, x in self.swapped.items()}
         )
@@ -183,6 +183,6 @@ class Store:
         self._journaled_moment = None
 
 
-def _with_room(rows: int) -> int:
+def with_room(rows: int) -> int:
     """Growing by a share of the length keeps the cost of moving in proportion to it."""
-    return rows + rows // 2 + _SPARE_ROWS
+    return rows + rows // 2 + SPARE_ROWS

@@ -10,7 +10,7 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.errors import Error
 from tilewright.runtime import abi, interpreter, pool
-from tilewright.runtime.arguments import Argument
+from tilewright.runtime.arguments import Operand
 from tilewright.runtime.memory import Array, allocate
 from tilewright.runtime.program import Program, TensorInfo
 from tilewright.runtime.storage import Stored
@@ -72,7 +72,7 @@ class Workspace:
     def take_caches(self, addresses: Array) -> None:
         self.buffers[self._first_cache : self.first_weight] = addresses
 
-    def call(self, entry: int, arrays: Sequence[Argument], seconds: Array | None) -> None:
+    def call(self, entry: int, arrays: Sequence[Operand], seconds: Array | None) -> None:
         """Runs on the inputs and outputs in `arrays`. `seconds` receives each step's time."""
         self.buffers[1 : self._first_cache] = list(map(_host_address, arrays))
         if seconds is None:
@@ -118,7 +118,7 @@ def enlarged(old: int, needed: int) -> int:
     return max(needed, old + old // 4)
 
 
-def _host_address(array: Argument) -> int:
+def _host_address(array: Operand) -> int:
     if isinstance(array, np.ndarray):
         return array.ctypes.data
     if isinstance(array, Stored):

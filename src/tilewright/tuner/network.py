@@ -22,7 +22,9 @@ from tilewright.loops.rewrite import substitute
 from tilewright.records.entries import Config, TaskEntry
 from tilewright.runtime.arguments import Value, bind_sizes, check_names, check_shape, host_value
 from tilewright.runtime.filling import FillMode, sample_shapes, with_missing_filled
-from tilewright.runtime.program import Program, TensorInfo, UnequalSizes, input_parts
+from tilewright.runtime.program import Program, UnequalSizes, input_parts, shown
+from tilewright.runtime.state import CAPACITY, STREAM_SIZES
+from tilewright.runtime.store import Store, with_room
 from tilewright.runtime.structures import taken_apart
 from tilewright.tuner.tasks import KernelTask, Task
 
@@ -36,10 +38,10 @@ class Network:
         naming: Naming | None = None,
     ) -> None:
         self._options, self._naming = options, naming
-        described = model.graph.inputs + model.graph.overridable
+        described = shown(model.graph.inputs, model.state) + model.graph.overridable
         check_names(inputs, [info.name for info in described], "input", "inputs")
         model = with_defaults_open(model, inputs)
-        self.arrays = _sample_inputs(model.graph.inputs, inputs)
+        self.arrays = _sample_inputs(model, inputs)
         self._graph = _serving_graph(model, self.arrays)
         start, choices = time.monotonic(), Choices({}, naming)
         self.default = build_program(self._graph, replace(options, choices=choices))
@@ -67,7 +69,9 @@ class Network:
         return build_program(self._graph, replace(self._options, choices=choices))
 
 
-def _sample_inputs(expected: Sequence[TensorInfo], given: Mapping[str, Any]) -> list[Value]:
+def _sample_inputs(model: Model, given: Mapping[str, Any]) -> list[Value]:
+    """Any state is as it starts."""
+    expected = shown(model.graph.inputs, model.state)
     values = {i.name: host_value(given[i.name], i) for i in expected if i.name in given}
     sizes: dict[str, int] = {}
     for info in reversed(expected):  # so that the first size of a name counts
@@ -78,7 +82,9 @@ def _sample_inputs(expected: Sequence[TensorInfo], given: Mapping[str, Any]) -> 
             }
     shapes = sample_shapes([info for info in expected if info.name not in values], sizes)
     filled = with_missing_filled(values, expected, shapes, FillMode.RANDOM)
-    return [filled.get(info.name) for info in expected]
+    if model.state:
+        filled |= Store(model.state, filled).swapped
+    return [filled.get(info.name) for info in model.graph.inputs]
 
 
 def _serving_graph(model: Model, arrays: Sequence[Value]) -> Graph:
@@ -110,7 +116,11 @@ def _input_sizes(graph: Graph, arrays: Sequence[Value]) -> dict[Var, int]:
     """And those that are derived from them."""
     inputs = graph.interface.inputs
     named = bind_sizes(taken_apart(arrays, inputs), input_parts(inputs, graph.interface.unshared))
+    named |= dict.fromkeys(STREAM_SIZES, 0)
     sizes = {size: named[label] for size, label in graph.sizes.items()}
     for size, formula in graph.derived.items():
         sizes[size] = int(substitute(index.of(formula), sizes).low)
+    if state := graph.interface.state:
+        (capacity,) = (size for size, label in graph.sizes.items() if label == CAPACITY)
+        sizes[capacity] = with_room(int(substitute(index.of(state.rows), sizes).low))
     return sizes

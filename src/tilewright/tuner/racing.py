@@ -10,7 +10,7 @@ from tilewright.compiler.options import Options
 from tilewright.runtime.arguments import Value
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.memory import Array
-from tilewright.runtime.program import Program
+from tilewright.runtime.program import Program, shown
 from tilewright.runtime.structures import flattened
 from tilewright.tuner import bench, samples
 
@@ -38,9 +38,9 @@ def race(
     while programs:  # one at a time, so that only one has its weights twice
         program = programs.pop(0).resident()
         executables.append(Executable(program, options.threads, options.machine.device))
-    expected = flattened(executables[0].run(arrays))
+    expected = _outputs(executables[0], arrays)
     is_rounded = bool(options.precision) or executables[0].program.uses_tensor_cores
-    complaints = [_complaint(flattened(e.run(arrays)), expected, is_rounded) for e in executables]
+    complaints = [_complaint(_outputs(e, arrays), expected, is_rounded) for e in executables]
 
     rounds: list[list[tuple[float, Array]]] = []
     while len(rounds) < LEAST_ROUNDS or (len(rounds) < _MOST_ROUNDS and time.perf_counter() < end):
@@ -50,6 +50,11 @@ def race(
         Laps(np.array([lap[0] for lap in laps]), np.array([lap[1] for lap in laps]), complaint)
         for *laps, complaint in zip(*rounds, complaints, strict=True)
     ]
+
+
+def _outputs(executable: Executable, arrays: Sequence[Value]) -> dict[str, Array]:
+    results = executable.run(arrays)
+    return flattened({i.name: results[i.name] for i in shown(executable.outputs, executable.state)})
 
 
 def _complaint(

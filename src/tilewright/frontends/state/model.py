@@ -93,7 +93,8 @@ class _Conversion:
 
     def _first_shape(self, cache: Cache) -> Shape:
         def size_of(name: str, axis: int) -> Size:
-            return self.given.get(name, self.model.graph.constants.get(name)).shape[axis]
+            source = self.given[name] if name in self.given else self.model.graph.constants[name]
+            return source.shape[axis]
 
         sources = self.state.sources
         return tuple(s if isinstance(s, int) else size_of(*sources[s]) for s in cache.shape)
@@ -164,7 +165,7 @@ class _Run:
 
         def write_in_place(node: Node, _: Rewriter) -> Node | None:
             cache = caches.pop(node.serial, None)
-            return cache and self._updated(cache, Update(node))
+            return self._updated(cache, Update(node)) if cache else None
 
         graph = rewrite(graph, write_in_place, _shorten_before_widening, _renumber)
         for cache, present in zip(pasts, graph.effects, strict=True):
@@ -175,8 +176,8 @@ class _Run:
         return packed.unpacked(graph)
 
     def _trimmed(self, name: str, value: Value) -> Value:
-        is_wanted = self._whole.model.is_last_position_only and isinstance(value, Node)
-        if not is_wanted or value.rank != 3 or name in self._whole.state.hidden:
+        is_wanted = self._whole.model.is_last_position_only and name not in self._whole.state.hidden
+        if not (is_wanted and isinstance(value, Node) and value.rank == 3):
             return value
         self._build.name = name
         self._build.require(index.of(value.shape[1]) > 0, "at least one position")

@@ -3,12 +3,14 @@
 All the programs of a model follow that one plan, so a stream can pass from one to another.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from statistics import mode
 
 import numpy as np
 
+from tilewright import dtypes
 from tilewright.errors import Error
 from tilewright.frontends.ledger import NeedsSpecialising
 from tilewright.frontends.model import Model, first_graph
@@ -133,7 +135,7 @@ class _Planner:
         updates = {name: update for name in self._pairs if (update := self._update(name))}
         growing = [update for name, update in updates.items() if self._grows(name, update)]
         # A stream has one length. Any cache that grows at another pace is swapped.
-        pace, _ = (Counter(update.count for update in growing).most_common(1) or [(None, 0)])[0]
+        pace = mode(update.count for update in growing) if growing else None
         tensors = [self._planned(name, updates.get(name), pace) for name in self._pairs]
         used = {size for tensor in tensors for size in tensor.shape}
         state = State(
@@ -230,7 +232,13 @@ class _Planner:
             if info.name in _MASKS and len(info.shape) == 2
             if isinstance(info.shape[1], str) and info.shape[1] not in taken
         )
-        positions = (i.name for i in self._given if i.name in _POSITIONS and len(i.shape) in (1, 2))
+        positions = (
+            info.name
+            for info in self._given
+            if info.name in _POSITIONS
+            and len(info.shape) in (1, 2)
+            and dtypes.is_integer(info.dtype)
+        )
         return replace(state, tokens=tokens.name, masks=tuple(masks), positions=tuple(positions))
 
 
