@@ -34,3 +34,18 @@ def templates(module):
 
 def weight_bytes(module):
     return sum(map(len, module._compiled.program.weights))
+
+
+def n_bits(net, x, depth, columns, bits, block, zeros, **more):
+    blocks = -(-depth // block)
+    codes = net.random.integers(2**bits, size=(columns, blocks, block))
+    points = net.random.integers(2**bits, size=(columns, blocks))
+    scales, bias = net.normal(columns, blocks), net.normal(columns)
+    points = {"none": 0 * points + 2 ** (bits - 1), "packed": points, "float": points + 0.5}[zeros]
+    stored = None if zeros == "none" else np.float32(points)
+    stored = packed(points, bits) if zeros == "packed" else stored
+    attributes = {"K": depth, "N": columns, "bits": bits, "block_size": block} | more
+    operands = packed(codes, bits), scales, stored, None, bias
+    y = net.MatMulNBits(x, *operands, domain="com.microsoft", **attributes)
+    weights = ((codes - points[..., None]) * scales[..., None]).reshape(columns, -1)[:, :depth]
+    return y, lambda rows: np.float32(rows @ weights.T + bias)

@@ -9,9 +9,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from cached_attention import Layer, attended
+from contributed import n_bits
 from deployed_checks import assert_as_close
 from devices import missing
-from models import assert_outputs_match, assert_same, floats, reference
+from models import Net, assert_close, assert_outputs_match, assert_same, floats, reference
 from narrow_cases import CONVOLUTIONS, integer_model
 from quantised_models import float_network, quantised
 from text_twins import plain_encoder
@@ -100,6 +102,22 @@ def test_a_cnn_a_transformer_and_an_int8_model(tmp_path):
     assert_as_close(narrow, rounded, exact[0])
     refusal = arm("cortex-a72", "-c", SERVE, tmp_path / "int8.tw", code=1)
     assert "needs dotprod, which this CPU lacks" in refusal
+
+
+@pytest.mark.parametrize("cpu", ["neoverse-n1", "cortex-a72"])
+def test_coded_weights_and_a_16_bit_cache(tmp_path, cpu):
+    """Inputs of -1, 0 and 1 lose nothing to rounding, which needs the instruction."""
+    net, layer = Net(), Layer(6, 2, 16, 20, np.float16)
+    x = net.input(np.sign(net.normal(1, 5, 96)))
+    products = [n_bits(net, x, 96, 21, bits, 32, "packed", accuracy_level=4) for bits in (4, 8)]
+    caches = [layer.arrays(count, 150) for count in (1, 9)]
+    feeds = [dict(zip(layer.names, arrays, strict=True)) for arrays in caches]
+    coded = net.model(*(y for y, _ in products)), [net.feed]
+    (sums,), means = served(cpu, tmp_path, coded=coded, attention=(layer.model, feeds))
+    for y, expected in products:
+        assert_close(sums[y], expected(net.feed[x]))
+    for actual, arrays in zip(means, caches, strict=True):
+        assert_close(actual[layer.result], attended(*arrays), scale=1)
 
 
 def test_integer_products_are_exact_without_the_instruction(tmp_path):

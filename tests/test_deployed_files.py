@@ -11,6 +11,7 @@ from deployed_checks import (
 )
 from models import assert_matches, assert_outputs_match, reference, reference_for, relative_error
 
+import tilewright as tw
 from benchmarks import deployed
 
 pytestmark = pytest.mark.full
@@ -37,12 +38,13 @@ def test_the_optimised_encoder_in_int8():
 
 
 def test_the_genai_decoder_in_4_bits():
-    module = check_quantised_file("genai-int4")
+    check_quantised_file("genai-int4")
     # The file allows an engine to round the inputs of products. Without that, both must agree.
     model = onnx.load(deployed.model_path("genai-int4"))
     for attribute in (each for node in model.graph.node for each in node.attribute):
         if attribute.name == "accuracy_level":
             attribute.i = 0
+    module = tw.compile(deployed.model_path("genai-int4"), opt_level=2)
     for feed in deployed.sample_feeds("genai-int4"):
         assert_matches(module, model, feed)
 

@@ -11,6 +11,7 @@ from tilewright import dtypes
 from tilewright.processors import AVX2, AVX512, NEON, SSE2, SSE4, VectorUnit
 
 WORD = "uint32"
+SUM_OF_HALVES = "sum_of_halves"
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,18 @@ class DotProduct:
     units: tuple[tuple[VectorUnit, str | None], ...] = ()
     spare_registers: int = 0  # what its steps occupy, if it is done in several
     bound: int | None = None  # it is exact only if each pair of right factors averages up to this
+    # If given, each half of the lane keeps a total of its own, and `SUM_OF_HALVES` adds the two at
+    # the end. That is exact only if the number of terms times the greatest is at most this.
+    reach: int | None = None
 
     @property
     def depth(self) -> int:
         return dtypes.byte_width(WORD) // dtypes.byte_width(self.left)
 
-    def is_exact_for(self, bound: int | None) -> bool:
-        return self.bound is None or (bound is not None and bound <= self.bound)
+    def is_exact_for(self, bound: int | None = None, reach: int | None = None) -> bool:
+        """None stands for a magnitude that is not known."""
+        pairs = (self.bound, bound), (self.reach, reach)
+        return all(most is None or (given is not None and given <= most) for most, given in pairs)
 
 
 _VNNI = ((AVX512, "avx512vnni"), (AVX2, "avxvnni"))
@@ -39,6 +45,7 @@ DP4A = DotProduct("dp4a", "int8", "int8", "int32")
 # Best first.
 DOT_PRODUCTS = (
     DotProduct("vpdpbusd", "uint8", "int8", "int32", _VNNI),
+    DotProduct("vpmaddubsw.halves", "uint8", "int8", "int32", _SSSE3, 1, reach=2 * (2**15 - 1)),
     # It adds each pair of products in 16 bits, and saturates. 2 * 255 * 64 still fits.
     DotProduct("vpmaddubsw", "uint8", "int8", "int32", _SSSE3, spare_registers=2, bound=64),
     DotProduct("sdot", "int8", "int8", "int32", ((NEON, "dotprod"),)),

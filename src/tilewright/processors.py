@@ -20,6 +20,10 @@ class VectorUnit:
     least_sums: int = 10
     multiplies_by_lane: bool = False  # in place of broadcasting a factor first
 
+    @property
+    def converts_float16(self) -> bool:
+        return "f16c" in self.features or self.architecture == "aarch64"
+
     def tallest_tile(self, width: int, spare: int = 0) -> int:
         """How many rows of sums, each `width` vectors wide, stay in registers.
 

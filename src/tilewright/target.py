@@ -90,10 +90,13 @@ class Machine:
             return (DP4A,) if self.gpu.kind == "cuda" else ()
         return dot_products_of(self.vector_unit, self.extensions)
 
-    def dot_product(self, left: str, right: str, bound: int | None = None) -> DotProduct | None:
-        """The best for factors of these types, if `bound` limits the right one's magnitude."""
+    def dot_product(
+        self, left: str, right: str, bound: int | None = None, reach: int | None = None
+    ) -> DotProduct | None:
+        """The best for factors of these types. `bound` may limit the right one's magnitude, and
+        `reach` that of a whole sum."""
         fitting = (p for p in self.dot_products if (p.left, p.right) == (left, right))
-        return next((product for product in fitting if product.is_exact_for(bound)), None)
+        return next((product for product in fitting if product.is_exact_for(bound, reach)), None)
 
     @property
     def has_bfloat16(self) -> bool:

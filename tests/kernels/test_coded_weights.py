@@ -4,25 +4,10 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from contributed import packed, templates, weight_bytes
+from contributed import n_bits, packed, templates, weight_bytes
 from models import Net, assert_close, runnable_targets
 
 import tilewright as tw
-
-
-def n_bits(net, x, depth, columns, bits, block, zeros, **more):
-    blocks = -(-depth // block)
-    codes = net.random.integers(2**bits, size=(columns, blocks, block))
-    points = net.random.integers(2**bits, size=(columns, blocks))
-    scales, bias = net.normal(columns, blocks), net.normal(columns)
-    points = {"none": 0 * points + 2 ** (bits - 1), "packed": points, "float": points + 0.5}[zeros]
-    stored = None if zeros == "none" else np.float32(points)
-    stored = packed(points, bits) if zeros == "packed" else stored
-    attributes = {"K": depth, "N": columns, "bits": bits, "block_size": block} | more
-    operands = packed(codes, bits), scales, stored, None, bias
-    y = net.MatMulNBits(x, *operands, domain="com.microsoft", **attributes)
-    weights = ((codes - points[..., None]) * scales[..., None]).reshape(columns, -1)[:, :depth]
-    return y, lambda rows: np.float32(rows @ weights.T + bias)
 
 
 @pytest.mark.parametrize("target", runnable_targets())
@@ -34,9 +19,72 @@ def test_matmul_n_bits_at_any_length(target, bits, block, zeros):
     x = net.input(net.normal(1, 1, 75), (1, "length", 75))
     y, expected = n_bits(net, x, 75, 83, bits, block, zeros)
     module = tw.compile(net.model(y), target=target)
-    for length in (1, 5, 14):
+    for length in (1, 5, 12, 13, 203):
         rows = net.normal(1, length, 75)
         assert_close(module.run({x: rows})[y], expected(rows))
+
+
+def rounded(rows, run):
+    """Each run of a row to 8 bits."""
+    runs = np.pad(rows, [(0, 0), (0, 0), (0, -rows.shape[2] % run)])
+    runs = runs.reshape(*rows.shape[:2], -1, run)
+    step = np.abs(runs).max(axis=3, keepdims=True) * np.float32(1 / 127)
+    whole = np.round(np.divide(runs, step, out=np.zeros_like(runs), where=step > 0))
+    return (whole * step).reshape(*rows.shape[:2], -1)[..., : rows.shape[2]]
+
+
+@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize(
+    ("bits", "block", "zeros"),
+    [(4, 32, "none"), (4, 16, "packed"), (8, 64, "float"), (8, 32, "none"), (2, 128, "packed")],
+)
+def test_accuracy_level_4_rounds_the_inputs(target, bits, block, zeros):
+    net = Net()
+    x = net.input(net.normal(1, 1, 139), (1, "length", 139))
+    y, expected = n_bits(net, x, 139, 83, bits, block, zeros, accuracy_level=4)
+    module = tw.compile(net.model(y), target=target)
+    assert templates(module) == ["RoundedMatmul"]
+    for length in (1, 2, 7, 131):
+        rows = net.normal(1, length, 139)
+        rows[:, 0, 32:64] = 0
+        assert_close(module.run({x: rows})[y], expected(rounded(rows, min(block, 32))))
+
+
+def test_rounded_inputs_agree_with_onnx_runtime():
+    net = Net()
+    y, _ = n_bits(net, net.input(net.normal(3, 96)), 96, 40, 4, 32, "packed", accuracy_level=4)
+    net.check(y)
+
+
+def test_opt_level_2_does_not_round():
+    net, rows = Net(), np.random.default_rng(0).normal(size=(3, 96)).astype(np.float32)
+    y, expected = n_bits(net, net.input(rows), 96, 40, 4, 32, "none", accuracy_level=4)
+    assert_close(tw.compile(net.model(y), opt_level=2).run(net.feed)[y], expected(rows))
+
+
+def uniform_product(net, x, code, scale):
+    codes, scales = packed(np.full((64, 8, 32), code), 4), np.full((64, 8), scale, np.float32)
+    attributes = {"K": 256, "N": 64, "block_size": 32, "accuracy_level": 4}
+    return net.MatMulNBits(x, codes, scales, domain="com.microsoft", **attributes)
+
+
+@pytest.mark.parametrize("target", runnable_targets())
+def test_the_greatest_sums_do_not_overflow_and_nan_spreads(target):
+    net, rows = Net(), np.repeat(np.float32([[1], [-1], [1], [1]]), 256, axis=1)
+    rows[2:, 77] = np.nan, np.inf
+    y = uniform_product(net, net.input(rows), 15, 1)
+    actual = tw.compile(net.model(y), target=target).run(net.feed)[y]
+    assert_close(actual[:2], np.repeat(np.float32([[7 * 256], [-7 * 256]]), 64, axis=1))
+    assert np.isnan(actual[2:]).all()
+
+
+@pytest.mark.parametrize(("scale", "scale_bytes"), [(1025 / 1024, 2), (2.0**-40, 2), (0.1, 4)])
+def test_scales_take_16_bits_only_if_that_is_exact(scale, scale_bytes):
+    net = Net()
+    y = uniform_product(net, net.input(np.ones((1, 256), np.float32)), 9, scale)
+    module = tw.compile(net.model(y))
+    assert_close(module.run(net.feed)[y], np.full((1, 64), 256 * scale, np.float32))
+    assert weight_bytes(module) == 64 * 8 * (16 + scale_bytes)
 
 
 @pytest.mark.parametrize("opt_level", [0, 3])

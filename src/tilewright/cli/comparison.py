@@ -81,6 +81,10 @@ def relative_error(actual: Array, expected: Array) -> float:
     return float(gap / (size or 1))
 
 
+def _allows_rounding(model: OnnxModel) -> bool:
+    return any(node.attributes.get("accuracy_level") == 4 for node in model.graph.nodes)
+
+
 class Comparison:
     def __init__(
         self, path: Path, shapes: Shapes, options: Options, tolerance: float | None
@@ -88,6 +92,8 @@ class Comparison:
         self.model = bind_inputs(read_model(path), shapes, None)
         if tolerance is None and options.precision:
             tolerance = _TOLERANCES["float16" if options.precision == "fp16" else "bfloat16"]
+        elif tolerance is None and _allows_rounding(self.model):
+            tolerance = _TOLERANCES["bfloat16"]  # which has 8 bits too
         self._path, self._options, self._tolerance = path, options, tolerance
         self._expected: dict[str, Any] = {}
 

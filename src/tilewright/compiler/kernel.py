@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 from tilewright.backends.c.dialects import DIALECTS
 from tilewright.backends.c.kernels import translate_kernels
@@ -16,17 +17,20 @@ from tilewright.errors import Error, ScheduleError
 from tilewright.graph.description import describe
 from tilewright.graph.fusion import Group
 from tilewright.instructions import DotProduct, extensions_for
-from tilewright.kernels.workload import Template, Workload
-from tilewright.loops.expr import Expr, Size, Var
+from tilewright.kernels.workload import Alternative, Template, Workload
+from tilewright.loops.arithmetic import TRUE
+from tilewright.loops.expr import Expr, Load, Size, Var
 from tilewright.loops.gpu.kernels import Launches, launches_of
 from tilewright.loops.gpu.routines import as_grids
 from tilewright.loops.prepare import prepare
 from tilewright.loops.printer import format_function
-from tilewright.loops.stmt import Function, size_variables_in
+from tilewright.loops.rewrite import load_rewriter
+from tilewright.loops.stmt import Function, branch, map_expressions, size_variables_in
 from tilewright.operators.operator import Kind
 from tilewright.operators.routine import Filled
 from tilewright.schedule.lower import lower
 from tilewright.schedule.schedule import Schedule
+from tilewright.schedule.stage import Stage
 from tilewright.tensors.tensor import (
     Tensor,
     format_tensors,
@@ -80,21 +84,41 @@ class GroupKernel:
 
 
 def compile_schedule(
-    schedule: Schedule, arguments: Sequence[Tensor], name: str, operations: Size, options: Options
+    schedule: Schedule,
+    arguments: Sequence[Tensor],
+    name: str,
+    operations: Size,
+    options: Options,
+    alternative: Alternative | None = None,
 ) -> Kernel | GpuKernel:
-    tensors = [*arguments, *(stage.op.tensor for stage in schedule.stages)]
+    stages = _stages(schedule, alternative)
+    sizes = size_variables([*arguments, *(stage.op.tensor for stage in stages)])
     on_gpu = options.machine.gpu is not None
-    function = lower(schedule, arguments, name, size_variables(tensors), on_gpu=on_gpu)
-    products = [product for stage in schedule.stages for product in stage.dot_products.values()]
+    function = lower(schedule, arguments, name, sizes, on_gpu=on_gpu)
+    if alternative:
+        function = _with_alternative(function, alternative)
+    products = [product for stage in stages for product in stage.dot_products.values()]
     for product in products:
         if product not in options.machine.dot_products:
-            names = [p.name for p in options.machine.dot_products if not p.bound]
+            names = [p.name for p in options.machine.dot_products if p.is_exact_for()]
             raise ScheduleError(
                 f"The target {options.machine.target} lacks {product.name}. It has {names}."
             )
     if on_gpu:
         return _compile_for_gpu(function, operations, options)
     return _compile_for_cpu(function, operations, options, products)
+
+
+def _stages(schedule: Schedule, alternative: Alternative | None) -> list[Stage]:
+    return schedule.stages + (alternative.schedule.stages if alternative else [])
+
+
+def _with_alternative(function: Function, alternative: Alternative) -> Function:
+    (*operands, output), (own,) = function.buffers, alternative.schedule.outputs
+    body = lower(alternative.schedule, [*cast(list[Tensor], operands), own], function.name).body
+    redirect = load_rewriter(lambda e: Load(output, e.operands) if e.buffer is own else e)
+    body = branch(alternative.condition, map_expressions(body, redirect), function.body)
+    return replace(function, body=body)
 
 
 def compile_group(group: Group, symbol: str, options: Options) -> GroupKernel:
@@ -116,12 +140,18 @@ def _compile_group(group: Group, symbol: str, options: Options) -> GroupKernel:
 def compile_template(
     template: Template, workload: Workload, symbol: str, options: Options
 ) -> GroupKernel:
-    schedule = template.schedule(workload)
-    options.dump("te", lambda: f"# {symbol}: {template}\n{format_tensors(schedule.outputs)}")
-    read = {tensor for stage in schedule.stages for tensor in stage.op.input_tensors}
+    alternative = template.alternative(workload)
+    if alternative and alternative.condition is TRUE:
+        schedule, alternative = alternative.schedule, None
+    else:
+        schedule = template.schedule(workload)
+    outputs = schedule.outputs + (alternative.schedule.outputs if alternative else [])
+    options.dump("te", lambda: f"# {symbol}: {template}\n{format_tensors(outputs)}")
+    read = {tensor for stage in _stages(schedule, alternative) for tensor in stage.op.input_tensors}
     operands = [tensor for tensor in (*workload.inputs, *workload.packed) if tensor in read]
     operations = operation_count(workload.anchor, workload.operands)
-    kernel = compile_schedule(schedule, [*operands, *schedule.outputs], symbol, operations, options)
+    arguments = [*operands, *schedule.outputs]
+    kernel = compile_schedule(schedule, arguments, symbol, operations, options, alternative)
     return GroupKernel(kernel, str(template), operands, workload.inputs, workload.packed)
 
 

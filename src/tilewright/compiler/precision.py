@@ -4,11 +4,13 @@ from dataclasses import replace
 from functools import partial
 
 from tilewright.compiler.options import Options
+from tilewright.graph.attention import read_halves_in_attention
 from tilewright.graph.fusion import Group
 from tilewright.graph.ir import Graph, Node
-from tilewright.graph.narrowing import narrow_to_bfloat16, narrow_to_bytes
+from tilewright.graph.narrowing import narrow_to_bfloat16, narrow_to_bytes, shorten_tables
 from tilewright.graph.passes import optimise
 from tilewright.graph.rewrite import Rewriter, rewrite
+from tilewright.kernels.rounded_matmul import has_dot_products
 from tilewright.kernels.winograd import winograd_gain
 from tilewright.kernels.workload import Workload
 from tilewright.operators.elementwise import cast
@@ -27,12 +29,17 @@ def optimised_and_narrowed(graph: Graph, options: Options) -> Graph:
             # Scaled weights could leave float16's range. A scale costs little after the product.
             optimisations -= {"scales"}
         else:
-            graph = rewrite(graph, _keep_factors_wide)
+            graph = rewrite(graph, partial(_without, "rounded_to"))
     graph = optimise(graph, optimisations)
+    if any("may_round" in node.attributes for node in graph.nodes):
+        rounds = "rounding" in optimisations and not gpu and has_dot_products(options.machine)
+        graph = rewrite(graph, shorten_tables if rounds else partial(_without, "may_round"))
     if "quantisation" in options.optimisations:
         graph = narrow_to_bytes(graph, options.machine)
     if options.precision == "bf16" and options.is_narrowed:
         graph = narrow_to_bfloat16(graph, partial(_is_faster_in_float32, options))
+    if "recognition" in optimisations:
+        graph = rewrite(graph, read_halves_in_attention)
     return graph
 
 
@@ -47,11 +54,11 @@ def _look_up_halves(node: Node, rewriter: Rewriter) -> Node | None:
     return rewriter.apply(cast, rows, dtype=node.dtype)
 
 
-def _keep_factors_wide(node: Node, _: Rewriter) -> Node | None:
-    """Without tensor cores it is a float32 product, and shares their kernels and tuning records."""
-    if "rounded_to" not in node.attributes:
+def _without(attribute: str, node: Node, _: Rewriter) -> Node | None:
+    """Then it is a float32 product, and shares their kernels and tuning records."""
+    if attribute not in node.attributes:
         return None
-    return replace(node, attributes={k: v for k, v in node.attributes.items() if k != "rounded_to"})
+    return replace(node, attributes={k: v for k, v in node.attributes.items() if k != attribute})
 
 
 def _is_faster_in_float32(options: Options, node: Node) -> bool:

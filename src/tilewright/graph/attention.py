@@ -69,6 +69,21 @@ def transpose_inside_attention(node: Node, rewriter: Rewriter) -> Node | None:
     return rewriter.apply(attention, *inner.inputs, **{**inner.attributes, "order": merged})
 
 
+def read_halves_in_attention(node: Node, rewriter: Rewriter) -> Node | None:
+    """The kernel widens a float16 cache as it reads it, so no wide copy is needed."""
+    if node.operator is not attention or node.inputs[0].dtype != "float32":
+        return None
+
+    def narrow(cache: Node) -> Node:
+        source = (moves := Moves.behind(cache)).source
+        is_widened = source.operator is elementwise.cast and source.inputs[0].dtype == "float16"
+        return moves.repeat_on(source.inputs[0], rewriter) if is_widened else cache
+
+    queries, keys, values, *extras = node.inputs
+    inputs = queries, narrow(keys), narrow(values), *extras
+    return None if inputs == node.inputs else rewriter.apply(attention, *inputs, **node.attributes)
+
+
 def _without_nan_guard(node: Node, rewriter: Rewriter) -> Node:
     """x, if the node is where(is_nan(x), 0, x) and nothing else reads x."""
     if node.operator is elementwise.where:

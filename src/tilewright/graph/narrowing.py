@@ -4,6 +4,7 @@ These passes come last, so that the others see the same graph on every machine.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -17,7 +18,7 @@ from tilewright.instructions import DotProduct
 from tilewright.operators.attention import attention
 from tilewright.operators.elementwise import add, cast, multiply, subtract
 from tilewright.operators.movement import concatenate, gather
-from tilewright.operators.quantisation import BYTES, centre, flip_sign
+from tilewright.operators.quantisation import BYTES, centre, coded_matmul, flip_sign
 from tilewright.operators.reductions import matmul
 from tilewright.operators.windows import convolution, is_depthwise
 from tilewright.target import Machine
@@ -30,7 +31,7 @@ _MOST_ADDED_ROWS = 0.2
 def narrow_to_bytes(graph: Graph, machine: Machine) -> Graph:
     if not any(node.attributes.get("total") == "int32" for node in graph.nodes):
         return graph
-    instructions = [product for product in machine.dot_products if product.left in BYTES]
+    instructions = [p for p in machine.dot_products if p.left in BYTES and not p.reach]
     if instructions:
         graph = rewrite(graph, fold_constant, partial(match_sign, instructions[0].left))
         graph = merge_common_subexpressions(graph)
@@ -153,3 +154,23 @@ def narrow_to_bfloat16(graph: Graph, is_faster_as_it_is: Callable[[Node], bool])
         return rewriter.apply(node.operator, *operands, **node.attributes, **total)
 
     return merge_common_subexpressions(rewrite(graph, fold_constant, narrow))
+
+
+def shorten_tables(node: Node, _: Rewriter) -> Node | None:
+    """A coded product's zero points and scales, in as few bytes as hold them exactly."""
+    if node.operator is not coded_matmul or "may_round" not in node.attributes:
+        return None
+    left, codes, zeros, scales = node.inputs
+    if zeros.rank and zeros.data is not None and (zeros.data == zeros.data.flat[0]).all():
+        zeros = constant(zeros.data.flat[0], zeros.name)
+    inputs = left, codes, _in_half_the_bytes(zeros), _in_half_the_bytes(scales)
+    return None if inputs == node.inputs else replace(node, inputs=inputs)
+
+
+def _in_half_the_bytes(table: Node) -> Node:
+    if table.data is None or table.scalar is not None:
+        return table
+    with np.errstate(over="ignore"):
+        halves = (table.data.astype(dtypes.to_numpy(half)) for half in ("float16", "bfloat16"))
+        exact = next((x for x in halves if np.array_equal(x.astype(np.float32), table.data)), None)
+    return table if exact is None else constant(exact, table.name)

@@ -10,7 +10,7 @@ from tilewright.graph.recognise import recognise_layers
 from tilewright.graph.scales import fold_scales
 from tilewright.graph.simplify import simplify, simplify_views
 
-# The least opt_level of each. Fusion and Winograd's method come after the passes.
+# The least opt_level of each. Fusion, Winograd's method and rounding come after the passes.
 LEVELS = {
     "simplification": 1,
     "fusion": 1,
@@ -21,6 +21,7 @@ LEVELS = {
     "layouts": 2,
     "scales": 3,
     "winograd": 3,
+    "rounding": 3,
 }
 
 GRAPH_PASSES: tuple[tuple[str, Callable[[Graph], Graph]], ...] = (

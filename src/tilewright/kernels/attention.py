@@ -6,9 +6,22 @@ tile, the softmax needs no sums across lanes, and keys and values are read where
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tilewright.kernels.few_queries import few_queries_schedule
+from tilewright.kernels.pointwise import is_at_most
+from tilewright.kernels.reaches import Reaches
+from tilewright.kernels.scores import (
+    logit_of,
+    normaliser,
+    relative_power,
+    scores_shape,
+    sharing_heads,
+    sink_of,
+    weighted_mean,
+)
 from tilewright.kernels.tiles import (
     best_register_tile,
     even_step,
@@ -16,28 +29,22 @@ from tilewright.kernels.tiles import (
     schedule_tiles,
     typical,
 )
-from tilewright.kernels.workload import Template, Workload
-from tilewright.loops import arithmetic, index
-from tilewright.loops.arithmetic import real_function, select
-from tilewright.loops.expr import Expr, Load, Size
-from tilewright.loops.rewrite import load_rewriter
-from tilewright.operators.attention import adjusted, last_two_swapped
+from tilewright.kernels.workload import Alternative, Template, Workload
+from tilewright.loops import index
+from tilewright.loops.arithmetic import FALSE, cast, select
+from tilewright.loops.expr import Expr
+from tilewright.operators import elementwise
+from tilewright.operators.attention import last_two_swapped
 from tilewright.operators.movement import inverse_order, transpose
-from tilewright.operators.operator import broadcast_load
+from tilewright.operators.operator import broadcast_load, replace_at
 from tilewright.schedule.schedule import Schedule
-from tilewright.tensors.tensor import (
-    Reduction,
-    Tensor,
-    compute,
-    inline,
-    placeholder,
-    reduce,
-    reduce_axis,
-)
+from tilewright.tensors.tensor import Reduction, Tensor, compute, reduce, reduce_axis
 
 _UNROLLED_COPIES = 8
 # Keys may lie a whole way of the cache apart, and then no more than this stay in it.
 _MOST_KEYS = 8
+# With fewer keys than this, a block of queries costs little even if most of it is idle.
+_SHORTEST_CACHE = 32
 
 
 @dataclass(frozen=True)
@@ -70,12 +77,24 @@ class Attention(Template):
                 if block % tile.rows == 0:
                     yield from (cls(block, n, tile.rows, tile.columns) for n in sorted(heights))
 
+    def alternative(self, workload: Workload) -> Alternative | None:
+        (*_, length, count), (queries, _, values, *_) = scores_shape(workload), workload.operands
+        are_few = index.less(count, workload.lanes // 2 + 1)
+        has_cache = count != length and not is_at_most(length, _SHORTEST_CACHE - 1)
+        has_widths = isinstance(queries.shape[-1], int) and isinstance(values.shape[-1], int)
+        if are_few is FALSE or not (has_cache and has_widths) or queries.dtype != "float32":
+            return None
+        return Alternative(are_few, few_queries_schedule(workload))
+
     def schedule(self, workload: Workload) -> Schedule:
-        queries, keys, values, *_ = workload.operands
+        queries, (keys, values) = (
+            workload.operands[0],
+            (_widened(workload, x) for x in workload.operands[1:3]),
+        )
         order, width = workload.attributes["order"], self.block_queries
-        *batch, count, _ = (workload.anchor.shape[axis] for axis in inverse_order(order))
+        *batch, length, count = scores_shape(workload)
         blocks = (*batch, index.ceil_divide(count, width))
-        length, features, multiplier = keys.shape[-2], values.shape[-1], workload.multiplier
+        features, multiplier = values.shape[-1], workload.multiplier
         # Words of bfloat16 cannot be scaled, so then their products are.
         scale, is_narrow = workload.attributes["scale"], multiplier.instruction is not None
         queries, keys = workload.words(queries, -1), workload.words(keys, -1)
@@ -117,14 +136,13 @@ class Attention(Template):
         def result(*i: Expr) -> Expr:
             *outer, query, feature = (i[axis] for axis in inverse_order(order))
             factor = factors[(*outer, query // width, query % width)]
-            value = sums[(*outer, query, feature)] * factor
-            is_void = (value != value) & (factor != factor)
-            return select(is_void & workload.attributes["zeroes_nan"], 0, value)
+            return weighted_mean(workload, sums[(*outer, query, feature)], factor)
 
         rows = compute((*blocks, width, depth), scaled, "rows")
         panel = transpose.formula(rows, order=last_two_swapped(rows.ndim))
         scores = compute((*blocks, length, width), score, "scores")
-        logits = _logits(workload, scores, count, scale if is_narrow else None)
+        reaches = None if is_narrow else Reaches.of(workload, width)
+        logits = _logits(workload, scores, scale if is_narrow else None, reaches)
         peaks = over_keys("max", logits, "peaks")
         powers = compute(logits.shape, power, "powers")
         weights = multiplier.words(powers, -2) if is_narrow else powers
@@ -157,50 +175,48 @@ class Attention(Template):
         # Once the rows are in cache, copying single elements is faster than gathering them.
         copy = schedule[panel]
         copy.unroll(copy.split(panel.op.axis[-1], _UNROLLED_COPIES)[1])
+        if reaches:
+            reaches.arrange(schedule)
+            reaches.limit(schedule[logits], logits.op.axis[:-2], key, self.tile_keys)
+            reaches.limit(schedule[powers], powers.op.axis[:-2], powers.op.axis[-2])
+            for tensor in (peaks, totals):
+                reaches.limit(schedule[tensor], tensor.op.axis[:-1], tensor.op.reduce_axis[0])
+            *outer, query, _ = sums.op.axis
+            reaches.limit(schedule[sums], (*outer, query // width), sums.op.reduce_axis[0])
         return schedule
 
 
-def sink_of(workload: Workload, outer: Sequence[Expr], query: Expr) -> Expr | None:
-    """The score of a query's sink. A query beyond the end is read as the last one."""
-    if not workload.attributes.get("has_sink"):
-        return None
-    sinks = workload.operands[-1]
-    return broadcast_load(sinks, (*outer, 0, index.minimum(query, sinks.shape[-1] - 1)))
-
-
-def relative_power(logit: Expr, peak: Expr, sink: Expr | None) -> Expr:
-    """Measured from the greatest score, it cannot overflow."""
-    return real_function("exp", logit - (peak if sink is None else arithmetic.maximum(peak, sink)))
-
-
-def normaliser(total: Expr, peak: Expr, sink: Expr | None) -> Expr:
-    """What turns a query's powers, which sum to `total`, into weights."""
-    if sink is not None:
-        total = total + relative_power(sink, peak, sink)
-    return 1 / arithmetic.maximum(total, 1)  # the greatest power is 1, so only an empty sum is less
-
-
-def _logits(workload: Workload, scores: Tensor, count: Size, scale: float | None) -> Tensor:
+def _logits(
+    workload: Workload, scores: Tensor, scale: float | None, reaches: Reaches | None
+) -> Tensor:
     """The scores after their scales and masks."""
-    *batch, _, length, width = scores.shape
-    plain = placeholder((*batch, length, count), scores.dtype)
-    steps = adjusted(plain, workload.operands[3:], workload.attributes["steps"])
+    count, width = scores_shape(workload)[-1], scores.shape[-1]
 
     def element(*i: Expr) -> Expr:
         *outer, block, key, lane = i
-        query = block * width + lane
-
-        def locate(load: Load) -> Expr:
-            if load.buffer is plain:
-                return scores[i] if scale is None else scores[i] * scale
-            return (
-                select(query < count, load, arithmetic.constant(0, load.dtype))
-                if lane in load.variables
-                else load
-            )
-
-        return load_rewriter(locate)(
-            inline(steps[-1][(*outer, key, query)], steps[1:].__contains__)
-        )
+        query, score = block * width + lane, scores[i] if scale is None else scores[i] * scale
+        logit = logit_of(workload, score, (*outer, key, query), lane, query < count)
+        return logit + select(key < reaches[i[:-2]], 0.0, -math.inf) if reaches else logit
 
     return compute(scores.shape, element, "logits")
+
+
+def _widened(workload: Workload, cache: Tensor) -> Tensor:
+    """A cache of 16 bits is converted once, since the tiles take one element of it at a time."""
+    if cache.dtype != "float16":
+        return cache
+    heads = cache.shape[-3] if cache.ndim > 2 else 1
+    members = sharing_heads(workload, heads) if isinstance(heads, int) else 1
+    if members == 1 or heads % members:
+        return workload.prepared(elementwise.cast.formula(cache, dtype="float32"))
+    axis = cache.ndim - 3
+
+    def narrow(*i: Expr) -> Expr:
+        return cast(cache[replace_at(i, axis, i[axis] * members)], "float32")
+
+    wide = workload.prepared(
+        compute(replace_at(cache.shape, axis, heads // members), narrow, "wide")
+    )
+    return workload.inlined(
+        compute(cache.shape, lambda *i: wide[replace_at(i, axis, i[axis] // members)], "shared")
+    )

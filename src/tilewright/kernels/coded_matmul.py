@@ -5,21 +5,29 @@ leaves the code where it is, and so too large by a power of two, which the other
 divided by. Scales and zero points are applied once for each block:
 
     sum of x * (code - zero) * scale  =  (sum of x * code - zero * sum of x) * scale
+
+That suits a few rows. For many, each task decodes a panel once and uses the ordinary tile.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tilewright.instructions import WORD
 from tilewright.kernels.grouped_matmul import chosen_groups
 from tilewright.kernels.pointwise import is_at_most
-from tilewright.kernels.tiles import even_step, pack_panels, typical
-from tilewright.kernels.workload import Template, Workload
+from tilewright.kernels.tiles import (
+    even_step,
+    in_blocks_of_rows,
+    pack_panels,
+    schedule_tiles,
+    typical,
+)
+from tilewright.kernels.workload import Alternative, Template, Workload
 from tilewright.loops import arithmetic, index
-from tilewright.loops.arithmetic import bitwise, cast, choose, select
-from tilewright.loops.expr import Expr
+from tilewright.loops.arithmetic import FALSE, bitwise, cast, choose, multiply_add, select
+from tilewright.loops.expr import Expr, Size
 from tilewright.loops.words import WORD_BITS, word_of
 from tilewright.operators.experts import grouped_coded_matmul
 from tilewright.schedule.schedule import Schedule
@@ -28,6 +36,11 @@ from tilewright.tensors.tensor import Reduction, Tensor, compute, reduce, reduce
 _MOST_VECTORS = 4
 # For a mask and a broadcast factor.
 _SPARE_REGISTERS = 2
+# Beyond this many rows, decoding a panel into memory costs less than decoding it for each tile.
+_MOST_FEW_ROWS = 12
+# A decoded panel serves this many rows. Decoding then takes a few percent of the time.
+_DECODED_ROWS = 192
+_LEAST_HEIGHT, _MOST_HEIGHT = 4, 6
 
 
 @dataclass(frozen=True)
@@ -48,42 +61,32 @@ class CodedMatmul(Template):
             for rows in range(1, min(typical(_rows(workload)), _tallest(workload, vectors)) + 1):
                 yield cls(rows, vectors * workload.lanes)
 
+    def alternative(self, workload: Workload) -> Alternative | None:
+        are_many = index.less(_MOST_FEW_ROWS, _rows(workload))
+        if are_many is FALSE or workload.operator is grouped_coded_matmul:
+            return None
+        return Alternative(are_many, self._decoding_panels(workload))
+
     def schedule(self, workload: Workload) -> Schedule:
-        left, codes, zeros, scales, *groups = workload.operands
+        left, codes, _, _, *groups = workload.operands
         block, bits = workload.attributes["block"], workload.attributes["bits"]
         rows, (*stack, depth, columns), width = _rows(workload), codes.shape, self.tile_columns
-        parts = WORD_BITS // bits
-        blocks, words = scales.shape[-2], -(-min(block, typical(depth)) // parts)
+        packed, zeros, scales = workload.once(_panels, width)
+        (blocks, words), parts = packed.shape[-3:-1], WORD_BITS // bits
         chosen = [chosen_groups(workload, table, *stack) for table in groups]
 
         def matrix_of(row: Expr) -> list[Expr]:
             return [table[row] for table in chosen]
 
-        def in_block(number: Expr, at: Expr, value: Expr) -> Expr:
-            return select((at < block) & (number * block + at < depth), value, 0)
-
-        def word(*i: Expr) -> Expr:
-            *matrix, number, position, column = i
-            places = [position * parts + part for part in range(parts)]
-            own = [codes[(*matrix, number * block + k, column)] for k in places]
-            return word_of([in_block(number, *pair) for pair in zip(places, own, strict=True)])
-
         def factor(row: Expr, number: Expr, at: Expr) -> Expr:
             # The choices of a row, which follow its own axes in the result, share its factors.
             place = index.unravel(row, workload.anchor.shape[:-1])[: left.ndim - 1]
-            return in_block(number, at, left[(*place, number * block + at)])
+            k = number * block + at
+            return select((at < block) & (k < depth), left[(*place, k)], 0)
 
-        def panels(table: Tensor) -> Tensor:
-            return workload.prepared(pack_panels(tuple(stack), (blocks,), columns, width, table))
-
-        packed = workload.prepared(pack_panels(tuple(stack), (blocks, words), columns, width, word))
-        zeros, scales = panels(zeros), panels(scales)
         factors = workload.inlined(compute((rows, blocks, words * parts), factor, "factors"))
-        divisors = [2.0 ** -(bits * part) for part in range(parts - 1)] + [1.0]
         scaled = workload.prepared(
-            compute(
-                factors.shape, lambda *i: factors[i] * choose(i[-1] % parts, divisors), "scaled"
-            )
+            compute(factors.shape, lambda *i: factors[i] * _divisor(i[-1] % parts, bits), "scaled")
         )
         k = reduce_axis(words * parts)
         totals = workload.prepared(
@@ -100,9 +103,7 @@ class CodedMatmul(Template):
         def total(row: Expr, column: Expr) -> Reduction:
             number = reduce_axis(blocks, "block")
             place = *matrix_of(row), column // width, number, column % width
-            steps = arithmetic.multiply_add(
-                -totals[row, number], zeros[place], partial[number, row, column]
-            )
+            steps = multiply_add(-totals[row, number], zeros[place], partial[number, row, column])
             return reduce("sum", steps * scales[place], number)
 
         partial = compute((blocks, rows, columns), of_block, "partial")
@@ -130,6 +131,69 @@ class CodedMatmul(Template):
         if not groups:
             stage.prefetch(packed, panel, 1, spread=position)
         return schedule
+
+    def _decoding_panels(self, workload: Workload) -> Schedule:
+        """For many rows. A task decodes its columns once, and then runs an ordinary product."""
+        left, codes, *_ = workload.operands
+        block, bits = workload.attributes["block"], workload.attributes["bits"]
+        packed, zeros, scales = workload.once(_panels, self.tile_columns)
+        (depth, columns), parts = codes.shape, WORD_BITS // bits
+        unit, vectors = workload.machine.vector_unit, self.tile_columns // workload.lanes
+        vectors //= 1 if unit.tallest_tile(vectors) >= _LEAST_HEIGHT else 2
+        height, width = min(unit.tallest_tile(vectors), _MOST_HEIGHT), vectors * workload.lanes
+
+        def weight(k: Expr, column: Expr) -> Expr:
+            panel, lane = column // self.tile_columns, column % self.tile_columns
+            number, word, part = k // block, k % block // parts, k % block % parts
+            code = _code(packed[panel, number, word, lane], part, bits)
+            steps = multiply_add(code, _divisor(part, bits), -zeros[panel, number, lane])
+            return steps * scales[panel, number, lane]
+
+        def element(row: Expr, column: Expr) -> Reduction:
+            k = reduce_axis(depth)
+            factor = left[(*index.unravel(row, left.shape[:-1]), k)]
+            return reduce("sum", factor * weights[k, column], k)
+
+        weights = compute((depth, index.round_up(columns, width)), weight, "weights")
+        sums = compute((_rows(workload), columns), element, "sums")
+        output = workload.output(sums.shape, sums)
+        schedule = workload.schedule(output)
+        stage = schedule[output]
+        task, _, row, column = in_blocks_of_rows(stage, _DECODED_ROWS, height, width)
+        schedule_tiles(schedule, output, sums, row, column, height)
+        decoding = schedule[weights]
+        decoding.compute_at(stage, task)
+        _, at = decoding.split(weights.op.axis[0], block)
+        decoding.unroll(decoding.split(at, parts)[1])
+        decoding.vectorize(weights.op.axis[1])
+        return schedule
+
+
+def _panels(workload: Workload, width: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The codes as [*stack, panel, block, word, column], their zero points and their scales."""
+    _, codes, zeros, scales, *_ = workload.operands
+    block, parts = workload.attributes["block"], WORD_BITS // workload.attributes["bits"]
+    *stack, depth, columns = codes.shape
+    blocks, words = scales.shape[-2], -(-min(block, typical(depth)) // parts)
+
+    def word(*i: Expr) -> Expr:
+        *matrix, number, position, column = i
+
+        def code(at: Expr) -> Expr:
+            k = number * block + at
+            return select((at < block) & (k < depth), codes[(*matrix, k, column)], 0)
+
+        return word_of([code(position * parts + part) for part in range(parts)])
+
+    def panels(element: Callable[..., Expr], *layout: Size) -> Tensor:
+        return workload.prepared(pack_panels(tuple(stack), layout, columns, width, element))
+
+    return panels(word, blocks, words), panels(zeros, blocks), panels(scales, blocks)
+
+
+def _divisor(part: Expr, bits: int) -> Expr:
+    """What makes up for the place in its word where `_code` leaves a code."""
+    return choose(part, [*(2.0**-shift for shift in range(0, WORD_BITS - bits, bits)), 1.0])
 
 
 def _code(word: Expr, part: Expr, bits: int) -> Expr:

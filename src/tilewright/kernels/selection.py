@@ -7,6 +7,7 @@ from tilewright.kernels.convolution import DirectConvolution
 from tilewright.kernels.general import Pointwise, Reduce, Rows, Stages
 from tilewright.kernels.grouped_matmul import GroupedMatmul
 from tilewright.kernels.matmul import Matmul
+from tilewright.kernels.rounded_matmul import RoundedMatmul
 from tilewright.kernels.winograd import Winograd
 from tilewright.kernels.workload import Template, Workload
 from tilewright.operators import attention, experts, quantisation, reductions, windows
@@ -23,6 +24,8 @@ def default_template(workload: Workload, *, allow_winograd: bool) -> Template:
             return Channelwise.default(workload)
         case reductions.matmul:
             return Matmul.default(workload)
+        case quantisation.coded_matmul if workload.attributes.get("may_round"):
+            return RoundedMatmul.default(workload)
         case quantisation.coded_matmul | experts.grouped_coded_matmul:
             return CodedMatmul.default(workload)
         case experts.grouped_matmul if workload.is_constant(workload.operands[1]):

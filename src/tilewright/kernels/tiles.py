@@ -17,6 +17,7 @@ from tilewright.loops.expr import Call, Expr, Shape, Size
 from tilewright.loops.rewrite import subexpressions, substitute
 from tilewright.processors import VectorUnit
 from tilewright.schedule.schedule import Schedule
+from tilewright.schedule.stage import Stage
 from tilewright.target import Machine
 from tilewright.tensors.tensor import Axis, Tensor, compute
 
@@ -186,9 +187,23 @@ def pack_panels(
     def packed(*i: Expr) -> Expr:
         column = i[len(outer)] * width + i[-1]
         value = element(*i[: len(outer)], *i[len(outer) + 1 : -1], column)
-        return arithmetic.select(column < columns, value, 0)
+        return arithmetic.cast(arithmetic.select(column < columns, value, 0), value.dtype)
 
     return compute((*outer, index.ceil_divide(columns, width), *depth, width), packed, "panels")
+
+
+def in_blocks_of_rows(
+    stage: Stage, block_rows: int, height: int, width: int
+) -> tuple[Axis, Axis, Axis, Axis]:
+    """Makes a task of each block of rows in each panel of a matrix. Gives the loops over tasks,
+    over a task's tiles, and over a tile's rows and columns."""
+    row, column = stage.op.axis
+    tile, row = stage.split(row, height)
+    block, tile = stage.split(tile, -(-block_rows // height), tail="mask")
+    panel, column = stage.split(column, width)
+    stage.reorder(block, panel, tile, row, column)
+    stage.parallel(task := stage.fuse(block, panel))
+    return task, tile, row, column
 
 
 def _is_long(epilogue: Expr | None) -> bool:

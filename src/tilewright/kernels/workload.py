@@ -1,9 +1,9 @@
 """A fused group as tensor expressions, which is what a template works on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
-from typing import Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from tilewright.graph.fusion import Group
 from tilewright.graph.ir import Node
@@ -28,6 +28,7 @@ from tilewright.tensors.tensor import (
     size_variables,
 )
 
+T = TypeVar("T")
 Traits = dict[str, float]
 
 
@@ -39,6 +40,7 @@ class Workload:
         self._constants: set[Tensor] = set()
         self._packed_in_each_run: list[Tensor] = []
         self._inlined: set[Tensor] = set()
+        self._made: dict[Hashable, Any] = {}
         self._tensors = {
             node: self._source(node, number) for number, node in enumerate(group.inputs)
         }
@@ -127,6 +129,12 @@ class Workload:
         self.packed[packed] = tensor
         return packed
 
+    def once(self, make: Callable[..., T], *arguments: Hashable) -> T:
+        """`make(self, *arguments)`, remembered so that two schedules share what it prepares."""
+        if (key := (make, *arguments)) not in self._made:
+            self._made[key] = make(self, *arguments)
+        return self._made[key]
+
     def is_in_order(self, tensor: Tensor) -> bool:
         """Whether its last axis runs through memory in order."""
         axes = [Axis("axis", size) for size in tensor.shape]
@@ -160,11 +168,20 @@ class Workload:
         return schedule
 
 
+class Alternative(NamedTuple):
+    condition: Expr  # of the sizes alone
+    schedule: Schedule  # whose output has the other's shape
+
+
 class Template(ABC):
     """A way to schedule a workload. Each is a frozen dataclass whose fields are its knobs."""
 
     @abstractmethod
     def schedule(self, workload: Workload) -> Schedule: ...
+
+    def alternative(self, workload: Workload) -> Alternative | None:
+        """Another schedule, for sizes that the first suits badly. Each run chooses."""
+        return None
 
     @classmethod
     def candidates(cls, workload: Workload) -> Iterable[Self]:

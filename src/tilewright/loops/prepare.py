@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tilewright.dtypes import HALVES
 from tilewright.loops.elementary import approximate_functions
 from tilewright.loops.expand import expand_loops
 from tilewright.loops.memory import flatten_buffers, place_temporaries
@@ -16,7 +17,9 @@ def prepare(function: Function, machine: Machine, has_words: bool = False) -> Fu
     # Flattening comes first: it cancels the divisions of fused loops once, not in every copy.
     function = place_temporaries(flatten_buffers(function))
     body = read_whole_words(function.body) if has_words else function.body
-    body = approximate_functions(body, packs_bytes=machine.vector_unit.architecture == "x86_64")
+    unit = machine.vector_unit
+    halves = ("bfloat16",) if unit.converts_float16 else HALVES
+    body = approximate_functions(body, halves, packs_bytes=unit.architecture == "x86_64")
     body = expand_loops(body, machine)
     function = replace(function, body=promote_accumulators(body))
     verify(function)

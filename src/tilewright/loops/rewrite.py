@@ -161,8 +161,11 @@ def guard_steps(guard: Expr) -> list[tuple[Expr, Expr]]:
 
 
 def is_inside(element: Load) -> bool:
-    """Whether an element of a flat buffer is known to exist."""
-    (position,), (length,) = element.operands, element.buffer.shape
+    """Whether an element is known to exist."""
+    return all(map(_is_below, element.operands, element.buffer.shape))
+
+
+def _is_below(position: Expr, length: Size) -> bool:
     if not position.is_movable or position.low < 0:
         return False
     return (

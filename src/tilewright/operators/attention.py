@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.dtypes import INDEX
+from tilewright.dtypes import HALVES, INDEX
 from tilewright.loops import arithmetic
 from tilewright.loops.expr import Expr, Size
 from tilewright.operators import elementwise, reductions
@@ -53,12 +53,15 @@ def attention(
 ) -> Tensor:
     """The first three are [..., position, feature], and the `extras` are [..., key, query].
 
+    Keys and values may be float16 beside queries of float32.
     With `zeroes_nan`, a query whose weights are NaN, as when every key is masked, gives zeros.
     The result's axes are permuted by `order`, which leaves the last one in place.
     With `has_sink`, the last extra is the score of one more key, whose value is zero.
     """
-    if queries.dtype == "bfloat16":
-        keys, values = (elementwise.cast.formula(x, dtype="float32") for x in (keys, values))
+    keys, values = (
+        elementwise.cast.formula(x, dtype="float32") if x.dtype in HALVES else x
+        for x in (keys, values)
+    )
 
     def scaled(*i: Expr) -> Expr:
         return queries[i] * scale

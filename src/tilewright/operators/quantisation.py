@@ -7,7 +7,7 @@ from tilewright.loops.arithmetic import bitwise, cast
 from tilewright.loops.expr import Call, Expr, Size
 from tilewright.loops.rounding import ROUNDER, clamped_steps, nearest_code
 from tilewright.operators.elementwise import lift
-from tilewright.operators.operator import Kind, operator, replace_at
+from tilewright.operators.operator import Kind, broadcast_load, operator, replace_at
 from tilewright.operators.reductions import matmul
 from tilewright.tensors.tensor import Tensor, compute
 
@@ -72,20 +72,29 @@ def unpack_codes(packed: Tensor, *, bits: int) -> Tensor:
 
 def decoded_weights(codes: Tensor, zeros: Tensor, scales: Tensor, block: int) -> Tensor:
     def element(k: Expr, n: Expr) -> Expr:
-        return (cast(codes[k, n], "float32") - zeros[k // block, n]) * scales[k // block, n]
+        zero = broadcast_load(zeros, (k // block, n))
+        return (cast(codes[k, n], "float32") - zero) * scales[k // block, n]
 
     return compute(codes.shape, element, "decoded")
 
 
 @operator(Kind.ANCHOR)
 def coded_matmul(
-    left: Tensor, codes: Tensor, zeros: Tensor, scales: Tensor, *, block: int, bits: int
+    left: Tensor,
+    codes: Tensor,
+    zeros: Tensor,
+    scales: Tensor,
+    *,
+    block: int,
+    bits: int,
+    may_round: bool = False,
 ) -> Tensor:
     """A product with weights that stay as uint8 codes, each below 2 ** `bits`.
 
-    A column of weights has one float32 zero point and one scale for each `block` of rows.
+    A column of weights has a zero point and a scale for each `block` of rows, unless one zero point
+    serves all. With `may_round`, a kernel may round each block of the left factor to 8 bits.
     """
     blocks = (index.ceil_divide(codes.shape[0], block), codes.shape[1])
-    if not zeros.shape == scales.shape == blocks:
+    if scales.shape != blocks or zeros.shape not in (blocks, ()):
         raise Error(f"its scales and zero points must have the shape {list(blocks)}")
     return matmul.formula(left, decoded_weights(codes, zeros, scales, block))

@@ -12,10 +12,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.loops import arithmetic, index
+from tilewright.instructions import SUM_OF_HALVES
+from tilewright.loops import arithmetic, index, rewrite
 from tilewright.loops.dots import as_dot_product
 from tilewright.loops.expr import Buffer, Call, Expr, Load, Size, Var
-from tilewright.loops.rewrite import guarded_loads, load_rewriter, substitute
+from tilewright.loops.rewrite import (
+    guarded_loads,
+    load_rewriter,
+    loads_in,
+    substitute,
+    substitution,
+)
 from tilewright.loops.stmt import (
     NOTHING,
     THREAD_KINDS,
@@ -144,6 +151,7 @@ def _memory_for(stage: Stage) -> Memory:
 class _Builder:
     def __init__(self, formulas: dict[Stage, Expr]) -> None:
         self.formulas = formulas
+        self.in_halves = {stage.op.tensor for stage in formulas if stage.sums_in_halves}
         self.attached: dict[tuple[Stage, Axis], list[Stage]] = defaultdict(list)
         for stage in formulas:
             if stage.attachment is not None:
@@ -228,7 +236,8 @@ class _Builder:
     def enter(self, nest: Nest, scope: _Scope, initialising: bool) -> Stmt:
         """The body of the loop that has just been opened."""
         # Guards come first, or a position beyond the end would pass for the last tile.
-        tests = nest.new_guards() + ([] if initialising else nest.new_needs())
+        needs = [] if initialising else [self.relocated(test, scope) for test in nest.new_needs()]
+        tests = nest.new_guards() + needs
         return branch(arithmetic.all_of(tests), self.peel(nest, scope, initialising))
 
     def peel(self, nest: Nest, scope: _Scope, initialising: bool) -> Stmt:
@@ -270,10 +279,13 @@ class _Builder:
 
         def record(nest: Nest) -> None:
             position = Position(nest)
-            formula = substitute(self.formulas[nest.tree.stage], position.axes())
+            formula, here = self.formulas[nest.tree.stage], substitution(position.axes())
+            # A choice that protects no load from the tensor's ends leaves its region exact.
+            safe = {here(load) for load in loads_in(formula) if rewrite.is_inside(load)}
             guards = position.pending_guards()
             free = set(position.free.values())
-            for load, guard in guarded_loads(formula):
+            for load, guard in guarded_loads(here(formula)):
+                guard = arithmetic.TRUE if load in safe else guard
                 accesses[load.buffer].append(
                     Access(load, arithmetic.all_of([guard, *guards]), free)
                 )
@@ -299,9 +311,18 @@ class _Builder:
         element = scope.storage[op.tensor].element(values[axis] for axis in op.axis)
         if initialising and op.reducer is not None:
             return Store(element, identity_of(op.reducer, element.dtype))
-        relocate = load_rewriter(lambda load: scope.storage[load.buffer].element(load.operands))
-        value = relocate(substitute(self.formulas[stage], values))
+        value = self.relocated(substitute(self.formulas[stage], values), scope)
         return Store(element, _combine(op.reducer, element, value) if op.reduce_axis else value)
+
+    def relocated(self, value: Expr, scope: _Scope) -> Expr:
+        """`value`, with each tensor read from the buffer that holds it here."""
+
+        def read(load: Load) -> Expr:
+            element = scope.storage[load.buffer].element(load.operands)
+            is_split = load.buffer in self.in_halves
+            return Call(SUM_OF_HALVES, (element,), element.dtype) if is_split else element
+
+        return load_rewriter(read)(value)
 
 
 def _combine(reducer: str | None, total: Expr, value: Expr) -> Expr:

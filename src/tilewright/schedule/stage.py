@@ -22,7 +22,7 @@ _TAILS = ("peel", "mask", "pad")
 _HINTS = ("auto_unroll_max_step", "unroll_explicit")
 _TENSOR_CORES = "mma.m16n8k8"
 # The others may saturate, so only a template that knows its factors asks for them.
-_EXACT_DOT_PRODUCTS = {product.name: product for product in DOT_PRODUCTS if not product.bound}
+_EXACT_DOT_PRODUCTS = {product.name: product for product in DOT_PRODUCTS if product.is_exact_for()}
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,10 @@ class Stage:
         """Whether the threads of a GPU's block compute it together, and all read it."""
         has_threads = any(kind in THREAD_KINDS for kind in self.kinds.values())
         return self.attachment is not None and (has_threads or self.scope in ("shared", "warp"))
+
+    @property
+    def sums_in_halves(self) -> bool:
+        return any(product.reach for product in self.dot_products.values())
 
     def __repr__(self) -> str:
         loops = ", ".join(axis.name for axis in self.leaves)

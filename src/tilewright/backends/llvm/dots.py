@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 from tilewright.backends.llvm.text import Value, Writer, vector_literal
+from tilewright.instructions import SUM_OF_HALVES
 
-# These take a total and two words, which are each one register.
-_Spelling = Callable[[Writer, Value, Value, Value], Value]
+# These take a writer, a total and any words, which are each one register.
+_Spelling = Callable[..., Value]
 
 _X86_PAIRS = {
     "vpmaddwd": {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"},
@@ -41,10 +42,22 @@ def _vpmaddwd(writer: Writer, total: Value, *words: Value) -> Value:
     return writer.binary("add", total, _pair_sums(writer, "vpmaddwd", "int32", *factors))
 
 
+def _byte_pairs(writer: Writer, *words: Value) -> Value:
+    return _pair_sums(writer, "vpmaddubsw", "int16", *(_as(writer, w, "int8", 4) for w in words))
+
+
+def _sum_of_halves(writer: Writer, halves: Value) -> Value:
+    ones = Value("splat (i16 1)", "int16", halves.lanes)
+    return _pair_sums(writer, "vpmaddwd", "int32", halves, ones)
+
+
 def _vpmaddubsw(writer: Writer, total: Value, *words: Value) -> Value:
-    pairs = _pair_sums(writer, "vpmaddubsw", "int16", *(_as(writer, w, "int8", 4) for w in words))
-    ones = Value("splat (i16 1)", "int16", pairs.lanes)
-    return writer.binary("add", total, _pair_sums(writer, "vpmaddwd", "int32", pairs, ones))
+    return writer.binary("add", total, _sum_of_halves(writer, _byte_pairs(writer, *words)))
+
+
+def _vpmaddubsw_in_halves(writer: Writer, total: Value, *words: Value) -> Value:
+    halves = writer.binary("add", _as(writer, total, "int16", 2), _byte_pairs(writer, *words))
+    return writer.let(f"bitcast {halves} to {total.type}", total.dtype, total.lanes)
 
 
 SPELLINGS: dict[str, _Spelling] = {
@@ -55,6 +68,8 @@ SPELLINGS: dict[str, _Spelling] = {
     "bfdot": _accumulating("aarch64.neon.bfdot.v4f32.v8bf16", "bfloat", 2),
     "vpmaddwd": _vpmaddwd,
     "vpmaddubsw": _vpmaddubsw,
+    "vpmaddubsw.halves": _vpmaddubsw_in_halves,
+    SUM_OF_HALVES: lambda writer, total: _sum_of_halves(writer, _as(writer, total, "int16", 2)),
 }
 
 

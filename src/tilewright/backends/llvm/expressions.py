@@ -275,6 +275,8 @@ class ExpressionWriter(Writer):
         if element.may_fail:
             # A failed check reads at position 0, which an empty array lacks.
             reads = arithmetic.all_of([guard, index.less(0, element.buffer.length)])
+        if stride == 2 and not parts[1:] and reads is TRUE and (pairs := self._pairs(element)):
+            return pairs
         is_in_order = stride == len(parts)
         if stride == 0 or (is_in_order and not is_masked and not self._needs_widening(element)):
             pointer = self.address(element, guard)
@@ -291,6 +293,17 @@ class ExpressionWriter(Writer):
             function, place, _alignment(element), mask, zeros, dtype=dtype, lanes=mask.lanes
         )
         return self._resized(result, self.lanes)
+
+    def _pairs(self, element: Load) -> Value | None:
+        """Every other element, picked from a plain load, if the array holds whole pairs."""
+        (position,), lanes = element.operands, self.lanes
+        member = index.plain(position % 2)
+        if not (lanes and isinstance(member, int) and index.divides(2, element.buffer.length)):
+            return None
+        pointer = self.address(Load(element.buffer, (position - member,)))
+        both = Value("", stored_dtype(element.dtype), 2 * lanes)
+        both = self.let(f"load {both.type}, {pointer}, align 1", both.dtype, both.lanes)
+        return self.shuffle(both, list(range(member, 2 * lanes, 2)))
 
     def _store_lanes(self, element: Load, value: Value, guard: Expr) -> None:
         is_in_order = self._stride(element) == 1

@@ -26,6 +26,7 @@ from tilewright.loops.stmt import (
     own_expressions,
     statements_in,
 )
+from tilewright.loops.stops import with_early_stop
 from tilewright.runtime.abi import Context
 from tilewright.target import Machine
 
@@ -90,7 +91,8 @@ class FunctionWriter(ExpressionWriter):
             case For(kind=LoopKind.PARALLEL):
                 self.launch(statement)
             case For():
-                self.loop(statement, literal(0), self.value(index.of(statement.extent)))
+                loop, stop = with_early_stop(statement)
+                self.loop(loop, literal(0), self.value(stop))
             case If() if self.lane in statement.condition.variables:
                 self.masked(statement.condition, statement.body)
                 self.masked(arithmetic.logical_not(statement.condition), statement.otherwise)

@@ -44,6 +44,10 @@ def convert(writer: Writer, value: Value, dtype: str) -> Value:
         return writer.binary(opcode, value, _like(value, 0))
     if scalar_type(source) == scalar_type(dtype):
         return Value(value.name, dtype, value.lanes)
+    if source == "float16":
+        return writer.convert("fpext", writer.convert("bitcast", value, "half"), dtype)
+    if dtype == "float16":
+        return writer.convert("bitcast", writer.convert("fptrunc", value, "half"), dtype)
     is_wider = source == BOOL or dtypes.byte_width(dtype) > dtypes.byte_width(source)
     if dtypes.is_float(source) and dtypes.is_float(dtype):
         return writer.convert("fpext" if is_wider else "fptrunc", value, dtype)

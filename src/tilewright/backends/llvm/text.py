@@ -11,7 +11,7 @@ from tilewright.dtypes import BOOL, INDEX
 
 @cache
 def scalar_type(dtype: str) -> str:
-    if dtype == "bfloat":  # what some intrinsics take; elsewhere, a bfloat16 is its bits
+    if dtype in ("bfloat", "half"):  # for some instructions; elsewhere, such a float is its bits
         return dtype
     if dtypes.is_float(dtype):
         return "float" if dtype == "float32" else "double"

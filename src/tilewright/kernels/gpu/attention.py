@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from itertools import product, starmap
 
 from tilewright import dtypes
-from tilewright.kernels.attention import normaliser, relative_power, sink_of
 from tilewright.kernels.gpu.binding import BLOCK_X, THREAD, VECTOR, keep_in_registers, share
+from tilewright.kernels.scores import normaliser, relative_power, sink_of
 from tilewright.kernels.tiles import typical
 from tilewright.kernels.workload import Template, Workload
 from tilewright.loops import index

@@ -25,6 +25,7 @@ _NF4 = (
     *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
     *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
 )
+_LEVEL_OF_BYTES = 4
 _LEVELS = np.array([(*_FP4, *-_FP4), _NF4], np.float32)
 
 
@@ -52,7 +53,7 @@ def _coded_matmul(
     N: int,
     block_size: int,
     bits: int = 4,
-    accuracy_level: int = 0,  # the least precision that it allows, and float32 is the most
+    accuracy_level: int = 0,  # the least precision that it allows for the inputs
     weight_prepacked: int = 0,
 ) -> Node:
     refuse_for_gpus(weight_prepacked=weight_prepacked)
@@ -71,9 +72,12 @@ def _coded_matmul(
     rows = build.assume_shape(cast(build, x, "float32"), (*x.shape[:-1], K))
     rows = build.reshape(rows, (1, K)) if x.rank == 1 else rows
 
+    # Tuning records are found by their attributes, so the usual case does not name this one.
+    leave = {"may_round": True} if accuracy_level == _LEVEL_OF_BYTES else {}
+
     def product(rows: Node, codes: Node) -> Node:
         weights = (build.transpose(table, (1, 0)) for table in (codes, *tables))
-        return build(coded_matmul, rows, *weights, block=block_size, bits=max(bits, 4))
+        return build(coded_matmul, rows, *weights, block=block_size, bits=max(bits, 4), **leave)
 
     groups = groups and _per_row(build, groups, K)
     if groups is None:
