@@ -5,6 +5,7 @@ import numpy as np
 import onnx
 import pytest
 from contributed import n_bits, packed, templates, weight_bytes
+from emulation import emulate
 from models import Net, assert_close, runnable_targets
 
 import tilewright as tw
@@ -48,6 +49,16 @@ def test_accuracy_level_4_rounds_the_inputs(target, bits, block, zeros):
         rows = net.normal(1, length, 139)
         rows[:, 0, 32:64] = 0
         assert_close(module.run({x: rows})[y], expected(rounded(rows, min(block, 32))))
+
+
+@pytest.mark.parametrize("cpu", ["alderlake", "cascadelake"])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_rounded_inputs_with_vnni(monkeypatch, cpu, bits):
+    net = Net()
+    x = net.input(net.normal(1, 11, 96))
+    y, expected = n_bits(net, x, 96, 50, bits, 32, "packed", accuracy_level=4)
+    module = tw.compile(net.model(y), target=emulate(cpu, monkeypatch))
+    assert_close(module.run(net.feed)[y], expected(rounded(net.feed[x], 32)))
 
 
 def test_rounded_inputs_agree_with_onnx_runtime():
