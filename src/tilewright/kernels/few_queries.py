@@ -23,7 +23,7 @@ from tilewright.kernels.scores import (
 from tilewright.kernels.workload import Workload
 from tilewright.loops import arithmetic, index
 from tilewright.loops.arithmetic import cast, select
-from tilewright.loops.expr import Expr, Size
+from tilewright.loops.expr import Expr, Load, Size
 from tilewright.operators.movement import inverse_order
 from tilewright.operators.operator import broadcast_load
 from tilewright.schedule.schedule import Schedule
@@ -131,9 +131,9 @@ class _Chunks:
         def product(*i: Expr) -> Reduction:
             (batch, _, first), (*head, tile, key, lane) = self._place(i), i
             step = reduce_axis(index.ceil_divide(depth, lanes), "step")
-            key = index.minimum(first + tile * lanes + key, self._length - 1)
-            k = step * lanes + lane
-            value = select(k < depth, cast(broadcast_load(keys, (*batch, key, k)), dtype), 0)
+            key, k = first + tile * lanes + key, step * lanes + lane
+            value = cast(broadcast_load(keys, (*batch, key, k)), dtype)
+            value = select((key < self._length) & (k < depth), value, 0)
             return reduce("sum", self._queries[(*head, k)] * value, step)
 
         def halved(element: Callable[..., Expr], size: int) -> Tensor:
@@ -224,6 +224,21 @@ class _Chunks:
         self._for_all_members(mixtures, stage, task, part)
         self._for_all_members(sums, mixtures, part, *sums.op.reduce_axis)
         self._stop_at_last_key(sums, *sums.op.reduce_axis)
+
+        # The memory is never idle: values arrive while keys are used, and the next keys after.
+        operands = self._workload.operands
+        for operand, ahead, loop in (operands[2], 0, keys), (operands[1], 1, *sums.op.reduce_axis):
+            if source := self._dense_source(operand):
+                stage.prefetch(source, task, ahead, spread=loop)
+
+    def _dense_source(self, operand: Tensor) -> Tensor | None:
+        """The array that holds keys or values, if a chunk is one stretch of it."""
+        axes = [Axis("axis", size) for size in operand.shape]
+        match self._workload.expanded(operand[axes]):
+            case Load(buffer=Tensor() as source, operands=place):
+                strides = [index.stride_of(source.offset(place), axis) for axis in axes[-2:]]
+                return source if strides == [operand.shape[-1], 1] else None
+        return None
 
     def _tile_vectors(self) -> int:
         """The width of a register tile that has a row for each member."""

@@ -31,6 +31,8 @@ _LONGEST_RUN = 32
 _GREATEST = 127
 # A task has this many rows. Rounded, they stay in the level 2 cache while the panels go by.
 _BLOCK_ROWS = 64
+# How far ahead weights are fetched: a few kilobytes, which covers the latency of the memory.
+_RUNS_AHEAD = 12
 # For a mask, and for the codes that it has yet to be applied to.
 _SPARE_REGISTERS = 1
 
@@ -92,7 +94,7 @@ class RoundedMatmul(Template):
         schedule = workload.schedule(output)
         inputs.arrange(schedule, workload.lanes)
         stage = schedule[output]
-        task, tile, _, column = in_blocks_of_rows(stage, _BLOCK_ROWS, self.tile_rows, width)
+        _, tile, _, column = in_blocks_of_rows(stage, _BLOCK_ROWS, self.tile_rows, width)
         stage.vectorize(column)
         schedule[sums].compute_at(stage, tile)
         schedule[partial].compute_at(schedule[sums], sums.op.reduce_axis[0])
@@ -104,7 +106,8 @@ class RoundedMatmul(Template):
         # Only the planes. With the words written out too, LLVM reorders the sums and spills them.
         schedule[partial].unroll(partial.op.reduce_axis[1])
         multiplier.tensorize(schedule[partial])
-        stage.prefetch(weights.packed, task, 1, spread=sums.op.reduce_axis[0])
+        for panels in weights.panels:
+            schedule[sums].prefetch(panels, sums.op.reduce_axis[0], _RUNS_AHEAD)
         return schedule
 
 
@@ -174,6 +177,7 @@ class _PackedCodes:
         layout = index.ceil_divide(depth, run), self.words
         self.packed = workload.prepared(pack_panels((), layout, columns, width, word))
         self._zeros, self._scales = panels(zeros) if zeros.ndim else zeros, panels(scales)
+        self.panels = [self.packed, self._scales, *[self._zeros] * bool(zeros.ndim)]
 
     def plane(self, run: Expr, word: Expr, plane: Expr, column: Expr) -> Expr:
         whole = self.packed[column // self._width, run, word, column % self._width]
