@@ -16,7 +16,7 @@ from tilewright.runtime.devices.dlpack import GpuArray
 from tilewright.runtime.devices.interface import Choice, Device
 from tilewright.runtime.devices.opening import check_choice, open_device
 from tilewright.runtime.linker import link
-from tilewright.runtime.memory import Array, new_array
+from tilewright.runtime.memory import Array
 from tilewright.runtime.offload import DeviceWorkspace, Resident
 from tilewright.runtime.program import Program, TensorInfo, UnmetRequirement
 from tilewright.runtime.structures import put_together, taken_apart
@@ -168,7 +168,9 @@ class Executable:
             workspace.provide(demands)
         if out:
             arguments.check_destinations(out, [info for info in demands.outputs if info.is_known])
-        results = {info.name: _destination(info, out, arrays) for info in demands.outputs}
+        results = {
+            info.name: _destination(info, out, arrays, workspace) for info in demands.outputs
+        }
         workspace.call(self._run, [*arrays, *results.values()], seconds)
         context = workspace.context
         if context.error < 0:
@@ -178,7 +180,7 @@ class Executable:
             raise Error(f"Node {node!r} was given an index that is out of range. Check the inputs.")
         for info in demands.outputs:
             if not info.is_known:
-                found = results[info.name] = workspace.read(results[info.name], info.dtype)
+                found = results[info.name] = workspace.read(results[info.name], info)
                 arguments.check_destinations(out, [replace(info, shape=found.shape)])
         return results
 
@@ -192,11 +194,13 @@ def _measured(size: int | str, number: int) -> int | str:
     return number if number >= 0 else size
 
 
-def _destination(info: TensorInfo, out: Mapping[str, Argument], inputs: Sequence[Argument]) -> Any:
+def _destination(
+    info: TensorInfo, out: Mapping[str, Argument], inputs: Sequence[Argument], workspace: Workspace
+) -> Any:
     if not info.is_known:
         if isinstance(out.get(info.name), GpuArray):
             raise Error(f"The shape of {info} depends on the data, so it is returned on the CPU.")
         return np.zeros(1 + len(info.shape), np.int64)
     if info.name in out and arguments.is_direct_destination(out[info.name], inputs):
         return out[info.name]
-    return new_array(list(map(int, info.shape)), info.dtype, f"Output {info.name!r}")
+    return workspace.new_output(info)

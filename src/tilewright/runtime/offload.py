@@ -105,10 +105,8 @@ class DeviceWorkspace(Workspace):
         finally:
             self._queue.finish()  # borrowed tensors go back to their owners
 
-    def slot_content(self, slot: int, size: int) -> Array:
-        content = np.empty(size, np.uint8)
-        self._receive(content, int(self.heap[slot, 0]))
-        return content
+    def copy_slot(self, slot: int, destination: Array) -> None:
+        self._receive(destination, int(self.heap[slot, 0]))
 
     def move_slot(self, slot: int, size: int) -> int:
         if slot in abi.HOST_SLOTS:

@@ -1,18 +1,18 @@
 """The memory of one run in progress. Later runs reuse it."""
 
-import math
 import time
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tilewright import dtypes
 from tilewright.errors import Error
 from tilewright.runtime import abi, interpreter, pool
 from tilewright.runtime.arguments import Argument
 from tilewright.runtime.memory import Array, allocate
 from tilewright.runtime.program import Program, TensorInfo
+from tilewright.runtime.recycling import Recycler
 
 SIZED_BY_DATA = "A tensor whose size comes from data"
 NOT_ON_CUDA = (
@@ -47,6 +47,7 @@ class Workspace:
         self.buffers = np.array([*[0] * self.first_weight, *weights], np.uintp)
         self._memory: Array = np.empty(0, np.uint8)
         self._blocks: dict[int, Array] = {0: self._memory}  # of the heap, by address
+        self._recyclers: dict[str, Recycler] = defaultdict(Recycler)  # by output
 
     def provide(self, demands: Demands) -> None:
         self.buffers[0] = self.provide_host(demands, demands.arena_bytes)
@@ -85,14 +86,19 @@ class Workspace:
         sizes = self.demands.sizes
         interpreter.call(entry, self.context, self.buffers.ctypes.data, sizes.ctypes.data)
 
-    def read(self, description: Array, dtype: str) -> Array:
+    def new_output(self, info: TensorInfo) -> Array:
+        shape, purpose = list(map(int, info.shape)), f"Output {info.name!r}"
+        return self._recyclers[info.name].new_array(shape, info.dtype, purpose)
+
+    def read(self, description: Array, info: TensorInfo) -> Array:
         """An output whose shape the run has found."""
         slot, *shape = (number for number in description.tolist() if number != abi.NO_AXIS)
-        size = math.prod(shape) * dtypes.byte_width(dtype)
-        return self.slot_content(slot, size).view(dtypes.to_numpy(dtype)).reshape(shape)
+        output = self.new_output(replace(info, shape=tuple(shape)))
+        self.copy_slot(slot, output.reshape(-1).view(np.uint8))
+        return output
 
-    def slot_content(self, slot: int, size: int) -> Array:
-        return self._blocks[int(self.heap[slot, 0])][:size].copy()
+    def copy_slot(self, slot: int, destination: Array) -> None:
+        destination[:] = self._blocks[int(self.heap[slot, 0])][: len(destination)]
 
     def move_slot(self, slot: int, size: int) -> int:
         """Moves a slot's content to a larger block, and gives that block's address."""
