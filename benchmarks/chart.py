@@ -15,12 +15,8 @@ def ratios(report):
     precision = None
     for line in report.splitlines():
         if row := re.match(r"\| (.+?) \|.*? ([\d.]+)x \|", line):
-            weights, comma, setting = row[1].partition(",")
-            if weights in _COLOURS:
-                yield f"distilgpt2, generating{comma}{setting}", weights, float(row[2])
-            else:
-                yield row[1], precision, float(row[2])
-        elif title := re.search(r"threads, (\w+), milliseconds", line):
+            yield row[1], precision, float(row[2])
+        elif title := re.search(r"threads, ([\w ]+), (?:milliseconds|tokens a second)", line):
             precision = title[1]
 
 

@@ -164,10 +164,8 @@ FILES = {
 def model_path(name):
     if FILES[name].path is None:
         return zoo.model_path(name)
-    path = zoo.FOLDER / FILES[name].path
-    if not path.parent.exists():
-        zoo.make("benchmarks.tools", path.parent.name, path.parent)
-    return path
+    folder, file = FILES[name].path.split("/")
+    return zoo.tool_folder(folder) / file
 
 
 def sample_feeds(name):

@@ -99,32 +99,10 @@ class MainOutput(nn.Module):
         return result if isinstance(result, torch.Tensor) else result[0]
 
 
-class CachedDecoder(nn.Module):
-    """Takes each layer's keys and values so far. Gives the last logits, and the longer cache."""
-
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, input_ids, attention_mask, past):
-        cache = transformers.DynamicCache()
-        for layer in range(len(past) // 2):
-            cache.update(past[2 * layer], past[2 * layer + 1], layer)
-        result = self.model(
-            input_ids,
-            attention_mask=attention_mask,
-            past_key_values=cache,
-            use_cache=True,
-            logits_to_keep=1,
-        )
-        return result.logits, *(part for kept in cache.layers for part in (kept.keys, kept.values))
-
-
 MODELS = {
     build.__name__: build for build in (resnet18, resnet50, mobilenetv2, bert, vit, distilgpt2)
 }
 MODELS |= {"unet": networks.UNet, "tagger": networks.Tagger, "detector": networks.Detector}
-OPTIONS = {"external_data": False, "verbose": False}
 
 
 def export_plain(name, batch, path):
@@ -138,22 +116,8 @@ def export_plain(name, batch, path):
         output_names=["output"],
         dynamic_shapes=(({0: "batch"},) * len(inputs),) if is_open else None,
         dynamo=name != "detector",  # only the older exporter lets a function name its operator
-        **OPTIONS,
-    )
-
-
-def export_decoder(path):
-    """One sequence, with any number of new tokens and of cached ones."""
-    past = {name: torch.from_numpy(array) for name, array in zoo.decoder_cache(3).items()}
-    tokens, mask = (torch.ones(1, length, dtype=torch.int64) for length in (2, 5))
-    torch.onnx.export(
-        CachedDecoder(distilgpt2()).eval(),
-        (tokens, mask, list(past.values())),
-        path,
-        input_names=["input_ids", "attention_mask", *past],
-        output_names=["logits", *(name.replace("past", "present") for name in past)],
-        dynamic_shapes=({1: "length"}, {1: "total"}, [{2: "past"}] * len(past)),
-        **OPTIONS,
+        external_data=False,
+        verbose=False,
     )
 
 
@@ -174,13 +138,8 @@ def export(name, batch, path):
     elif name in zoo.INT8:
         source = zoo.model_path(zoo.INT8[name], batch)
         quantise.statically(source, partial, reduce_range=name.endswith("int7"))
-    elif name in zoo.QUANTISED:
-        level = 4 if name.endswith("level4") else None
-        quantise.weights_only(zoo.model_path(zoo.QUANTISED[name]), partial, accuracy_level=level)
     elif name in zoo.CLASSICS:
         onnx.save(classics.with_random_weights(name), partial, format="protobuf")
-    elif name == zoo.DECODER:
-        export_decoder(partial)
     else:
         export_plain(name, batch, partial)
     partial.replace(path)

@@ -5,9 +5,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
 from onnxruntime import quantization
-from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 _CALIBRATION_IMAGES = 8
 
@@ -44,31 +42,3 @@ def dynamically(source, path):
         options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
         quantization.quantize_dynamic(source, result, extra_options=options)
         path.write_bytes(result.read_bytes())
-
-
-def weights_only(source, path, *, accuracy_level):
-    model = _with_plain_matmuls(onnx.load(source))
-    quantiser = MatMulNBitsQuantizer(model, block_size=32, accuracy_level=accuracy_level)
-    quantiser.process()
-    onnx.save(quantiser.model.model, path, format="protobuf")
-
-
-def _with_plain_matmuls(model):
-    """The quantiser passes over a Gemm, and over a MatMul whose weights are transposed first."""
-    weights, nodes = {tensor.name: tensor for tensor in model.graph.initializer}, []
-    for node in model.graph.node:
-        if node.op_type == "Gemm":
-            assert not any(a.i for a in node.attribute if a.name.startswith("trans"))
-            product = f"{node.name}/product"
-            nodes.append(helper.make_node("MatMul", node.input[:2], [product], product))
-            nodes.append(helper.make_node("Add", [product, node.input[2]], node.output, node.name))
-        elif node.op_type == "Transpose" and node.input[0] in weights:
-            flipped = numpy_helper.to_array(weights[node.input[0]]).T
-            model.graph.initializer.append(numpy_helper.from_array(flipped, node.output[0]))
-        else:
-            nodes.append(node)
-    graph = model.graph
-    graph.CopyFrom(
-        helper.make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer)
-    )
-    return model

@@ -34,9 +34,13 @@ def start(engine, path, name, threads):
         result = time.perf_counter()
         for _ in range(10):
             run(feed)
-    # getrusage would count the parent's peak too.
+    return Start(ready - beginning, result - beginning, peak_bytes())
+
+
+def peak_bytes():
+    """Of this process. getrusage would count the parent's peak too."""
     status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    return Start(ready - beginning, result - beginning, 1024 * int(status["VmHWM"].split()[0]))
+    return 1024 * int(status["VmHWM"].split()[0])
 
 
 def save(path, name, saved):

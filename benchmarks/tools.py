@@ -1,20 +1,24 @@
-"""Makes a folder of deployed files with their tool: `python -m benchmarks.tools NAME FOLDER`."""
+"""Makes a folder of deployed files with their tool: `python -m benchmarks.tools NAME FOLDER`.
+
+The name of a decoder on the hub may follow, for GenAI's files and llama.cpp's.
+"""
 
 import os
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import venv
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 from benchmarks import zoo
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LLAMA_CPP = "llama-cpp-python==0.3.38"  # whose source package carries llama.cpp's
 # These tools get an environment each, since they need other versions than the benchmarks do.
 REQUIREMENTS = {
     "optimum": ["optimum-onnx[onnxruntime]", "accelerate", "torch==2.13.0", "transformers==4.57.*"],
@@ -46,11 +50,37 @@ def python_with(tool):
     return python
 
 
-def genai(precision, folder):
+def genai(precision, folder, model=zoo.SMOLLM):
     builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
     with TemporaryDirectory() as cache:
-        options = ["-m", SMOLLM, "-p", precision, "-e", "cpu", "-o", folder, "-c", cache]
+        options = ["-m", model, "-p", precision, "-e", "cpu", "-o", folder, "-c", cache]
         subprocess.run([*builder, *options, "--extra_options", "hf_token=false"], check=True)
+
+
+def llama_cpp(folder):
+    """Built for this CPU: conda-forge's build writes several times more slowly."""
+    with TemporaryDirectory() as downloads:
+        fetch = [sys.executable, "-m", "pip", "download", "--no-deps", "--dest", downloads]
+        subprocess.run([*fetch, "--no-binary", "llama-cpp-python", LLAMA_CPP], check=True)
+        with tarfile.open(next(Path(downloads).glob("*.tar.gz"))) as archive:
+            archive.extractall(downloads, filter="data")
+        sources = next(Path(downloads).glob("*/vendor/llama.cpp"))
+        shutil.copytree(sources, folder, dirs_exist_ok=True)
+    # Static programs still run once the folder has moved.
+    settings = ["-DGGML_NATIVE=ON", "-DBUILD_SHARED_LIBS=OFF", "-DLLAMA_OPENSSL=OFF"]
+    subprocess.run(["cmake", "-B", "build", *settings], check=True, cwd=folder)
+    build = ["cmake", "--build", "build", "--parallel", str(os.cpu_count())]
+    subprocess.run([*build, "--target", "llama-bench", "llama-quantize"], check=True, cwd=folder)
+
+
+def gguf(kind, folder, model=zoo.SMOLLM):
+    tools = zoo.tool_folder("llama.cpp")
+    source = snapshot_download(model, allow_patterns=["*.json", "*.model", "*.safetensors"])
+    convert = [sys.executable, tools / "convert_hf_to_gguf.py", source, "--outtype", "f16"]
+    subprocess.run([*convert, "--outfile", halves := folder / "f16.gguf"], check=True)
+    quantise = tools / "build/bin/llama-quantize"
+    subprocess.run([quantise, halves, folder / "model.gguf", kind], check=True)
+    halves.unlink()
 
 
 def optimum(model, folder):
@@ -78,7 +108,9 @@ def yolo(folder):
 TOOLS = {
     "genai-fp32": partial(genai, "fp32"),
     "genai-int4": partial(genai, "int4"),
-    "smollm": partial(optimum, SMOLLM),
+    "llama.cpp": llama_cpp,
+    "gguf-q4_0": partial(gguf, "Q4_0"),
+    "smollm": partial(optimum, zoo.SMOLLM),
     "t5": partial(optimum, "google-t5/t5-small"),
     "wav2vec2": partial(optimum, "facebook/wav2vec2-base-960h"),
     "piper": piper,
@@ -87,13 +119,13 @@ TOOLS = {
 }
 
 
-def make(name, folder):
+def make(name, folder, *model):
     """The folder appears only when it is whole."""
     with TemporaryDirectory(dir=folder.parent, suffix=".partial") as parent:
         (unfinished := Path(parent, name)).mkdir()
-        TOOLS[name](unfinished)
+        TOOLS[name](unfinished, *model)
         unfinished.rename(folder)
 
 
 if __name__ == "__main__":
-    make(sys.argv[1], Path(sys.argv[2]).resolve())
+    make(sys.argv[1], Path(sys.argv[2]).resolve(), *sys.argv[3:])

@@ -21,7 +21,16 @@ class Unsupported(Exception):
     """A peer lacks an operator of the model."""
 
 
-def race(jobs, turns=TURNS):
+def mean_seconds(run):
+    run()  # refills the caches and wakes the threads
+    start, calls = time.perf_counter(), 0
+    while time.perf_counter() - start < TURN_SECONDS:
+        run()
+        calls += 1
+    return (time.perf_counter() - start) / calls
+
+
+def race(jobs, turns=TURNS, measure=mean_seconds):
     """A job builds a function of no arguments. Gives each one's result, and its time by turn.
 
     A job that raises Unsupported has no result, and takes for ever.
@@ -31,16 +40,16 @@ def race(jobs, turns=TURNS):
     try:
         for job in jobs:
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(job, theirs))
+            process = context.Process(target=_serve, args=(job, measure, theirs))
             process.start()
             theirs.close()
             workers.append((psutil.Process(process.pid), ours))
             results.append(ours.recv())
-            workers[-1][0].suspend()
+            _tell(workers[-1][0], psutil.Process.suspend)
         times = [[_turn(*worker) for worker in workers] for _ in range(turns)]
     finally:
         for process, _ in workers:
-            process.kill()
+            _tell(process, psutil.Process.kill)
     return results, np.array(times).T
 
 
@@ -66,15 +75,21 @@ def checked_error(actual, expected):
     return found
 
 
+def _tell(process, order):
+    """An engine may be a program that its worker has started."""
+    for member in [*process.children(), process]:
+        order(member)
+
+
 def _turn(process, connection):
-    process.resume()
-    connection.send(TURN_SECONDS)
+    _tell(process, psutil.Process.resume)
+    connection.send(True)
     seconds = connection.recv()
-    process.suspend()
+    _tell(process, psutil.Process.suspend)
     return seconds
 
 
-def _serve(job, connection):
+def _serve(job, measure, connection):
     try:
         run = job()
     except Unsupported as reason:
@@ -83,11 +98,5 @@ def _serve(job, connection):
         while connection.recv():
             connection.send(math.inf)
     connection.send(run())
-    while True:
-        duration = connection.recv()
-        run()  # refills the caches and wakes the threads
-        start, calls = time.perf_counter(), 0
-        while time.perf_counter() - start < duration:
-            run()
-            calls += 1
-        connection.send((time.perf_counter() - start) / calls)
+    while connection.recv():
+        connection.send(measure(run))

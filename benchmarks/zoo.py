@@ -25,16 +25,14 @@ CLASSICS = tuple(
 )
 OTHERS = ("unet", "tagger", "detector")
 GROUPS = {"cnns": CNNS, "transformers": TRANSFORMERS, "classics": CLASSICS, "others": OTHERS}
-DECODER = "distilgpt2_cached"  # with a key/value cache
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM_FILES = {"minilm": "onnx/model.onnx", "minilm-int8": "onnx/model_quantized.onnx"}
 # After ONNX Runtime's optimiser, and then its dynamic quantiser. Each with its plain counterpart.
 OPTIMISED = {"minilm-optimised": "minilm", "minilm-optimised-int8": "minilm-dynamic-int8"}
 DYNAMIC = {"minilm-optimised-int8": "minilm-optimised", "minilm-dynamic-int8": "minilm"}
 # Each with the model that it was made from. int7 has 8-bit tensors, and weights of half the range.
 INT8 = {"minilm-int8": "minilm", "resnet50-int8": "resnet50", "resnet50-int7": "resnet50"}
-# level4 has accuracy_level=4, which allows an engine to round the inputs to 8 bits.
-QUANTISED = INT8 | {f"{DECODER}-int4": DECODER, f"{DECODER}-int4-level4": DECODER}
-QUANTISED |= DYNAMIC
+QUANTISED = INT8 | DYNAMIC
 
 _MINILMS = (*MINILM_FILES, *OPTIMISED, *DYNAMIC)
 _LENGTHS = dict.fromkeys((*_MINILMS, "bert"), 128) | {"distilgpt2": 64, "tagger": 64}
@@ -48,6 +46,15 @@ def model_path(name, batch=1):
     if not path.exists():
         make("benchmarks.export", name, str(batch), path)
     return path
+
+
+def tool_folder(name, model=SMOLLM):
+    """What `benchmarks.tools` makes under that name. Some of its recipes take another model."""
+    others = [model] * (model != SMOLLM)
+    folder = FOLDER / "--".join([name, *others]).replace("/", "--")
+    if not folder.exists():
+        make("benchmarks.tools", name, folder, *others)
+    return folder
 
 
 def make(script, *arguments):
@@ -68,8 +75,3 @@ def sample_inputs(name, batch=1, length=None):
     if name in _MINILMS:
         feed["token_type_ids"] = np.zeros_like(tokens)
     return feed
-
-
-def decoder_cache(length):
-    """The keys and values of the decoder's six layers, by input name."""
-    return {f"past_{number}": np.zeros((1, 12, length, 64), np.float32) for number in range(12)}
