@@ -4,6 +4,7 @@ Run as a program, it checks them all on the first OpenCL device, which is how oc
 """
 
 import numpy as np
+from contributed import MICROSOFT, packed
 from models import Net, steps
 
 PRODUCTS = ("Tiles", "Subgroups", "TensorCores")
@@ -27,6 +28,17 @@ def product(name, left, right, *templates, shapes=(None, None), is_constant=True
     def build(net):
         factor = net.normal(*right) if is_constant else net.input(net.normal(*right), shapes[1])
         return net.Add(net.MatMul(net.input(net.normal(*left), shapes[0]), factor), 0.5)
+
+
+def coded(name, rows, bits, block, *templates, is_open=False):
+    @case(name, *templates)
+    def build(net):
+        x = net.input(net.normal(rows, 150), ("rows", 150) if is_open else None)
+        blocks = -(-150 // block)
+        codes, zeros = (net.random.integers(2**bits, size=(21, blocks, *n)) for n in ([block], []))
+        tables = packed(codes, bits), net.normal(21, blocks), packed(zeros, bits)
+        sizes = {"K": 150, "N": 21, "bits": bits, "block_size": block}
+        return net.Add(net.MatMulNBits(x, *tables, **sizes, **MICROSOFT), 0.5)
 
 
 def unary(name, template, operator, shape, *operands, declared=None, **attributes):
@@ -61,6 +73,9 @@ product("batched", (2, 3, 9, 20), (3, 20, 11), *PRODUCTS, is_constant=False)
 product("open", (33, 18), (18, 21), *PRODUCTS, shapes=(("m", "k"), ("k", "n")), is_constant=False)
 product("one_row", (1, 300), (300, 37), "Reduce")
 product("two_rows", (2, 130), (130, 41), "Reduce", is_constant=False)
+coded("coded_rows", 19, 4, 32, *PRODUCTS)
+coded("coded_row", 1, 4, 16, "Reduce")
+coded("coded_open", 3, 8, 64, *PRODUCTS, is_open=True)
 unary("max_pool", "Channelwise", "MaxPool", (1, 8, 13, 11), kernel_shape=[3, 3], pads=[1] * 4)
 unary("wide_pool", "Reduce", "MaxPool", (1, 5, 13, 11), kernel_shape=[9, 7], pads=[1] * 4)
 unary("along", "Reduce", "ReduceSum", (5, 333), [1])

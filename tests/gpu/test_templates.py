@@ -11,7 +11,7 @@ import pytest
 import template_cases
 from devices import require
 from models import Net, assert_close, assert_same, steps
-from narrow_cases import CONVOLUTIONS, codes, integer_model
+from narrow_cases import CONVOLUTIONS, integer_model
 
 import tilewright as tw
 from tilewright.kernels.gpu.products import Subgroups, TensorCores, Tiles
@@ -87,9 +87,6 @@ def test_integer_products_are_exact(gpu):
         assert any(b"dp4a" in forms["ptx"] for forms in module._compiled.program.device.modules)
 
 
-def test_depthwise_bytes_and_coded_weights(gpu):
+def test_depthwise_bytes(gpu):
     model, feed, expected = integer_model(convolutions=CONVOLUTIONS[-1:])
     assert_same(tw.compile(model, **gpu).run(feed), expected)
-    net = Net(21)
-    weights = net.DequantizeLinear(codes(net, "int8", 70, 33), net.normal(33))
-    net.check(net.MatMul(net.input(net.normal(5, 70)), weights), **gpu)

@@ -96,7 +96,7 @@ def compile_schedule(
     on_gpu = options.machine.gpu is not None
     function = lower(schedule, arguments, name, sizes, on_gpu=on_gpu)
     if alternative:
-        function = _with_alternative(function, alternative)
+        function = _with_alternative(function, alternative, on_gpu)
     products = [product for stage in stages for product in stage.dot_products.values()]
     for product in products:
         if product not in options.machine.dot_products:
@@ -113,9 +113,10 @@ def _stages(schedule: Schedule, alternative: Alternative | None) -> list[Stage]:
     return schedule.stages + (alternative.schedule.stages if alternative else [])
 
 
-def _with_alternative(function: Function, alternative: Alternative) -> Function:
+def _with_alternative(function: Function, alternative: Alternative, on_gpu: bool) -> Function:
     (*operands, output), (own,) = function.buffers, alternative.schedule.outputs
-    body = lower(alternative.schedule, [*cast(list[Tensor], operands), own], function.name).body
+    arguments = [*cast(list[Tensor], operands), own]
+    body = lower(alternative.schedule, arguments, function.name, on_gpu=on_gpu).body
     redirect = load_rewriter(lambda e: Load(output, e.operands) if e.buffer is own else e)
     body = branch(alternative.condition, map_expressions(body, redirect), function.body)
     return replace(function, body=body)

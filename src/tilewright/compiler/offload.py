@@ -10,7 +10,7 @@ from tilewright.compiler.places import element, place, request
 from tilewright.loops import index
 from tilewright.loops.expr import Load, Size
 from tilewright.loops.memory import aligned_bytes
-from tilewright.loops.stmt import HeapBuffer, Request, Service, Stmt, block
+from tilewright.loops.stmt import HeapBuffer, Request, Service, Stmt, block, branch
 from tilewright.runtime.abi import HOST_SLOTS, STAGING_SLOT, Command
 from tilewright.runtime.program import DeviceCode, DeviceKernel, Gpu
 
@@ -32,11 +32,13 @@ class Offload:
         )
         places = [*places, *(place(self._temporaries, start) for start in starts)]
         statements = [request(Service.RESERVE, _TEMPORARY_SLOT, end)] if starts else []
-        for number, program in enumerate(kernel.launches.programs, self._first_number(kernel)):
+        launches = zip(kernel.launches.programs, kernel.launches.conditions, strict=True)
+        for number, (program, condition) in enumerate(launches, self._first_number(kernel)):
             sizes: list[Size] = [*program.grid, *program.function.sizes]
             numbers: list[Size] = [number, *map(call.renamed, sizes)]
             arguments = [places[position] for position in program.arguments]
-            statements.append(_command(Command.LAUNCH, call.step, numbers, arguments))
+            command = _command(Command.LAUNCH, call.step, numbers, arguments)
+            statements.append(branch(call.renamed(condition), command))
         return block(statements)
 
     def on_host(

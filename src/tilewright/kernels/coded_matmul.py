@@ -71,7 +71,7 @@ class CodedMatmul(Template):
         left, codes, _, _, *groups = workload.operands
         block, bits = workload.attributes["block"], workload.attributes["bits"]
         rows, (*stack, depth, columns), width = _rows(workload), codes.shape, self.tile_columns
-        packed, zeros, scales = workload.once(_panels, width)
+        packed, zeros, scales = workload.once(coded_panels, width)
         (blocks, words), parts = packed.shape[-3:-1], WORD_BITS // bits
         chosen = [chosen_groups(workload, table, *stack) for table in groups]
 
@@ -136,7 +136,7 @@ class CodedMatmul(Template):
         """For many rows. A task decodes its columns once, and then runs an ordinary product."""
         left, codes, *_ = workload.operands
         block, bits = workload.attributes["block"], workload.attributes["bits"]
-        packed, zeros, scales = workload.once(_panels, self.tile_columns)
+        packed, zeros, scales = workload.once(coded_panels, self.tile_columns)
         (depth, columns), parts = codes.shape, WORD_BITS // bits
         unit, vectors = workload.machine.vector_unit, self.tile_columns // workload.lanes
         vectors //= 1 if unit.tallest_tile(vectors) >= _LEAST_HEIGHT else 2
@@ -169,7 +169,7 @@ class CodedMatmul(Template):
         return schedule
 
 
-def _panels(workload: Workload, width: int) -> tuple[Tensor, Tensor, Tensor]:
+def coded_panels(workload: Workload, width: int) -> tuple[Tensor, Tensor, Tensor]:
     """The codes as [*stack, panel, block, word, column], their zero points and their scales."""
     _, codes, zeros, scales, *_ = workload.operands
     block, parts = workload.attributes["block"], WORD_BITS // workload.attributes["bits"]

@@ -6,12 +6,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tilewright.kernels.gpu.codes import decoded
 from tilewright.kernels.workload import Workload
 from tilewright.loops import index
 from tilewright.loops.expr import Expr, Shape, Size
 from tilewright.operators import windows
 from tilewright.operators.operator import broadcast_indices
-from tilewright.operators.quantisation import coded_matmul, decoded_weights
+from tilewright.operators.quantisation import coded_matmul
 from tilewright.tensors.tensor import Tensor
 
 
@@ -34,7 +35,7 @@ class Product:
     @classmethod
     def of(cls, workload: Workload, *, copies_words: bool = False) -> Product:
         """With `copies_words`, words that the left factor lacks are put together just once."""
-        left, right, *tables = workload.operands
+        left, right, *_ = workload.operands
         groups = workload.attributes.get("groups", 1)
         is_copied = copies_words and not workload.has_whole_words(left, groups)
         left = workload.words(left, -1, groups)
@@ -42,8 +43,7 @@ class Product:
         if workload.operator is windows.convolution:
             return cls._of_convolution(workload, left, workload.words(right, 1))
         if workload.operator is coded_matmul:
-            (zeros, scales), block = tables, workload.attributes["block"]
-            right = workload.inlined(decoded_weights(right, zeros, scales, block))
+            right = decoded(workload)
         right = workload.words(right, -2)
         *outer, columns = workload.anchor.shape
         depth = left.shape[-1]

@@ -24,11 +24,13 @@ from tilewright.kernels.gpu.binding import (
     schedule_threads,
     share,
 )
+from tilewright.kernels.gpu.codes import MOST_FEW_ROWS, is_coded
+from tilewright.kernels.gpu.reductions import Reduce
 from tilewright.kernels.product import Product
 from tilewright.kernels.tiles import typical
-from tilewright.kernels.workload import Template, Traits, Workload
+from tilewright.kernels.workload import Alternative, Template, Traits, Workload
 from tilewright.loops import arithmetic, index
-from tilewright.loops.expr import Expr, Shape, Size
+from tilewright.loops.expr import Const, Expr, Shape, Size
 from tilewright.operators.operator import broadcast_indices
 from tilewright.runtime.program import Gpu
 from tilewright.schedule.schedule import Schedule
@@ -105,6 +107,13 @@ class _Tiled(Template):
     @property
     def threads(self) -> int:
         return self.tile_rows // self.thread_rows * self.tile_columns // self.thread_columns
+
+    def alternative(self, workload: Workload) -> Alternative | None:
+        """A decoder's one kernel meets both whole prompts and single tokens."""
+        are_few = index.less(index.product(workload.anchor.shape[:-1]), MOST_FEW_ROWS + 1)
+        if not is_coded(workload) or isinstance(are_few, Const):
+            return None
+        return Alternative(are_few, Reduce.default(workload).schedule(workload))
 
     def schedule(self, workload: Workload) -> Schedule:
         product = Product.of(workload)
@@ -390,7 +399,8 @@ class Subgroups(_Tiled):
 
         blocks = index.plain(product.columns // tile)
         layout = (*product.right_batch, blocks, product.depth, own, self.threads)
-        panels = workload.prepared(compute(layout, stored, "panels"))
+        panels = compute(layout, stored, "panels")
+        panels = workload.inlined(panels) if is_coded(workload) else workload.prepared(panels)
 
         def element(*i: Expr) -> Expr:
             *outer, column, k = i

@@ -16,6 +16,7 @@ from tilewright.kernels.gpu.binding import (
     schedule_threads,
     share,
 )
+from tilewright.kernels.gpu.codes import PANEL, is_coded, sums_by_words
 from tilewright.kernels.gpu.general import inline_movement
 from tilewright.kernels.product import Product
 from tilewright.kernels.tiles import typical
@@ -59,6 +60,9 @@ class Reduce(Template):
         count = typical(index.product(workload.anchor.shape))
         length = typical(index.product(axis.size for axis in op.reduce_axis))
         threads, is_along = block_threads(gpu), _runs_along_terms(workload)
+        if is_coded(workload):
+            results = min(PANEL, threads)
+            return cls(results, threads // results, 1, is_along)
         wanted = gpu.units * _THREADS_TO_FILL_A_UNIT // count
         most = threads if is_along else threads // min(power_of_two(count), _WARP)
         slices = power_of_two(min(max(wanted, _WARP * is_along), length // _LEAST_TERMS, most))
@@ -76,7 +80,7 @@ class Reduce(Template):
                         yield cls(threads // slices, slices, splits, is_along)
 
     def schedule(self, workload: Workload) -> Schedule:
-        sums = _flat_reduction(workload)
+        sums = sums_by_words(workload) if is_coded(workload) else _flat_reduction(workload)
         output = workload.output(sums.shape, sums)
         schedule = workload.schedule(output)
         inline_movement(schedule)
@@ -90,9 +94,9 @@ class Reduce(Template):
             stage.compute_at(schedule[output], thread)
             sums = schedule.cache_write(result, "local")
         stage = schedule[result]
-        *splits, position = stage.op.axis
+        *outer, position = stage.op.axis
         block, thread = stage.split(position, self.results, tail="mask")
-        block = stage.fuse(*splits, block)
+        block = stage.fuse(*outer, block)
         stage.bind(block, BLOCK_X)
         stage.bind(thread, THREAD)
         threads = self.results * self.slices
@@ -110,6 +114,8 @@ def _runs_along_terms(workload: Workload) -> bool:
     op = workload.anchor.op
     if _multiplies_by_weights(workload):
         return True
+    if is_coded(workload):
+        return False
     assert op.body is not None
     last = loads_in(workload.expanded(op.body))[-1:]
     positions = [load.buffer.offset(load.operands) for load in last]

@@ -1,6 +1,7 @@
 """Chooses the template for a workload on a GPU."""
 
 from tilewright.kernels.gpu.attention import Attention
+from tilewright.kernels.gpu.codes import MOST_FEW_ROWS
 from tilewright.kernels.gpu.general import Channelwise, Pointwise, Stages
 from tilewright.kernels.gpu.products import Subgroups, TensorCores, Tiles
 from tilewright.kernels.gpu.reductions import Reduce, Rows
@@ -8,7 +9,7 @@ from tilewright.kernels.pointwise import is_at_most
 from tilewright.kernels.product import Product
 from tilewright.kernels.workload import Template, Workload
 from tilewright.loops import index
-from tilewright.operators import attention, quantisation, reductions, windows
+from tilewright.operators import attention, experts, quantisation, reductions, windows
 from tilewright.operators.operator import Kind
 
 _LEAST_SHARED_BYTES = 16 << 10
@@ -39,7 +40,11 @@ def _for_anchor(workload: Workload, in_halves: bool) -> Template | None:
                 return Reduce.default(workload)
             return _for_product(workload, in_halves)
         case quantisation.coded_matmul:
+            if is_at_most(Product.of(workload).rows, MOST_FEW_ROWS):
+                return Reduce.default(workload)
             return _for_product(workload, in_halves)
+        case experts.grouped_coded_matmul:  # whose rows share no weights
+            return Reduce.default(workload)
         case attention.attention:
             return Attention.default(workload)
         case reductions.reduce | reductions.locate if workload.anchor.op.reducer:
@@ -65,6 +70,9 @@ def _for_product(workload: Workload, in_halves: bool) -> Template | None:
 
 def candidate_gpu_templates(workload: Workload, *, in_halves: bool) -> list[Template]:
     """What the tuner may try: the settings of each method that can do the work."""
-    method = type(default_gpu_template(workload, in_halves=in_halves))
-    others = Tiles.candidates(workload) if method is Subgroups else ()
-    return [*method.candidates(workload), *others]
+    defaults: list[Template | None] = [default_gpu_template(workload, in_halves=in_halves)]
+    if isinstance(defaults[0], Reduce) and workload.operator is quantisation.coded_matmul:
+        defaults.append(_for_product(workload, in_halves))
+    methods = [type(default) for default in defaults if default]
+    methods += [Tiles] * (Subgroups in methods)
+    return [candidate for method in methods for candidate in method.candidates(workload)]

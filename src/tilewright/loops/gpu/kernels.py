@@ -7,6 +7,7 @@ from tilewright import dtypes
 from tilewright.errors import ScheduleError
 from tilewright.locks import cached_property
 from tilewright.loops import index
+from tilewright.loops.arithmetic import TRUE
 from tilewright.loops.elementary import approximate_functions
 from tilewright.loops.expr import Buffer, Expr, Shape, Size, Var
 from tilewright.loops.gpu.barriers import insert_barriers
@@ -29,11 +30,12 @@ from tilewright.loops.stmt import (
     Allocate,
     Function,
     Grid,
+    If,
     LoopKind,
     Stmt,
     buffers_in,
+    children,
     own_expressions,
-    parts_of,
     statements_in,
 )
 from tilewright.loops.verify import verify
@@ -83,6 +85,7 @@ class Launches:
     """Their buffers are the function's own, and then the temporaries that pass between them."""
 
     programs: tuple[ThreadProgram, ...]
+    conditions: tuple[Expr, ...]  # of the sizes, under which each program is launched
     temporaries: tuple[Size, ...]  # the bytes of each
 
     @cached_property
@@ -93,19 +96,29 @@ class Launches:
 
 
 def launches_of(function: Function, gpu: Gpu) -> Launches:
-    """The function's body is grids, inside the allocations of its temporaries."""
+    """The function's body is grids, inside branches and the allocations of its temporaries."""
     function = flatten_buffers(function)
-    body, temporaries = function.body, []
-    while isinstance(body, Allocate):
-        temporaries.append(body.buffer)
-        body = body.body
+    parts = list(_outside_grids(function.body, TRUE))
+    temporaries = [part.buffer for part, _ in parts if isinstance(part, Allocate)]
+    grids = {part: condition for part, condition in parts if isinstance(part, Grid)}
     buffers = (*function.buffers, *temporaries)
-    grids = [part for part in parts_of(body) if isinstance(part, Grid)]
     programs = (
         _thread_program(Function(f"{function.name}_{n}", buffers, function.sizes, grid.body), gpu)
         for n, grid in enumerate(grids)
     )
-    return Launches(tuple(programs), tuple(aligned_bytes(b.length, b.dtype) for b in temporaries))
+    sizes = (aligned_bytes(buffer.length, buffer.dtype) for buffer in temporaries)
+    return Launches(tuple(programs), tuple(grids.values()), tuple(sizes))
+
+
+def _outside_grids(statement: Stmt, condition: Expr) -> Iterator[tuple[Stmt, Expr]]:
+    """The grids and the statements around them, each with the condition under which it runs."""
+    yield statement, condition
+    if isinstance(statement, If):
+        yield from _outside_grids(statement.body, condition & statement.condition)
+        yield from _outside_grids(statement.otherwise, condition & ~statement.condition)
+    elif not isinstance(statement, Grid):
+        for child in children(statement):
+            yield from _outside_grids(child, condition)
 
 
 def _thread_program(function: Function, gpu: Gpu) -> ThreadProgram:

@@ -1,5 +1,9 @@
 """Look-ups in tables. A quantised table stays so, and only the rows that are read are decoded."""
 
+from functools import reduce
+
+import numpy as np
+
 from tilewright import dtypes
 from tilewright.errors import Error
 from tilewright.frontends.builder import Builder, normal_axis
@@ -8,7 +12,7 @@ from tilewright.frontends.onnx.converters.indexing import take
 from tilewright.frontends.onnx.converters.microsoft.coded import unpacked
 from tilewright.frontends.onnx.converters.microsoft.domain import converts_microsoft, standard
 from tilewright.frontends.onnx.converters.quantisation import dequantised
-from tilewright.graph.ir import Node
+from tilewright.graph.ir import Node, constant
 from tilewright.loops import index
 from tilewright.operators import movement
 from tilewright.operators.elementwise import (
@@ -24,6 +28,7 @@ from tilewright.operators.elementwise import (
 )
 from tilewright.operators.operator import replace_at
 from tilewright.operators.quantisation import repeat_for_blocks
+from tilewright.tensors.evaluate import Array
 
 
 @converts_microsoft("EmbedLayerNormalization")
@@ -149,14 +154,12 @@ def _gather_coded(
     blocks = tuple(1 if have == 1 else n for have, n in zip(scales.shape, blocks, strict=True))
     is_inside, positions = _bounded(build, indices, build.fixed(shape[axis], "number of rows"))
 
-    def picked(source: Node, at: Node) -> Node:
-        return build(movement.gather, source, at, axis=axis)
-
     def for_each_code(values: Node, is_packed: bool = False) -> Node:
         last = index.ceil_divide(blocks[-1], each) if is_packed else blocks[-1]
         values = build.assume_shape(values, (*blocks[:-1], last))
         rows_each = shape[axis] if blocks[axis] == 1 else block if axis == block_axis else 1
-        values = picked(values, build(divide, positions, build.fixed(rows_each, "number of rows")))
+        rows = build(divide, positions, build.fixed(rows_each, "number of rows"))
+        values = build(movement.gather, values, rows, axis=axis)
         values = unpacked(build, values, bits, blocks[-1]) if is_packed else values
         values = cast(build, values, "float32")
         if axis == block_axis or blocks[block_axis] == 1:
@@ -164,8 +167,7 @@ def _gather_coded(
         moved = block_axis + (indices.rank - 1 if block_axis > axis else 0)
         return build(repeat_for_blocks, values, axis=moved, block=block, size=shape[block_axis])
 
-    codes = picked(table, positions)
-    steps = cast(build, unpacked(build, codes, bits, shape[-1]) if each > 1 else codes, "float32")
+    steps = _picked_codes(build, table, positions, axis, 8 // each)
     if zeros is not None:
         steps = build(subtract, steps, for_each_code(zeros, is_packed=each > 1))
     elif is_bytes:
@@ -173,6 +175,26 @@ def _gather_coded(
     is_inside = build.reshape(is_inside, (*indices.shape, *[1] * (table.rank - 1 - axis)))
     values = build(where, is_inside, build(multiply, steps, for_each_code(scales)), 0)
     return cast(build, values, scales.dtype)
+
+
+def _picked_codes(build: Builder, table: Node, positions: Node, axis: int, bits: int) -> Node:
+    """In float32. `bits` are those of a code, in a table of bytes."""
+    count, least = index.plain(table.shape[-1] * (8 // bits)), 0
+    if table.dtype in dtypes.TINY_INTEGERS and table.data is not None and axis < table.rank - 1:
+        # As they are, these would take a byte each.
+        bits, least = dtypes.TINY_INTEGERS[table.dtype], int(dtypes.value_range(table.dtype)[0])
+        table = constant(_packed(table.data.astype(np.int8) - least, bits), table.name)
+    codes = build(movement.gather, table, positions, axis=axis)
+    steps = cast(build, unpacked(build, codes, bits, count) if bits < 8 else codes, "float32")
+    return build(add, steps, least) if least else steps
+
+
+def _packed(codes: Array, bits: int) -> Array:
+    """Along the last axis, as `unpacked` reads them."""
+    each = 8 // bits
+    padding = [*[(0, 0)] * (codes.ndim - 1), (0, -codes.shape[-1] % each)]
+    whole = np.pad(codes.view(np.uint8), padding)
+    return reduce(np.bitwise_or, (whole[..., part::each] << bits * part for part in range(each)))
 
 
 def _bounded(build: Builder, indices: Node, count: int) -> tuple[Node, Node]:
