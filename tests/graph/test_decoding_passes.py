@@ -6,11 +6,9 @@ from models import Net, assert_same, reference
 
 import tilewright as tw
 from tilewright.frontends.model import import_graph
-from tilewright.frontends.onnx.model import read_model
-from tilewright.graph import passes
+from tilewright.frontends.reading import bound_model
 from tilewright.graph.fusion import fuse
-from tilewright.graph.rows import drop_unread_rows
-from tilewright.graph.siblings import merge_sibling_products
+from tilewright.graph.passes import LEVELS, optimise
 from tilewright.loops import index
 from tilewright.loops.rewrite import substitute
 
@@ -19,17 +17,21 @@ END = 2**62
 
 
 @pytest.fixture
-def net(monkeypatch):
-    more = (("constants", drop_unread_rows), ("constants", merge_sibling_products))
-    monkeypatch.setattr(passes, "GRAPH_PASSES", passes.GRAPH_PASSES + more)
+def net():
     return Net()
 
 
+def graph_of(model, state=None):
+    return optimise(import_graph(bound_model(model, None, None, None, state)), LEVELS)
+
+
 def checked_graph(net, *outputs):
-    """The optimised graph of a model with state, once its results are compared."""
-    model = net.model(*outputs)
-    assert_same(tw.compile(model).run(net.feed), reference(model, net.feed))
-    return passes.optimise(import_graph(read_model(model)), passes.LEVELS)
+    """The optimised graph of the model with a counter as its state, once its results are right."""
+    expected, feed = reference(net.model(*outputs), net.feed), dict(net.feed)
+    state = {"count": net.Add(net.input(net.normal(1), name="count"), 1.0)}
+    model = net.model(*outputs, *state.values())
+    assert_same(tw.compile(model, state=state).stream().run(feed), expected)
+    return graph_of(model, state)
 
 
 def products(graph):
@@ -119,7 +121,7 @@ def test_biases_and_slices_take_no_kernel_of_their_own(net, layer):
     gate, up, shift = (layer(net, x, 19) for _ in range(3))
     gate, shift = net.Add(net.normal(19), gate), net.Add(shift, 0.5)
     graph = checked_graph(net, net.Add(net.Mul(net.Relu(gate), up), shift))
-    assert len(products(graph)) == 1 and len(fuse(graph)) == 2
+    assert len(products(graph)) == 1 and len(fuse(graph)) == 3  # the third is for the counter
 
 
 def test_additions_that_are_no_biases_stay(net):
@@ -136,3 +138,9 @@ def test_products_that_differ_or_share_weights_stay_apart(net):
     outputs += [net.MatMul(x, shared), net.MatMul(net.Relu(x), shared)]
     outputs.append(net.MatMul(x, net.input(net.normal(WIDTH, 9))))
     assert len(products(checked_graph(net, *outputs))) == len(outputs)
+
+
+def test_a_model_without_state_keeps_its_kernels(net):
+    x = text(net)
+    y = last_row(net, net.Mul(dense(net, x, 9), dense(net, x, 9)))
+    assert rows_of_products(graph_of(net.model(y))) == [21, 21]
