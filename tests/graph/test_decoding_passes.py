@@ -65,7 +65,7 @@ def last_row(net, x):
 
 def rows_of_products(graph):
     """At the sizes of `text`."""
-    sizes = {size: {"batch": 3, "length": 7}[name] for size, name in graph.sizes.items()}
+    sizes = {size: {"batch": 3, "length": 7}.get(name, 0) for size, name in graph.sizes.items()}
     counts = (index.of(index.product(node.shape[:-1])) for node in products(graph))
     return [substitute(count, sizes).low for count in counts]
 
@@ -122,6 +122,13 @@ def test_biases_and_slices_take_no_kernel_of_their_own(net, layer):
     gate, shift = net.Add(net.normal(19), gate), net.Add(shift, 0.5)
     graph = checked_graph(net, net.Add(net.Mul(net.Relu(gate), up), shift))
     assert len(products(graph)) == 1 and len(fuse(graph)) == 3  # the third is for the counter
+
+
+def test_a_part_that_several_kernels_read_is_not_copied(net):
+    x = text(net)
+    first, second = (net.Reshape(dense(net, x, 12), [0, 0, 3, 4]) for _ in range(2))
+    graph = checked_graph(net, net.Softmax(first), net.Mul(net.Exp(first), second))
+    assert len(fuse(graph)) == 4
 
 
 def test_additions_that_are_no_biases_stay(net):

@@ -9,13 +9,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from tilewright import dtypes
 from tilewright.graph.ir import Graph, Node, apply, constant
+from tilewright.graph.moves import Moves, only_rearranges
 from tilewright.graph.rewrite import Rewriter, rewrite
 from tilewright.operators.elementwise import add
 from tilewright.operators.movement import slice_
@@ -25,7 +26,7 @@ from tilewright.operators.reductions import matmul
 
 @dataclass(frozen=True, eq=False)
 class _Layer:
-    """A product with constant weights of its own, and the bias that is its only reader's."""
+    """A product with constant weights of its own, and the bias that its only reader adds."""
 
     product: Node
     bias: Node | None
@@ -77,26 +78,43 @@ def _merged(left: Node, layers: Sequence[_Layer]) -> Node:
     return apply(add, product, _side_by_side(layer.addends for layer in layers))
 
 
-def merge_sibling_products(graph: Graph) -> Graph:
-    families: dict[Hashable, list[_Layer]] = defaultdict(list)
-    layers: dict[Node, _Layer] = {}  # by their weights, which stay while other nodes are rebuilt
-    for layer in filter(None, (_Layer.of(node, graph) for node in graph.nodes)):
-        families[layer.family].append(layer)
-        layers[layer.product.inputs[1]] = layer
-    merged: dict[Hashable, Node] = {}
+class _Merger:
+    def __init__(self, graph: Graph) -> None:
+        self._families: dict[Hashable, list[_Layer]] = defaultdict(list)
+        # By their weights, which stay the same nodes while the others are rebuilt.
+        self._layers: dict[Node, _Layer] = {}
+        for layer in filter(None, (_Layer.of(node, graph) for node in graph.nodes)):
+            self._families[layer.family].append(layer)
+            self._layers[layer.product.inputs[1]] = layer
+        self._merged: dict[Hashable, Node] = {}
+        self._wholes: set[Node] = set()
 
-    def merge(node: Node, _: Rewriter) -> Node | None:
+    def take_columns(self, node: Node, _: Rewriter) -> Node | None:
+        """A layer, with its bias if it has one -> its columns of the merged product."""
         product = node.inputs[0] if node.operator is add else node
-        layer = layers.get(product.inputs[1]) if len(product.inputs) > 1 else None
+        layer = self._layers.get(product.inputs[1]) if len(product.inputs) > 1 else None
         if layer is None or (layer.bias is None) != (node is product):
             return None
-        if len(siblings := families[layer.family]) == 1:
+        if len(siblings := self._families[layer.family]) == 1:
             return None
-        if layer.family not in merged:
-            merged[layer.family] = _merged(product.inputs[0], siblings)
+        if layer.family not in self._merged:
+            self._merged[layer.family] = _merged(product.inputs[0], siblings)
+        self._wholes.add(whole := self._merged[layer.family])
         start = sum(sibling.columns for sibling in siblings[: siblings.index(layer)])
         starts, steps = (*[0] * (node.rank - 1), start), (1,) * node.rank
-        whole = merged[layer.family]
         return apply(slice_, whole, name=node.name, starts=starts, steps=steps, sizes=node.shape)
 
-    return rewrite(graph, merge)
+    def read_in_place(self, node: Node, rewriter: Rewriter) -> Node | None:
+        """Each reader gets a slice of its own, since one that two kernels read would be copied."""
+        if only_rearranges(node):
+            return None
+        inputs = tuple(
+            moves.repeat_on(moves.source, rewriter) if moves.source in self._wholes else source
+            for source, moves in ((source, Moves.behind(source)) for source in node.inputs)
+        )
+        return None if inputs == node.inputs else replace(node, inputs=inputs)
+
+
+def merge_sibling_products(graph: Graph) -> Graph:
+    merger = _Merger(graph)
+    return rewrite(graph, merger.take_columns, merger.read_in_place)
