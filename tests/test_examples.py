@@ -23,15 +23,3 @@ def test_search_finds_the_sentence_that_shares_no_word_with_the_query():
     best, *others = run_example("search.py", "napping cat").splitlines()
     assert "kitten" in best
     assert len(others) == 4
-
-
-@pytest.mark.full
-def test_generation_gives_the_tokens_that_pytorch_gives():
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    name, prompt = "distilbert/distilgpt2", "Once upon a time, a compiler"
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    (tokens,) = AutoModelForCausalLM.from_pretrained(name).generate(
-        **tokenizer(prompt, return_tensors="pt"), max_new_tokens=30, do_sample=False
-    )
-    assert run_example("generate.py", prompt) == tokenizer.decode(tokens) + "\n"

@@ -12,7 +12,7 @@ import llvmlite
 from tilewright.backends.c import nvrtc
 from tilewright.backends.llvm import objects
 from tilewright.errors import Error
-from tilewright.files import cache_folder, replacing
+from tilewright.files import cache_folder, replacing, trim_cache
 from tilewright.runtime.host import usable_cpus
 from tilewright.runtime.llvm import uninterrupted
 from tilewright.target import Machine
@@ -84,16 +84,7 @@ def _cached(identity: str, start: Callable[[], Future[bytes]]) -> Callable[[], b
 
 
 def trim(most_bytes: int = MOST_BYTES) -> None:
-    """Delete the entries that were used longest ago, until the rest fit."""
-    entries = []
-    for path in cache_folder().glob("*.kernel"):
-        with suppress(OSError):
-            status = path.stat()
-            entries.append((status.st_mtime, status.st_size, path))
-    for _, size, path in sorted(entries, reverse=True):
-        most_bytes -= size
-        if most_bytes < 0:
-            path.unlink(missing_ok=True)
+    trim_cache("*.kernel", most_bytes)
 
 
 def _digest(content: bytes) -> bytes:

@@ -33,17 +33,23 @@ def is_torch_module(model: Any) -> bool:
 
 
 def read_module(
-    module: Any, example_inputs: Any, shapes: Mapping[str, Sequence[int]] | None
+    module: Any,
+    example_inputs: Any,
+    shapes: Mapping[str, Sequence[int]] | None,
+    is_tidied: bool = True,
 ) -> OnnxModel:
-    """Sizes are the examples', except that those for which `shapes` differs are left open."""
+    """Sizes are the examples', except that those for which `shapes` differs are left open.
+
+    Tidying is torch's own optimiser, which is slow on deep models and copies tied weights.
+    """
     if importlib.util.find_spec("onnxscript") is None:
         raise missing_extra("A PyTorch module", "torch", "onnxscript is not installed")
     with _EXPORTING:
-        return _exported(module, example_inputs, shapes)
+        return _exported(module, example_inputs, shapes, is_tidied)
 
 
 def _exported(
-    module: Any, example_inputs: Any, shapes: Mapping[str, Sequence[int]] | None
+    module: Any, example_inputs: Any, shapes: Mapping[str, Sequence[int]] | None, is_tidied: bool
 ) -> OnnxModel:
     import torch
 
@@ -70,11 +76,12 @@ def _exported(
                     else None
                 ),
                 dynamo=True,
+                optimize=is_tidied,
                 verbose=False,
             )
     except Exception as error:  # the export runs the caller's code, which may raise anything
         raise Error(
-            f"torch could not export {type(module).__name__}: {_first_cause(error)} Check that it "
+            f"torch could not export {type(module).__name__}: {first_cause(error)} Check that it "
             "runs on example_inputs, or call torch.onnx.export on it for the full report."
         ) from None
     _rename(program, list(tensors))
@@ -181,7 +188,7 @@ def _silenced() -> Iterator[None]:
             handler.removeFilter(_is_heard)
 
 
-def _first_cause(error: BaseException) -> str:
+def first_cause(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
     uncoloured = re.sub(r"\x1b\[[0-9;]*m", "", f"{type(error).__name__}: {str(error).strip()}")

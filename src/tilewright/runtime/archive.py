@@ -34,7 +34,7 @@ _CHUNK = 1 << 18
 
 
 def write_program(program: Program, path: PathLike, notes: Mapping[str, Any] | None = None) -> None:
-    """`notes` are for `tilewright.tvm`, whose libraries may also be parts of a model."""
+    """`notes` are for `tilewright.tvm`, whose libraries may be parts of a model, and for caches."""
     if program.unloaded_siblings:
         raise Error(
             "Only one CPU's part of this portable model was loaded, so saving would lose the rest. "

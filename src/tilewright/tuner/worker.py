@@ -1,4 +1,4 @@
-"""A process that runs functions for the tuner, and may crash or hang without harm.
+"""A process that runs functions for its parent, and may crash or hang without harm.
 
 `multiprocessing` would run the user's script again in each child, and no pool built on it gives
 all of a time limit, the signal, the dying words, and children that end with a killed parent.
@@ -16,8 +16,9 @@ import traceback
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from queue import SimpleQueue
-from typing import IO, Any, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 from tilewright.errors import Error
 from tilewright.records.entries import Failure, Fault
@@ -33,6 +34,7 @@ _WINDOWS_EXITS = {
     0xC00000FD: "a stack overflow",
     0xC0000409: "abort",
 }
+_replies: ContextVar[IO[bytes]] = ContextVar("replies")
 
 
 class Failed(Exception):
@@ -43,10 +45,15 @@ class Failed(Exception):
         self.failure = Failure(kind, message)
 
 
+class _Report(NamedTuple):
+    words: tuple[Any, ...]
+
+
 class Worker:
     """Starts on first use, and again after each death. One thread at a time may call it."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_report: Callable[..., None] = lambda *_: None) -> None:
+        self._on_report = on_report
         self._process: subprocess.Popen[bytes] | None = None
         self._is_closed = False
 
@@ -110,7 +117,9 @@ class Worker:
         try:
             _send((function, arguments), process.stdin)
             alarm.start()
-            result, error = pickle.load(process.stdout)
+            while isinstance(reply := pickle.load(process.stdout), _Report):
+                self._on_report(*reply.words)
+            result, error = reply
         except (EOFError, OSError, pickle.UnpicklingError):
             with suppress(subprocess.TimeoutExpired):
                 process.wait(5)
@@ -153,10 +162,16 @@ def _warm_up() -> None:
     gc.freeze()  # or each collection would go through all of them again
 
 
+def report(*words: Any) -> None:
+    """Within a job, calls the parent's `on_report`."""
+    _send(_Report(words), _replies.get())
+
+
 def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C ends
     faulthandler.enable(all_threads=False)
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    _replies.set(replies)
     # What a template or a driver prints must not mix with the replies.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)

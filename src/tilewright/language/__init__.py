@@ -1,0 +1,1 @@
+"""Text generation: from a decoder's files to a compiled stream, and from a prompt to text."""
