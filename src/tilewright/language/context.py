@@ -25,7 +25,7 @@ class Context:
         # The last token always runs, since its scores are not kept.
         pairs = list(zip(self._tokens, prompt[:-1], strict=False))
         shared = next((n for n, (held, new) in enumerate(pairs) if held != new), len(pairs))
-        if shared < len(self._tokens) and not (shared and rewind(self._stream, shared)):
+        if shared < len(self._tokens) and not rewind(self._stream, shared):
             self._stream.reset()
             shared = 0
         del self._tokens[shared:]

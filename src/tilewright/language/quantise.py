@@ -121,7 +121,7 @@ class _Rewriter:
         return _reader(node, "GatherBlockQuantized", (table, node.inputs[1], scales), {"bits": 8})
 
     def bits(self, rows: _Matrix) -> int:
-        """In 4 bits, the matrices with a row for each token cause a large part of the whole loss."""
+        """In 4 bits, the matrices with a row for each token cause much of the whole loss."""
         return 8 if len(rows.values) == self._vocabulary else self._bits
 
     def coded(self, rows: _Matrix) -> tuple[str, str]:
