@@ -16,7 +16,7 @@ from tilewright.runtime.devices.dlpack import GpuArray
 from tilewright.runtime.devices.interface import Choice, Device
 from tilewright.runtime.devices.opening import check_choice, open_device
 from tilewright.runtime.linker import link
-from tilewright.runtime.memory import Array, new_array
+from tilewright.runtime.memory import Array
 from tilewright.runtime.offload import DeviceWorkspace, Resident
 from tilewright.runtime.program import Program, TensorInfo, UnmetRequirement, shown
 from tilewright.runtime.store import Store
@@ -179,28 +179,17 @@ class Executable:
         store: Store | None,
         seconds: Array | None,
     ) -> dict[str, Any]:
-        demands = self._demands(arrays, store, workspace.demands)
-        if store:
-            if store.prepare(self._resident.device if self._resident else None, *demands.needs):
-                demands = self._demands(arrays, store)
-            workspace.take_caches(store.addresses)
-        if demands is not workspace.demands:
-            workspace.provide(demands)
+        demands = self._provide(workspace, arrays, store)
         if out:
             arguments.check_destinations(out, [info for info in demands.outputs if info.is_known])
         results: dict[str, Any] = {
             info.name: store.destination(info)
             if store and info.name in self._swapped and info.is_known
-            else _destination(info, out, arrays)
+            else _destination(info, out, arrays, workspace)
             for info in demands.outputs
         }
         workspace.call(self._run, [*arrays, *results.values()], seconds)
-        context = workspace.context
-        if context.error < 0:
-            raise UnmetRequirement(self.program.requirements[-context.error - 1])
-        if context.error:
-            node = self.program.steps[context.step].nodes[context.error - 1]
-            raise Error(f"Node {node!r} was given an index that is out of range. Check the inputs.")
+        self._check_success(workspace.context)
         for info in demands.outputs:
             if info.is_known:
                 continue
@@ -209,9 +198,29 @@ class Executable:
                 address = int(workspace.heap[slot, 0])
                 results[info.name] = store.taken_from(address, replace(info, shape=tuple(shape)))
             else:
-                found = results[info.name] = workspace.read(results[info.name], info.dtype)
+                found = results[info.name] = workspace.read(results[info.name], info)
                 arguments.check_destinations(out, [replace(info, shape=found.shape)])
         return results
+
+    def _provide(
+        self, workspace: Workspace, arrays: Sequence[Operand], store: Store | None
+    ) -> Demands:
+        """Makes room in the workspace and in the store."""
+        demands = self._demands(arrays, store, workspace.demands)
+        if store:
+            if store.prepare(self._resident.device if self._resident else None, *demands.needs):
+                demands = self._demands(arrays, store)
+            workspace.take_caches(store.addresses)
+        if demands is not workspace.demands:
+            workspace.provide(demands)
+        return demands
+
+    def _check_success(self, context: abi.Context) -> None:
+        if context.error < 0:
+            raise UnmetRequirement(self.program.requirements[-context.error - 1])
+        if context.error:
+            node = self.program.steps[context.step].nodes[context.error - 1]
+            raise Error(f"Node {node!r} was given an index that is out of range. Check the inputs.")
 
 
 def restored(kind: Callable[..., T], program: Program, *arguments: Any) -> T:
@@ -223,11 +232,13 @@ def _measured(size: int | str, number: int) -> int | str:
     return number if number >= 0 else size
 
 
-def _destination(info: TensorInfo, out: Mapping[str, Argument], inputs: Sequence[Operand]) -> Any:
+def _destination(
+    info: TensorInfo, out: Mapping[str, Argument], inputs: Sequence[Operand], workspace: Workspace
+) -> Any:
     if not info.is_known:
         if isinstance(out.get(info.name), GpuArray):
             raise Error(f"The shape of {info} depends on the data, so it is returned on the CPU.")
         return np.zeros(1 + len(info.shape), np.int64)
     if info.name in out and arguments.is_direct_destination(out[info.name], inputs):
         return out[info.name]
-    return new_array(list(map(int, info.shape)), info.dtype, f"Output {info.name!r}")
+    return workspace.new_output(info)
