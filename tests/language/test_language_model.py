@@ -336,7 +336,7 @@ def test_the_command_prints_only_the_answer(tilewright, tmp_path):
     source = str(write_folder(tmp_path / "decoder"))
     first = tilewright("generate", source, "Hé", "--max-tokens", "12")
     assert first.out == continued("user: Hé</s>assistant: ", 12) + "\n"
-    assert "Reading the model..." in first.err
+    assert "Loading the weights..." in first.err
     text = continued("Hé", 20)
     second = tilewright("generate", source, "Hé", "--raw", f"--stop={text[5:8]}")
     assert (second.out, second.err) == (text.partition(text[5:8])[0] + "\n", "")

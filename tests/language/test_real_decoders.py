@@ -88,7 +88,7 @@ def save_tiny(family, folder):
     import transformers
 
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SIZES, **FAMILIES[family])
+    config = transformers.AutoConfig.for_model(family, **SIZES, **FAMILIES.get(family, {}))
     transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
 
 
@@ -127,6 +127,13 @@ def test_tiny_families_with_quantised_weights(family, weights, most_error, tmp_p
     assert 1e-3 < error < most_error
     steps = model._contexts._module._compiled.program.steps
     assert not any("matmul" in step.operators for step in steps)
+
+
+@pytest.mark.parametrize("family", ["bert", "mamba"])
+def test_checkpoints_without_a_plain_cache(family, tmp_path):
+    save_tiny(family, tmp_path)
+    with pytest.raises(tw.Error, match="does not run on a plain cache"):
+        tw.LanguageModel(tmp_path)
 
 
 def test_smollm_in_float32_for_200_steps():

@@ -3,7 +3,6 @@
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -58,25 +57,30 @@ def generate(
     # Checked before the first start's long wait.
     sampling = Sampling(temperature, top_k, top_p, repetition_penalty, seed)
     model = _WatchedModel(source, weights, threads, target=target or "llvm", device=device)
-    write = partial(
-        model.generate, max_tokens=max_tokens, stop=stop or None, raw=raw, **vars(sampling)
-    )
+    settings = {"max_tokens": max_tokens, "stop": stop or None, "raw": raw, **vars(sampling)}
+
+    def answer(prompt: Any) -> str:
+        return _shown(model.generate(prompt, **settings))
+
     if prompt is not None:
-        _shown(write(prompt))
+        answer(prompt)
     elif model._is_for_chat and not raw:
-        _chat(write)
+        _chat(answer)
     else:
-        text = ""
-        for line in _lines():
-            text += line
-            text += _shown(write(text)) + "\n"
+        _take_turns_on_one_text(answer)
 
 
-def _chat(write: Callable[[Any], Iterable[str]]) -> None:
+def _chat(answer: Callable[[Any], str]) -> None:
     messages = []
     for line in _lines():
         messages.append({"role": "user", "content": line})
-        messages.append({"role": "assistant", "content": _shown(write(messages))})
+        messages.append({"role": "assistant", "content": answer(messages)})
+
+
+def _take_turns_on_one_text(answer: Callable[[Any], str]) -> None:
+    text = ""
+    for line in _lines():
+        text += f"{line}{answer(text + line)}\n"
 
 
 def _lines() -> Iterator[str]:

@@ -19,7 +19,7 @@ def write_decoder(
     source: Source, weights: str | None, machine: Machine, path: Path, progress: Progress
 ) -> None:
     made_from = stamps(source.files)
-    progress("Reading the model", 0, None)
+    progress("Loading the weights", 0, None)
     model = read_model(source.files[0]) if source.is_onnx else _exported(source, progress)
     made_from = stamps(model.sources) | made_from
     _check_signature(model, title := str(source.files[0]))

@@ -1,5 +1,6 @@
 """Exports a decoder of transformers as one step over a key/value cache. It imports torch."""
 
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,9 @@ from tilewright.errors import Error
 from tilewright.frontends.onnx.model import OnnxModel
 from tilewright.frontends.torch import first_cause, read_module
 
+_ADVICE = "If it is a decoder, export it with optimum or ONNX Runtime GenAI's builder."
+_MOST_DRIFT = 1e-2  # far more than rounding causes
+
 
 class Decoder(torch.nn.Module):  # type: ignore[misc]
     """From new tokens and the cache, the scores of the next token and the longer cache."""
@@ -18,13 +22,16 @@ class Decoder(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
+        # transformers renamed this argument in the course of version 5.
+        is_renamed = "cache" in inspect.signature(model.forward).parameters
+        self.keyword = "cache" if is_renamed else "past_key_values"
 
     def forward(self, input_ids: Any, past: list[Any]) -> dict[str, Any]:
         # Without the model's settings every layer keeps all keys, and masks apply any window.
         cache = transformers.DynamicCache()
         for layer in range(len(past) // 2):
             cache.update(past[2 * layer], past[2 * layer + 1], layer)
-        result = self.model(input_ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        result = self.model(input_ids, use_cache=True, logits_to_keep=1, **{self.keyword: cache})
         present = [part for layer in cache.layers for part in (layer.keys, layer.values)]
         return {"logits": result.logits, "present": present}
 
@@ -36,7 +43,11 @@ def read_checkpoint(folder: Path, progress: Progress) -> OnnxModel:
     past = _example_cache(decoder, folder)
     shapes = {f"past_{n}": (*part.shape[:2], -1, part.shape[3]) for n, part in enumerate(past)}
     examples = (torch.zeros(1, 2, dtype=torch.int64), past)
-    return read_module(decoder, examples, {"input_ids": (1, -1), **shapes}, is_tidied=False)
+    try:
+        return read_module(decoder, examples, {"input_ids": (1, -1), **shapes}, is_tidied=False)
+    except Error as error:  # whose advice is for those who wrote the module
+        cause = first_cause(error.__context__ or error)
+        raise Error(f"torch could not export {folder}: {cause} {_ADVICE}") from None
 
 
 def _loaded(folder: Path) -> Any:
@@ -69,13 +80,14 @@ def _fix_rotations(decoder: Decoder) -> None:
 
 def _example_cache(decoder: Decoder, folder: Path) -> list[Any]:
     """Of three tokens, since torch would take a size of 0 or 1 to be fixed."""
-    advice = "Export it with optimum or ONNX Runtime GenAI's builder."
-    refusal = f"{folder} does not run on a plain cache of keys and values"
+    refusal, tokens = f"{folder} does not run on a plain cache of keys and values", torch.arange(5)
     try:
         with torch.no_grad():
-            past = decoder(torch.zeros(1, 3, dtype=torch.int64), [])["present"]
+            past = [part.contiguous() for part in decoder(tokens[None, :3], [])["present"]]
+            in_steps = decoder(tokens[None, 3:], past)["logits"]
+            at_once = decoder(tokens[None], [])["logits"]
     except Exception as error:
-        raise Error(f"{refusal}: {first_cause(error)} {advice}") from None
-    if not past or any(part is None or part.ndim != 4 for part in past):
-        raise Error(f"{refusal}. {advice}")
-    return [part.contiguous() for part in past]
+        raise Error(f"{refusal}: {first_cause(error)} {_ADVICE}") from None
+    if not past or (in_steps - at_once).norm() > _MOST_DRIFT * at_once.norm():
+        raise Error(f"{refusal}, since that changes its scores. {_ADVICE}")
+    return past

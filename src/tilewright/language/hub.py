@@ -8,9 +8,11 @@ from pathlib import Path, PurePosixPath
 from tilewright.errors import Error, missing_extra
 from tilewright.language.source import (
     GENAI_SETTINGS,
+    Source,
     check_is_decoder,
     chosen_names,
     read_settings,
+    read_source,
 )
 from tilewright.locks import no_fork
 
@@ -40,18 +42,18 @@ class HubModel:
         assert parts
         self._name, self._repository, self._inner = name, parts[1], PurePosixPath(parts[2] or "")
 
-    def local_copy(self) -> Path | None:
-        """Where the revision that was last downloaded is, or a part of it. It needs no network."""
+    def local_copy(self) -> Source | None:
+        """The revision that was last downloaded, which may lack some files. It needs no network."""
         try:
             root = self._snapshot(self._repository, local_files_only=True, ignore_patterns="*")
-        except (OSError, ValueError):
+            return read_source(Path(root, self._inner))
+        except (Error, OSError, ValueError):
             return None
-        return Path(root, self._inner)
 
-    def downloaded(self) -> Path:
+    def downloaded(self) -> Source:
         """The newest revision, or the local copy if the hub does not answer."""
         try:
-            return self._download()
+            return read_source(self._download())
         except Error:
             raise
         except Exception as error:  # the classes depend on which HTTP library the client uses

@@ -40,7 +40,7 @@ def quantised(model: OnnxModel, weights: str) -> OnnxModel:
     graph = rewriter.graph(model.graph, {})
     if not rewriter.constants:
         raise Error("The model has no float32 or float16 weights to quantise. Drop the option.")
-    return replace(model, graph=replace(graph, constants=graph.constants | rewriter.constants))
+    return replace(model, graph=replace(graph, constants={**graph.constants, **rewriter.constants}))
 
 
 def _widths_of_codes(graph: OnnxGraph) -> Iterator[int]:

@@ -1,7 +1,7 @@
 """Chooses the next token from its scores, by the rules that transformers has."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import Error
+from tilewright.locks import no_fork
 from tilewright.runtime.memory import Array
 
 # A running sum is slow, so a draw picks one group of this many tokens, and then one within it.
@@ -18,6 +19,11 @@ _GROUP = 256
 def check_count(name: str, value: Any, least: int) -> None:
     if value is not None and not (isinstance(value, Integral) and int(value) >= least):
         raise Error(f"{name} must be a whole number from {least} up, not {value!r}.")
+
+
+def _check_number(name: str, value: Any, is_allowed: Callable[[float], bool], bounds: str) -> None:
+    if not (isinstance(value, Real) and math.isfinite(value) and is_allowed(float(value))):
+        raise Error(f"{name} must be a number {bounds}, not {value!r}.")
 
 
 @dataclass(frozen=True)
@@ -31,21 +37,18 @@ class Sampling:
     def __post_init__(self) -> None:
         check_count("top_k", self.top_k, 1)
         check_count("seed", self.seed, 0)
-        for name, is_allowed, bounds in (
-            ("temperature", lambda x: 0 <= x < math.inf, "from 0 up"),
-            ("top_p", lambda x: 0 < x <= 1, "above 0 and at most 1"),
-            ("repetition_penalty", lambda x: 0 < x < math.inf, "above 0"),
-        ):
-            if not (isinstance(value := getattr(self, name), Real) and is_allowed(value)):
-                raise Error(f"{name} must be a number {bounds}, not {value!r}.")
+        _check_number("temperature", self.temperature, lambda x: x >= 0, "from 0 up")
+        _check_number("top_p", self.top_p, lambda x: 0 < x <= 1, "above 0 and at most 1")
+        _check_number("repetition_penalty", self.repetition_penalty, lambda x: x > 0, "above 0")
 
 
 class Sampler:
     """For one text, whose tokens it remembers."""
 
     def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
-        self._sampling, self._random = sampling, np.random.default_rng(sampling.seed)
-        self._seen = np.unique(prompt)
+        self._sampling, self._seen = sampling, np.array(list(set(prompt)))
+        with no_fork:  # NumPy imports its generators on first use
+            self._random = np.random.default_rng(sampling.seed)
 
     @np.errstate(over="ignore", under="ignore")
     def choose(self, scores: Array) -> int:
@@ -88,5 +91,5 @@ def _least_in_nucleus(weights: Array, share: float) -> float:
     # Those below this bound cannot make up the rest of the total, so they need no sorting.
     bound = min((1 - share) * total / len(weights), 1)
     falling = np.sort(weights[weights >= bound])[::-1]
-    count = np.searchsorted(np.cumsum(falling, dtype=np.float64), share * total)
+    count = int(np.searchsorted(np.cumsum(falling, dtype=np.float64), share * total))
     return falling[min(count, len(falling) - 1)]

@@ -50,14 +50,14 @@ class Order:
 
 def find(source: PathLike, weights: str | None, machine: Machine) -> tuple[Order, Program | None]:
     """With the program, if one is kept. Only a model that has none is looked up on the hub."""
-    path = Path(source)
     if is_hub_name(source):
         model = HubModel(str(source))
-        with suppress(Error):  # the copy may be a part of the model
-            if (local := model.local_copy()) and (found := find(local, weights, machine))[1]:
-                return found
-        path = model.downloaded()
-    order = Order(read_source(path), weights, machine)
+        if local := model.local_copy():
+            if program := _kept_program(order := Order(local, weights, machine)):
+                return order, program
+        order = Order(model.downloaded(), weights, machine)
+    else:
+        order = Order(read_source(Path(source)), weights, machine)
     return order, _kept_program(order)
 
 

@@ -34,7 +34,8 @@ class Tokenizer:
 
     def tokens_spelled(self, words: Iterable[str]) -> set[int]:
         """Those of the words that are one token each."""
-        return {self._own.token_to_id(_checked(word)) for word in words} - {None}
+        tokens = (self._own.token_to_id(_checked(word)) for word in words)
+        return {token for token in tokens if token is not None}
 
     def encode_text(self, text: str) -> list[int]:
         return self._own.encode(_checked(text)).ids
