@@ -37,7 +37,7 @@ class ByHand:
         outputs = self.run(feed | self.state)
         for name, output in self.case.pairs.items():
             present = outputs.pop(output)
-            self.state[name] = present if len(present) else self.state[name]  # or it is a dummy
+            self.state[name] = self.state[name] if present.shape[:1] == (0,) else present  # a dummy
         self.length += count
         return {name: x for name, x in feed.items() if name not in self.case.supplied}, outputs
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import stateful_models as models
 from models import assert_same, steps
-from stateful_models import CASES, COUNTS, FIXED, GROWING, SWAPPED, WIDTH, ByHand
+from stateful_models import CASES, COUNTS, FIXED, GROWING, HEADS, SIZE, SWAPPED, WIDTH, ByHand
 
 import tilewright as tw
 from tilewright.compiler.driver import compile_model
@@ -53,8 +53,13 @@ def test_no_step_copies_a_cache(make):
     writes = [step for step in steps(module) if step.operators[0].endswith("_rows")]
     assert len(writes) == len(case.pairs) + (make is models.merged)
     for step in steps(module):
-        assert {"concatenate", "update_cache", "overwrite"}.isdisjoint(step.operators)
-        assert "slice" not in step.operators or {"attention", "cast"} & set(step.operators)
+        if step not in writes and step.shape[-1:] == (SIZE,):
+            assert set(step.shape) <= {"batch", "count", "source", HEADS, SIZE}, step
+
+
+def test_the_sides_of_a_merged_decoder_share_their_weights():
+    weights = compiled(models.merged)[1]._compiled.program.weights
+    assert len({weight.tobytes() for weight in weights}) == len(weights)
 
 
 def test_only_quantised_weights_bring_a_cache_of_16_bits():

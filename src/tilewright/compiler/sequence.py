@@ -60,7 +60,7 @@ class Sequencer:
         self._kernels: dict[str, GroupKernel] = {}
         self._sizes: dict[str, list[Var]] = {}  # in terms of which each kernel was compiled
         self.entries = Entries(list(main.sizes), options.machine, main.derived)
-        self.weights = Weights()
+        self.weights = Weights(merges_equal=any(node.operator is BRANCH for node in main.effects))
         self.steps: list[Step] = []
         self.arena = byte_buffer("arena")
         self.arena_bytes: Size = 0

@@ -23,6 +23,7 @@ from tilewright.tensors.evaluate import evaluate
 from tilewright.tensors.tensor import Tensor, compute, in_dependency_order, placeholder
 
 _LEAST_THREADED_BYTES = 1 << 18
+_SAMPLED = 256  # elements, which tell nearly all unequal constants apart
 _MOST_THREADS = 8  # these saturate the memory
 
 
@@ -42,14 +43,18 @@ class _Recipe:
 class Weights:
     """The weights of one program, in the order of their first use."""
 
-    def __init__(self) -> None:
+    def __init__(self, merges_equal: bool = False) -> None:
+        """The sides of a merged decoder each fold the same constants, into nodes of their own."""
         self._recipes: dict[Hashable, _Recipe] = {}
+        self._merges_equal = merges_equal
+        self._by_sample: dict[Hashable, Node] = {}
 
     @property
     def buffers(self) -> list[Buffer]:
         return [recipe.buffer for recipe in self._recipes.values()]
 
     def plain(self, node: Node) -> Buffer:
+        node = self._first_equal(node)
         if node not in self._recipes:
             source = placeholder(node.shape, node.dtype)
             self._add(node, compute(node.shape, lambda *i: source[i]), {source: node.data})
@@ -58,10 +63,18 @@ class Weights:
     def packed(self, formula: Tensor, nodes: Mapping[Tensor, Node]) -> Buffer:
         """`nodes` has the constant behind each placeholder of the formula."""
         sources = [tensor for tensor in in_dependency_order([formula]) if tensor.is_placeholder]
-        key = (formula, *(nodes[source] for source in sources))
+        key = (formula, *(self._first_equal(nodes[source]) for source in sources))
         if key not in self._recipes:
             self._add(key, formula, {source: nodes[source].data for source in sources})
         return self._recipes[key].buffer
+
+    def _first_equal(self, node: Node) -> Node:
+        if not self._merges_equal or (data := node.data) is None:
+            return node
+        sample = data.flat[:: 1 + data.size // _SAMPLED].tobytes()
+        first = self._by_sample.setdefault((node.shape, node.dtype, sample), node)
+        is_equal = first is node or np.asarray(first.data).tobytes() == data.tobytes()
+        return first if is_equal else node
 
     def _add(self, key: Hashable, formula: Tensor, arrays: Mapping[Tensor, Any]) -> None:
         self._recipes[key] = _Recipe(byte_buffer(f"weight{len(self._recipes)}"), formula, arrays)

@@ -40,7 +40,7 @@ int main(void) {
         inputs[number] = input;
         print("input", info, &input);
     }
-
+${omissions}
     tw_status status = tw_${name}_run(model, inputs, input_count, outputs, output_count, &error);
     if (status != TW_OK)
         fprintf(stderr, "%s\n", error.message);

@@ -83,9 +83,12 @@ def header(name: str, program: Program) -> str:
 
 def example(name: str, program: Program, command: str) -> str:
     inputs = shown(program.inputs, program.state)
+    supplied = program.state.supplied if program.state else ()
+    omitted = (number for number, info in enumerate(inputs) if info.name in supplied)
     return Template(packaged("example.c")).substitute(
         name=name,
         command=command,
+        omissions="".join(f"    inputs[{n}].shape = NULL; /* to have it supplied */\n" for n in omitted),
         input_count=len(inputs),
         output_count=len(shown(program.outputs, program.state)),
         most_axes=_most_axes(inputs),

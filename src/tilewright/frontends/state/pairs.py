@@ -8,8 +8,10 @@ from tilewright.errors import Error
 from tilewright.runtime.arguments import check_names
 
 # What exporters add to a name to say that it is the state before a run, or after it.
-_BEFORE = {"past", "in", "input", "prev", "previous", "old", "init", "initial", "last"}
+_BEFORE = {"past", "in", "prev", "previous", "old", "init", "initial"}
 _AFTER = {"present", "out", "output", "next", "new", "updated", "final", "n"}
+# Without such a word, "image" and "output_image" would be a pair.
+_STATE_NOUNS = {"state", "states", "cache", "caches", "memory", "mems", "hidden", "cell", "h", "c"}
 _MOST_LISTED = 12
 
 Pairs = Mapping[str, str] | str
@@ -37,8 +39,8 @@ def _guessed(inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, str]:
             by_stem.setdefault(stem, []).append(output)
     found = {}
     for name in inputs:
-        stems = (stem for stem in _input_stems(_words(name)) if stem in by_stem)
-        if len(candidates := by_stem.get(next(stems, ("",)), [])) == 1:
+        matches = (by_stem[stem] for stem in _input_stems(_words(name)) if stem in by_stem)
+        if len(candidates := next(matches, [])) == 1:
             found[name] = candidates[0]
     takers = Counter(found.values())
     if pairs := {name: output for name, output in found.items() if takers[output] == 1}:
@@ -56,12 +58,14 @@ def _words(name: str) -> _Words:
 
 
 def _input_stems(words: _Words) -> list[_Words]:
-    """Likeliest first. An input that is called just "input" is no state, but "past" is."""
-    stem = tuple(word for word in words if word not in _BEFORE)
-    if "past" in words:
-        return [("past", *stem), stem] if _says_something(stem) else [("past", *stem)]
+    """Likeliest first."""
+    if (_BEFORE | _STATE_NOUNS).isdisjoint(words):
+        return []
+    stem = tuple(word for word in words if word not in {*_BEFORE, "input"})
     stems = [stem, stem[:-1]] if stem[-1:] == ("0",) else [stem]  # as in h0
-    return list(filter(_says_something, stems))
+    # An input that is called "in_0" is no state, but "past_0" is.
+    stems = [each for each in stems if not all(map(str.isdigit, each))]
+    return [("past", *stem), *stems] if "past" in words else stems
 
 
 def _output_stems(words: _Words) -> set[_Words]:
@@ -71,10 +75,6 @@ def _output_stems(words: _Words) -> set[_Words]:
     if words in (("hn",), ("cn",)):
         return {(words[0][0],)}
     return {stem} if stem != words else set()
-
-
-def _says_something(stem: _Words) -> bool:
-    return not all(map(str.isdigit, stem))
 
 
 def _listed(names: Sequence[str]) -> str:
