@@ -18,7 +18,10 @@ def streamed(name):
 
 
 def test_the_merged_decoder_of_t5():
-    module, run = streamed("t5-decoder-merged"), reference_for(deployed.model_path("t5-decoder-merged"))
+    module, run = (
+        streamed("t5-decoder-merged"),
+        reference_for(deployed.model_path("t5-decoder-merged")),
+    )
     stream = module.stream()
     for feed in deployed.sample_feeds("t5-decoder-merged"):
         if not feed["use_cache_branch"]:

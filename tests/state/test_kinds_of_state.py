@@ -36,7 +36,9 @@ def test_auto_pairs_the_usual_names(pairs):
     assert paired("auto", [*inputs, *pairs], [*outputs, *reversed(pairs.values())]) == pairs
 
 
-SUM = parsed("sum (float[n] x, float[n] a) => (float[n] b, float[n] y) { b = Add(a, x) y = Neg(b) }")
+SUM = parsed(
+    "sum (float[n] x, float[n] a) => (float[n] b, float[n] y) { b = Add(a, x) y = Neg(b) }"
+)
 
 
 def model_of(past, body):
@@ -112,7 +114,8 @@ UNUSUAL = {
         {"a": (2, 0)},
     ),
     "two paces and new rows in front": case_of(
-        """m (float[2, n] x, float[2, p] a, float[2, q] b, float[2, r] c) => (a_out, b_out, c_out, y) {
+        """m (float[2, n] x, float[2, p] a, float[2, q] b, float[2, r] c)
+            => (a_out, b_out, c_out, y) {
             a_out = Concat<axis = 1>(a, x)
             b_out = Concat<axis = 1>(b, x, x)
             c_out = Concat<axis = 1>(x, c)
@@ -186,7 +189,9 @@ def test_a_run_may_override_a_default(tmp_path):
         assert stream.run({"x": [3]})["y"].tolist() == [2, 10, 20, 6]
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("float16", np.float16), ("bfloat16", ml_dtypes.bfloat16)])
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("float16", np.float16), ("bfloat16", ml_dtypes.bfloat16)]
+)
 def test_a_cache_of_halves_is_written_in_place(name, dtype):
     model = parsed(f"""
         m ({name}[1, n, 3] x, {name}[1, p, 3] past) => (present, y) {{
@@ -240,5 +245,7 @@ def test_the_commands_take_state(tilewright):
 def test_a_model_with_state_is_tuned(make, tilewright):
     case = make()
     onnx.save(case.model, "model.onnx")
-    tilewright("tune", "model.onnx", "--state=auto", "-o", "records", "--trials=2", "--tuner=random")
+    tilewright(
+        "tune", "model.onnx", "--state=auto", "-o", "records", "--trials=2", "--tuner=random"
+    )
     ByHand(case, 2).check(tw.compile(case.model, state="auto", records="records").stream(), 3, 1)

@@ -62,6 +62,23 @@ def test_the_sides_of_a_merged_decoder_share_their_weights():
     assert len({weight.tobytes() for weight in weights}) == len(weights)
 
 
+@pytest.mark.parametrize("make", [models.concatenating, models.grouped, models.recurrent])
+def test_repeated_steps_take_the_shortcut(make, monkeypatch):
+    case, module = compiled(make)
+    stream, by_hand = module.stream(), ByHand(case, 1 if make is models.grouped else 2)
+    by_hand.check(stream, 3, 2, 2)
+    feed, expected = by_hand.step(2)
+    with monkeypatch.context() as patch:
+        patch.delattr("tilewright.runtime.executable.Executable.run")
+        kept = stream.run({name: np.asfortranarray(x) for name, x in feed.items()})
+        by_hand.check(stream, 2, 2, 2)
+    assert_same(kept, expected)
+    name, array = next(iter(feed.items()))
+    with pytest.raises(tw.Error, match="must be"):
+        stream.run({name: array.astype(np.float64)})
+    by_hand.check(stream, 2, 2, 2, 1)
+
+
 def test_only_quantised_weights_bring_a_cache_of_16_bits():
     for make, dtype in ((models.grouped, "float32"), (models.quantised, "float16")):
         assert {cache.dtype for cache in compiled(make)[1]._compiled.state.caches} == {dtype}
@@ -97,7 +114,7 @@ def test_a_failed_run_leaves_the_stream_as_it_was(make):
     case, module = compiled(make)
     stream, by_hand = module.stream(), ByHand(case, 2)
     fail(stream, ByHand(case, 3), 0)
-    by_hand.check(stream, 5)
+    by_hand.check(stream, 2, 1, 1, 1)
     fail(stream, by_hand, 5)
     by_hand.check(stream, 1)
     if make not in (models.concatenating, models.merged):  # these cannot write over live rows
@@ -139,7 +156,7 @@ def test_rewinding_forgets_the_last_rows(make):
     stream, by_hand = module.stream(), ByHand(case, 1)
     by_hand.check(stream, 4)
     earlier = dict(by_hand.state)
-    by_hand.check(stream, 2, 1)
+    by_hand.check(stream, 1, 1, 1)
     assert not rewind(stream, 8) and rewind(stream, 7) and rewind(stream, 4)
     by_hand.state, by_hand.length = earlier, 4
     by_hand.check(stream, 1, 3)

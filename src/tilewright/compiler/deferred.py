@@ -92,6 +92,10 @@ class Deferred:
         heading = "This model is compiled anew for each input shape. To get one program:"
         raise Error("\n  ".join([heading, *cures(self._model, self._first)]))
 
+    @property
+    def first_executable(self) -> Executable | None:
+        return next(iter(self._general), None)
+
     def whole_program(self) -> Program:
         first = self.program
         _, *others = (executable.program for executable in self._general_executables())

@@ -88,7 +88,9 @@ def example(name: str, program: Program, command: str) -> str:
     return Template(packaged("example.c")).substitute(
         name=name,
         command=command,
-        omissions="".join(f"    inputs[{n}].shape = NULL; /* to have it supplied */\n" for n in omitted),
+        omissions="".join(
+            f"    inputs[{n}].shape = NULL; /* to have it supplied */\n" for n in omitted
+        ),
         input_count=len(inputs),
         output_count=len(shown(program.outputs, program.state)),
         most_axes=_most_axes(inputs),

@@ -28,6 +28,10 @@ class CompiledModel(Protocol):
     def program(self) -> Program:
         """The one that is tried first."""
 
+    @property
+    def first_executable(self) -> Executable | None:
+        """That program's, unless each shape needs its own."""
+
     def whole_program(self) -> Program:
         """With every version that a run may need, as a saved model must be."""
 

@@ -41,7 +41,7 @@ class Executable:
         self.program, self.threads, self._choice = program, threads, device
         self.inputs, self.outputs, self.state = program.inputs, program.outputs, program.state
         self._swapped = {tensor.output for tensor in program.state.swapped} if program.state else ()
-        self._is_plain = not program.draws and all(i.is_plain for i in self.inputs + self.outputs)
+        self.is_plain = not program.draws and all(i.is_plain for i in self.inputs + self.outputs)
         self._linking = new_lock()
         self._library: Any = None
         self._resident: Resident | None = None
@@ -60,13 +60,20 @@ class Executable:
                     with no_fork:  # or two threads could each make the device's one context
                         self._resident = Resident(self.program, device)
                 library = link(self.program.objects, [abi.MEASURE, abi.RUN])
-                self._measure, self._run = abi.Entry(library[abi.MEASURE]), library[abi.RUN]
+                self.measure_entry, self.run_entry = (
+                    abi.Entry(library[abi.MEASURE]),
+                    library[abi.RUN],
+                )
                 self._library = library
 
     @property
     def device(self) -> Device | None:
         self.link()
         return self._resident.device if self._resident else None
+
+    @property
+    def first_executable(self) -> "Executable":
+        return self
 
     def whole_program(self) -> Program:
         return self.program
@@ -89,9 +96,8 @@ class Executable:
         """`arrays` are the inputs, dense and of the right types."""
         given: dict[str, Argument] = {}
         if out is not None:
-            arguments.check_names(
-                out, [i.name for i in shown(self.outputs, self.state)], "output", "out"
-            )
+            names = [info.name for info in shown(self.outputs, self.state)]
+            arguments.check_names(out, names, "output", "out")
             if others := [str(i) for i in self.outputs if i.name in out and not i.is_plain]:
                 raise Error(f"out= takes only tensors. Leave out {'; '.join(others)}.")
             given = {name: arguments.destination_array(out[name], name) for name in out}
@@ -99,7 +105,7 @@ class Executable:
         try:
             workspace = self._idle.pop()
         except IndexError:
-            workspace = self._new_workspace()
+            workspace = self.new_workspace()
         try:
             results = self._run_in(workspace, self._operands(arrays, turn), given, store, seconds)
         except UnmetRequirement:
@@ -107,7 +113,7 @@ class Executable:
             raise
         # Not after any other exception, which may have come while it was half updated.
         self._idle.append(workspace)
-        if not self._is_plain:
+        if not self.is_plain:
             parts = iter(results.values())
             results = {info.name: put_together(parts, info) for info in self.outputs}
         for name, array in given.items():
@@ -121,8 +127,8 @@ class Executable:
         self.run(arrays, seconds=seconds)
         return list(map(StepTime, seconds.tolist(), self.demands(arrays).operations.tolist()))
 
-    def demands(self, arrays: Sequence[Value]) -> Demands:
-        return self._demands(self._operands(arrays), self._fresh_store(arrays))
+    def demands(self, arrays: Sequence[Value], store: Store | None = None) -> Demands:
+        return self._demands(self._operands(arrays), store or self._fresh_store(arrays))
 
     def _fresh_store(self, arrays: Sequence[Value]) -> Store | None:
         if self.state is None:
@@ -130,7 +136,7 @@ class Executable:
         return Store(self.state, {i.name: x for i, x in zip(self.inputs, arrays, strict=True)})
 
     def _operands(self, arrays: Sequence[Any], turn: int | None = None) -> Sequence[Operand]:
-        if self._is_plain:
+        if self.is_plain:
             return arrays
         operands = taken_apart(arrays, self.inputs)
         if self.program.draws:
@@ -153,7 +159,7 @@ class Executable:
         count = abi.MEASURED_TOTALS + dimensions + (abi.MEASURED_NEEDS if store else 0)
         table = np.zeros(count + len(program.steps), np.int64)
         buffers, size_array = np.array([table.ctypes.data], np.uintp), np.array(sizes, np.int64)
-        self._measure(abi.Context(), buffers.ctypes.data, size_array.ctypes.data)
+        self.measure_entry(abi.Context(), buffers.ctypes.data, size_array.ctypes.data)
         numbers = iter(table[:count].tolist())
         broken, arena, shared, thread = itertools.islice(numbers, abi.MEASURED_TOTALS)
         if broken:
@@ -165,7 +171,7 @@ class Executable:
         ]
         return Demands(size_array, arena, shared, thread, outputs, list(numbers), table[count:])
 
-    def _new_workspace(self) -> Workspace:
+    def new_workspace(self) -> Workspace:
         self.link()
         if self._resident:
             return DeviceWorkspace(self.program, self.threads, self._resident)
@@ -188,7 +194,7 @@ class Executable:
             else _destination(info, out, arrays, workspace)
             for info in demands.outputs
         }
-        workspace.call(self._run, [*arrays, *results.values()], seconds)
+        workspace.call(self.run_entry, [*arrays, *results.values()], seconds)
         self._check_success(workspace.context)
         for info in demands.outputs:
             if info.is_known:

@@ -72,9 +72,9 @@ def input_parts(inputs: Iterable[TensorInfo], unshared: Collection[str]) -> list
     return [part for info in named for part in info.parts]
 
 
-def shown(infos: tuple[TensorInfo, ...], state: State | None) -> tuple[TensorInfo, ...]:
+def shown(infos: Iterable[TensorInfo], state: State | None) -> tuple[TensorInfo, ...]:
     """The inputs, or the outputs, that a stream does not keep to itself."""
-    return tuple(info for info in infos if info.name not in state.hidden) if state else infos
+    return tuple(info for info in infos if not (state and info.name in state.hidden))
 
 
 # What a program that draws random numbers takes after its inputs: fresh random bits, and the number

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from tilewright.errors import Error
 from tilewright.locks import new_lock
 from tilewright.runtime.compiled import CompiledModel, checked
+from tilewright.runtime.shortcut import Shortcut, shortcut_for
 from tilewright.runtime.state import NEW_LENGTH
 from tilewright.runtime.store import Store
 
@@ -19,6 +22,8 @@ class Stream:
         assert compiled.state is not None
         self._compiled, self._state, self._turn = compiled, compiled.state, turn
         self._store: Store | None = None  # until a run has succeeded
+        self._shapes: list[Any] = []  # of the last run's inputs
+        self._shortcut: Shortcut | None = None
         self._lock = new_lock()
 
     def run(
@@ -26,21 +31,19 @@ class Stream:
     ) -> dict[str, Any]:
         """As `Module.run`, and moves the state on. A run that fails leaves it as it was."""
         with self._lock:
-            length = self._store.length if self._store else 0
-            compiled, given = checked(self._compiled, inputs, length)
-            store = self._store_for(given)
-            values = {**given, **store.swapped}
-            arrays = [values[info.name] for info in compiled.inputs]
-            results = compiled.run(arrays, out, self._turn, store)
-            swapped = {tensor.output: results.pop(tensor.output) for tensor in self._state.swapped}
-            store.advance(results.pop(NEW_LENGTH).item(), swapped)
-            self._store, self._turn = store, self._turn + 1
-        return results
+            # It is put back only after a success, since anything else may leave it out of date.
+            shortcut, self._shortcut = self._shortcut, None
+            if shortcut and out is None and (results := shortcut.run(inputs)) is not None:
+                self._shortcut = shortcut
+                return results
+            results = self._run_in_full(inputs, out)
+            self._shortcut = self._new_shortcut(inputs) if out is None else None
+            return results
 
     def reset(self) -> None:
         """Go back to the start, and free the state's memory."""
         with self._lock:
-            self._store = None
+            self._store = self._shortcut = None
 
     def copy(self) -> Stream:
         """A stream that goes on from the same point, with state of its own."""
@@ -54,6 +57,28 @@ class Stream:
 
     def __deepcopy__(self, _: object) -> Stream:
         return self.copy()
+
+    def _run_in_full(
+        self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None
+    ) -> dict[str, Any]:
+        compiled, given = checked(self._compiled, inputs, self._store.length if self._store else 0)
+        store = self._store_for(given)
+        values = {**given, **store.swapped}
+        results = compiled.run([values[i.name] for i in compiled.inputs], out, self._turn, store)
+        swapped = {tensor.output: results.pop(tensor.output) for tensor in self._state.swapped}
+        store.advance(results.pop(NEW_LENGTH).item(), swapped)
+        self._store, self._turn = store, self._turn + 1
+        return results
+
+    def _new_shortcut(self, inputs: Mapping[str, Any]) -> Shortcut | None:
+        """Once two runs in a row have had arrays of the same shapes."""
+        shapes = [type(array) is np.ndarray and array.shape for array in inputs.values()]
+        is_repeated, self._shapes = shapes == self._shapes and False not in shapes, shapes
+        if not is_repeated or self._store is None:
+            return None
+        compiled, values = checked(self._compiled, inputs, self._store.length)
+        executable = compiled.first_executable if compiled is self._compiled else None
+        return shortcut_for(executable, self._store, values, inputs) if executable else None
 
     def _store_for(self, inputs: Mapping[str, Any]) -> Store:
         if self._store is None:

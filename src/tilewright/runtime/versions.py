@@ -53,8 +53,12 @@ class Versions:
     def __reduce__(self) -> tuple[Any, ...]:
         return restored, (Versions, self.program, self._threads, self._device)
 
+    @property
+    def first_executable(self) -> Executable:
+        return self._executables[0]
+
     def link(self) -> None:
-        self._executables[0].link()
+        self.first_executable.link()
 
     def whole_program(self) -> Program:
         return self.program
