@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import stateful_models as models
-from c_programs import NATIVE, UNDER_VALGRIND, linux_only, packed, unpacked, x86_only
+from c_programs import NATIVE, UNDER_VALGRIND, linux_only, packed, unpacked, windows, x86_only
 from models import assert_same, parsed
 from stateful_models import COUNTS, WIDTH, ByHand
 
@@ -81,3 +81,13 @@ def test_a_library_needs_an_output(tmp_path):
     model = parsed("sum (float[2] x, float[2] a) => (float[2] b) { b = Add(a, x) }")
     with pytest.raises(tw.Error, match="outputs are state"):
         tw.export(model, tmp_path, state={"a": "b"}, target="llvm")
+
+
+@x86_only
+@pytest.mark.full
+def test_state_on_windows(tmp_path, monkeypatch, request):
+    case = models.quantised()
+    feed, expected = ByHand(case, 2).step(3)
+    feed |= models.MASK_AND_POSITIONS[1](2, 0, 3)
+    options = {"results": expected, "tolerance": case.tolerance, "state": "auto"}
+    windows(monkeypatch, request).check(tmp_path, case.model, [feed] * 2, **options)

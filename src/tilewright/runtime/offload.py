@@ -67,6 +67,8 @@ class DeviceWorkspace(Workspace):
         self._recordings: dict[bytes, Callable[[], None]] = {}
         self._pending: list[tuple[int, Launch]] = []  # each with its step
         self._is_replayable = True
+        # Then no two runs have the same sizes.
+        self._grows = any(cache.grows for cache in program.state.caches) if program.state else False
         self._seconds: Array | None = None
         self._host_step_start = 0.0
         self._may_fail = any(kernel.may_fail for kernel in resident.code.kernels)
@@ -101,7 +103,7 @@ class DeviceWorkspace(Workspace):
             self.buffers[1 + number] = address
         self._seconds = seconds
         try:
-            self._execute(entry, may_record=all(is_tensor) and seconds is None)
+            self._execute(entry, may_record=all(is_tensor) and seconds is None and not self._grows)
             self._check_failure()
             for array, address in () if self.context.error else results:
                 self._receive(array, address)

@@ -1,7 +1,7 @@
 """Repeats a stream's brief runs on a CPU with little work in Python.
 
-A decoder's step sweeps the CPU's caches, so checking and placing its tensors anew would take a tenth as
-long as the step. While the inputs keep their shapes, only the stream's length changes.
+A decoder's step sweeps the CPU's caches, so checking and placing its tensors anew would take a
+tenth as long as the step. While the inputs keep their shapes, only the stream's length changes.
 """
 
 import ctypes

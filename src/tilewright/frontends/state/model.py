@@ -209,7 +209,7 @@ class _Run:
         elif self._is_first:
             buffer = self._whole.buffers[cache]
             rows = build.assume_shape(present, buffer.shape)
-            self._write(append_rows, buffer, rows, axis=buffer.rank - 1 - (buffer.rank > 1), live=0)
+            self._write(append_rows, buffer, rows, axis=max(buffer.rank - 2, 0), live=0)
 
     def _appended(self, cache: Cache, rows: Node) -> Node:
         rows, count = self._as_rows(cache, rows), rows.shape[cache.axis]

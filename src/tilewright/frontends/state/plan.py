@@ -127,9 +127,9 @@ class _Planner:
             for axis, size in enumerate(info.shape):
                 if isinstance(size, str):
                     self._sources.setdefault(size, (info.name, axis))
-        results = {info.name: info for info in interface.outputs}
+        self._results = {info.name: info for info in interface.outputs}
         for name, output in pairs.items():
-            _check_pair(self._infos[name], results[output], self._is_kept(name, results[output]))
+            _check_pair(self._infos[name], self._results[output], self._is_kept(name))
 
     def state(self) -> State:
         updates = {name: update for name in self._pairs if (update := self._update(name))}
@@ -156,8 +156,9 @@ class _Planner:
         size = self._later.inputs[name].shape[update.axis]
         return isinstance(size, Var) and update.node.shape[update.axis] != size
 
-    def _is_kept(self, name: str, result: TensorInfo) -> bool:
+    def _is_kept(self, name: str) -> bool:
         """Whether later runs give it back as it is, or give a dummy with an empty batch."""
+        result = self._results[self._pairs[name]]
         if self._first is None or not (result.is_plain and result.shape):
             return False
         present = self._later.graph.outputs[result.name]
@@ -166,8 +167,7 @@ class _Planner:
 
     def _planned(self, name: str, update: Update | None, pace: Size | None) -> Carried:
         output, dtype = self._pairs[name], self._infos[name].dtype
-        (result,) = (info for info in self._later.graph.interface.outputs if info.name == output)
-        if self._first and self._is_kept(name, result):
+        if self._first and self._is_kept(name):
             sizes = self._first.graph.outputs[output].shape
             known = [self._known(self._first, size) for size in sizes]
             if None in known:
