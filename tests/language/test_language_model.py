@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 import pytest
 import tiny_decoder
+from devices import opencl_options
 from models import parsed
 from tiny_decoder import BEGIN, CONTEXT, greedy, write_folder, write_settings, write_tokenizer
 
@@ -259,6 +260,12 @@ def test_weights_in_8_bits_stay_close(model, folder):
         for own in (model, tw.LanguageModel(folder, "int8"))
     )
     assert 0 < np.linalg.norm(coarse - exact) / np.linalg.norm(exact) < 0.05
+
+
+def test_on_a_gpu(folder):
+    model = tw.LanguageModel(folder, **opencl_options("Portable Computing Language"))
+    for prompt in (PROMPT, [*PROMPT[:2], 9]):
+        assert written(model, prompt) == greedy(prompt, 6)
 
 
 def test_the_second_start_loads_no_compiler(model, folder):

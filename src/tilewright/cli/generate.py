@@ -26,7 +26,7 @@ def generate(
         str, typer.Argument(metavar="MODEL", help="A decoder's folder, or its name on the hub.")
     ],
     prompt: Annotated[
-        str | None, typer.Argument(metavar="[PROMPT]", help="Leave it out to chat.")
+        str | None, typer.Argument(metavar="PROMPT", help="Leave it out to chat.")
     ] = None,
     weights: Annotated[
         str | None, typer.Option(help="'int8' or 'int4', to quantise a float model.")

@@ -9,7 +9,7 @@ import math
 import os
 import tempfile
 from collections.abc import Callable
-from contextlib import AbstractContextManager, closing, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -93,7 +93,7 @@ def _built(order: Order, path: Path, watcher: Watcher) -> Program:
     with no_fork:
         from tilewright.tuner.worker import Failed, Worker
 
-    with watcher() as progress, closing(Worker(progress)) as worker:
+    with watcher() as progress, Worker(progress) as worker:
         try:
             worker.call(math.inf, _build, order, path)
         except Failed as failed:

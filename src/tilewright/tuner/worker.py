@@ -57,6 +57,12 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
         self._is_closed = False
 
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+
     def call(self, limit: float, function: Callable[..., T], *arguments: Any) -> T:
         """`function` must be importable. It may take `limit` seconds."""
         if self._process is None or self._process.poll() is not None:
