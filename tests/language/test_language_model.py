@@ -225,15 +225,18 @@ def test_folders_that_hold_no_decoder(tmp_path, files, message):
 
 
 @pytest.mark.parametrize(
-    ("signature", "message"),
+    ("inputs", "output", "message"),
     [
-        ("(int64[b,n] input_ids) => (int64[b,n] hidden)", "has no output 'logits'"),
-        ("(int64[b,n] input_ids) => (int64[b,n] logits)", "no key/value cache"),
+        ("", "hidden", "has no output 'logits'"),
+        ("", "logits", "no key/value cache"),
+        (", int64[b,p] past, float[b,3] image", "logits", "also needs 'image'"),
+        (", int64[b,p] past", "logits", r"not \[batch, position, vocabulary\]"),
     ],
 )
-def test_graphs_that_are_no_decoder(tmp_path, signature, message):
-    output = signature.split()[-1].rstrip(")")
-    onnx.save(parsed(f"g {signature} {{ {output} = Neg(input_ids) }}"), tmp_path / "model.onnx")
+def test_graphs_that_are_no_decoder(tmp_path, inputs, output, message):
+    model = parsed(f"""g (int64[b,n] input_ids{inputs}) => (int64[b,n] {output}, int64[b,t] present)
+        {{ {output} = Neg(input_ids) present = Concat<axis=1>(past, input_ids) }}""")
+    onnx.save(model, tmp_path / "model.onnx")
     with pytest.raises(tw.Error, match=message):
         tw.LanguageModel(tmp_path)
 

@@ -12,6 +12,7 @@ from tilewright.frontends.reading import bound_model
 from tilewright.language.quantise import quantised
 from tilewright.language.source import WANTED, Source, stamps
 from tilewright.runtime.archive import write_program
+from tilewright.runtime.program import Program
 from tilewright.target import Machine
 
 
@@ -31,7 +32,9 @@ def write_decoder(
     _check_inputs(decoder, title)
     options = Options(machine, is_last_position_only=True, progress=progress)
     # The first program serves every text, so its fallback is never compiled.
-    write_program(compile_model(decoder, options).program, path, made_from)
+    program = compile_model(decoder, options).program
+    _check_scores(program, title)
+    write_program(program, path, made_from)
 
 
 def _exported(source: Source, progress: Progress) -> OnnxModel:
@@ -62,3 +65,9 @@ def _check_inputs(model: Model, title: str) -> None:
     supplied = {"input_ids", *state.masks, *state.positions, *state.hidden}
     if others := [info.name for info in model.graph.inputs if info.name not in supplied]:
         raise Error(f"{title} also needs {others[0]!r}, so it is no plain decoder. {WANTED}")
+
+
+def _check_scores(program: Program, title: str) -> None:
+    (scores,) = (info for info in program.outputs if info.name == "logits")
+    if len(scores.shape) != 3 or not isinstance(scores.shape[-1], int):
+        raise Error(f"{title} gives {scores}, and not [batch, position, vocabulary]. {WANTED}")

@@ -88,15 +88,9 @@ class _Rewriter:
                 for key, value in node.attributes.items()
             }
             return [replace(node, attributes=attributes)]
-        is_unscaled = node.attributes.get("alpha", 1) == node.attributes.get("beta", 1) == 1
-        if (
-            node.operator in ("MatMul", "Gemm")
-            and is_unscaled
-            and not node.attributes.get("transA")
-        ):
-            if matrix := _matrix(node.inputs[1], scope):
-                is_by_rows = node.attributes.get("transB")
-                return self.product(node, matrix if is_by_rows else matrix.transposed())
+        if _is_plain_product(node) and (matrix := _matrix(node.inputs[1], scope)):
+            is_by_rows = node.attributes.get("transB")
+            return self.product(node, matrix if is_by_rows else matrix.transposed())
         if node.operator == "Gather" and not node.attributes.get("axis"):
             # Tables of positions and of angles stay exact.
             if _is_tokens(node.inputs[1], scope) and (table := _matrix(node.inputs[0], scope)):
@@ -155,6 +149,11 @@ def _matrix(name: str, scope: Scope) -> _Matrix | None:
     if found is None or found.ndim != 2 or not found.size:
         return None
     return _Matrix(found, False) if found.dtype.name in ("float32", "float16") else None
+
+
+def _is_plain_product(node: OnnxNode) -> bool:
+    is_unscaled = node.attributes.get("alpha", 1) == node.attributes.get("beta", 1) == 1
+    return node.operator in ("MatMul", "Gemm") and is_unscaled and not node.attributes.get("transA")
 
 
 def _is_tokens(name: str, scope: Scope) -> bool:
