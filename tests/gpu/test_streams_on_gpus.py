@@ -8,7 +8,7 @@ from stateful_models import COUNTS, WIDTH, ByHand
 import tilewright as tw
 
 
-@pytest.fixture(params=["pocl", "cuda"])
+@pytest.fixture(params=["pocl", pytest.param("cuda", marks=pytest.mark.full)])
 def options(request):
     options = request.getfixturevalue(request.param)
     return {"target": "cuda"} if request.param == "cuda" else options

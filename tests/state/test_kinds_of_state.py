@@ -175,6 +175,20 @@ def test_unusual_state(name, tmp_path):
         ByHand(case, 2).check(module.stream(), 2, 1, 3, 1, 50, 2)
 
 
+def test_a_swapped_cache_that_grows_is_supplied_too():
+    model = parsed("""
+        m (int64[b, n] x, int64[b, t] attention_mask, int64[b, n] position_ids, int64[b, p] past)
+        => (present, y) {
+            new = Add(x, position_ids)
+            present = Concat<axis = 1>(new, past)
+            y = Add(present, attention_mask)
+        }""")
+    stream = tw.compile(model, state="auto").stream()
+    for tokens in ([10, 20], [30], [40]):
+        stream.run({"x": np.array([tokens])})
+    assert stream.run({"x": np.array([[50]])})["y"].tolist() == [[55, 44, 33, 11, 22]]
+
+
 def test_a_run_may_override_a_default(tmp_path):
     model = parsed("""
         m (float[n] x, float[p] past, float gain) => (present, y) <float gain = {2.0}> {

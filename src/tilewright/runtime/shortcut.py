@@ -29,7 +29,7 @@ _MOST_CROSSING_BYTES, _MOST_ARENA_BYTES = 1 << 20, 16 << 20
 def shortcut_for(
     executable: Executable, store: Store, values: Mapping[str, Value], given: Collection[str]
 ) -> "Shortcut | None":
-    """`values` would do for the stream's next run. It has supplied those that are not `given`."""
+    """`values` are for the stream's next run. It has supplied those that are not `given`."""
     if executable.device or not executable.is_plain:
         return None
     state, operands = store.state, executable.program.operands

@@ -17,7 +17,7 @@ STREAM_SIZES = LENGTH, CAPACITY, JOURNAL_LENGTH = (
     "the stream's capacity",
     "the stream's journal length",
 )
-# The program's last output, an int64. Without growing caches it is 1, which tells later runs from
+# The program's last output, an int64. If nothing grows it is 1, which tells later runs from
 # the first.
 NEW_LENGTH = "the stream's new length"
 

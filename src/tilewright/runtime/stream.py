@@ -22,7 +22,7 @@ class Stream:
         assert compiled.state is not None
         self._compiled, self._state, self._turn = compiled, compiled.state, turn
         self._store: Store | None = None  # until a run has succeeded
-        self._shapes: list[Any] = []  # of the last run's inputs
+        self._shapes: dict[str, Any] | None = None  # of the last run's inputs
         self._shortcut: Shortcut | None = None
         self._lock = new_lock()
 
@@ -33,12 +33,11 @@ class Stream:
         with self._lock:
             # It is put back only after a success, since anything else may leave it out of date.
             shortcut, self._shortcut = self._shortcut, None
-            if shortcut and out is None and (results := shortcut.run(inputs)) is not None:
+            shortcut = (shortcut or self._new_shortcut(inputs)) if out is None else None
+            if shortcut and (results := shortcut.run(inputs)) is not None:
                 self._shortcut = shortcut
                 return results
-            results = self._run_in_full(inputs, out)
-            self._shortcut = self._new_shortcut(inputs) if out is None else None
-            return results
+            return self._run_in_full(inputs, out)
 
     def reset(self) -> None:
         """Go back to the start, and free the state's memory."""
@@ -66,15 +65,14 @@ class Stream:
         values = {**given, **store.swapped}
         results = compiled.run([values[i.name] for i in compiled.inputs], out, self._turn, store)
         swapped = {tensor.output: results.pop(tensor.output) for tensor in self._state.swapped}
+        self._shapes = {name: getattr(given[name], "shape", None) for name in inputs}
         store.advance(results.pop(NEW_LENGTH).item(), swapped)
         self._store, self._turn = store, self._turn + 1
         return results
 
     def _new_shortcut(self, inputs: Mapping[str, Any]) -> Shortcut | None:
-        """Once two runs in a row have had arrays of the same shapes."""
-        shapes = [type(array) is np.ndarray and array.shape for array in inputs.values()]
-        is_repeated, self._shapes = shapes == self._shapes and False not in shapes, shapes
-        if not is_repeated or self._store is None:
+        """For arrays that are like those of the last run."""
+        if self._store is None or type(inputs) is not dict or _shapes(inputs) != self._shapes:
             return None
         compiled, values = checked(self._compiled, inputs, self._store.length)
         executable = compiled.first_executable if compiled is self._compiled else None
@@ -92,6 +90,10 @@ class Stream:
                     "Reset the stream, or use another."
                 )
         return self._store
+
+
+def _shapes(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: type(array) is np.ndarray and array.shape for name, array in inputs.items()}
 
 
 def rewind(stream: Stream, length: int) -> bool:

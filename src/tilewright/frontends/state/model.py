@@ -91,13 +91,13 @@ class _Conversion:
     def _side(self, is_first: bool) -> list[Value]:
         return _Run(self, is_first).outputs()
 
-    def _first_shape(self, cache: Cache) -> Shape:
-        def size_of(name: str, axis: int) -> Size:
-            source = self.given[name] if name in self.given else self.model.graph.constants[name]
-            return source.shape[axis]
+    def shape_of(self, name: str) -> Shape:
+        """Of an input, which may have been bound since the plan was made."""
+        return (self.given[name] if name in self.given else self.model.graph.constants[name]).shape
 
-        sources = self.state.sources
-        return tuple(s if isinstance(s, int) else size_of(*sources[s]) for s in cache.shape)
+    def _first_shape(self, cache: Cache) -> Shape:
+        sizes = {s: self.shape_of(name)[axis] for s, (name, axis) in self.state.sources.items()}
+        return tuple(size if isinstance(size, int) else sizes[size] for size in cache.shape)
 
 
 class _Run:
@@ -116,6 +116,9 @@ class _Run:
         values = self._written(pasts, dict(self._converted(pasts)))
         for tensor in whole.state.swapped:
             values[tensor.output] = self._fitted(values.pop(tensor.output), tensor.input)
+        if whole.state.tokens and not self._lengths:  # only swapped tensors grow
+            count = whole.shape_of(whole.state.tokens)[1]
+            self._lengthen(count, index.plain(self._length + count))
         length, *others = self._lengths or [1]
         for other in others:
             build.require_equal(length, other, "the lengths of the caches,")

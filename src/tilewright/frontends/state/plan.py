@@ -4,7 +4,7 @@ All the programs of a model follow that one plan, so a stream can pass from one 
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from statistics import mode
 
@@ -143,7 +143,20 @@ class _Planner:
             caches=tuple(tensor for tensor in tensors if isinstance(tensor, Cache)),
             sources={size: source for size, source in self._sources.items() if size in used},
         )
-        return state if pace is None else self._with_supplies(state, pace)
+        paces = [pace] if pace is not None else list(self._gains(state.swapped))
+        return self._with_supplies(state, self._later.graph.labelled(tuple(paces)))
+
+    def _gains(self, swapped: Iterable[Carried]) -> Iterator[Size]:
+        """By how much a run lengthens each axis that starts empty."""
+        for tensor in swapped:
+            past, present = (
+                self._later.inputs[tensor.input],
+                self._later.graph.outputs[tensor.output],
+            )
+            sizes = zip(tensor.shape, past.shape, present.shape, strict=True)
+            yield from (
+                index.subtract(after, before) for first, before, after in sizes if not first
+            )
 
     def _update(self, name: str) -> Update | None:
         graph = self._later.graph
@@ -218,10 +231,9 @@ class _Planner:
         labels = (trial.graph.labelled((twin,))[0] for twin in trial.equals(size))
         return next((s for s in labels if isinstance(s, int) or s in self._sources), None)
 
-    def _with_supplies(self, state: State, pace: Size) -> State:
-        (count,) = self._later.graph.labelled((pace,))
+    def _with_supplies(self, state: State, paces: Sequence[int | str]) -> State:
         others = [info for info in self._given if info.name not in _MASKS + _POSITIONS]
-        tokens = next((info for info in others if info.shape[1:2] == (count,)), None)
+        tokens = next((info for info in others if info.shape[1:] and info.shape[1] in paces), None)
         if tokens is None:
             return state
         # A mask that is as long as another input is an encoder's.
