@@ -5,9 +5,9 @@ The first run builds llama.cpp, which needs CMake and a C++ compiler.
 
 import argparse
 import json
+import os
 import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -64,13 +64,14 @@ class Files:
         )
 
 
-def streaming_read(threads):
-    parts = np.array_split(np.ones(STREAMED_BYTES // 4, np.int32), threads)
-    pool = ThreadPoolExecutor(threads)
+def streaming_read():
+    """BLAS reads several rows at once, which NumPy's own reductions do not, and is faster."""
+    vector = np.ones(4096, np.float32)
+    matrix = np.ones((STREAMED_BYTES // vector.nbytes, len(vector)), np.float32)
 
     def run():
         start = time.perf_counter()
-        list(pool.map(np.max, parts))
+        np.matmul(matrix, vector)
         return Work(time.perf_counter() - start)
 
     return run
@@ -87,7 +88,7 @@ def race(files, threads, task, count):
         partial(writers.tilewright, files.folder, threads, task),
         partial(writers.genai, files.folder, threads, task),
         *(partial(llama_cpp, flash_attention=on, calls=count + 1) for on in (False, True)),
-        partial(streaming_read, threads),
+        streaming_read,
     ]
     (work, *_), (ours, genai, *settings, read) = turns.race(jobs, count, own_seconds)
     return work.tokens, ours, genai, min(settings, key=statistics.median), read
@@ -148,6 +149,7 @@ def main():
     parser.add_argument("--turns", type=int, default=TURNS)
     arguments = parser.parse_args()
     files, threads = Files(arguments.model), arguments.threads
+    os.environ["OPENBLAS_NUM_THREADS"] = str(threads)  # for the process of the streaming read
     name = arguments.model.rpartition("/")[2].removesuffix("-Instruct")
     print(f"Batch 1, {threads} threads, 4 bits, tokens a second.\n")
     print(

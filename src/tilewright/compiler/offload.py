@@ -31,7 +31,7 @@ class Offload:
             map(call.renamed, kernel.launches.temporaries), initial=index.of(0)
         )
         places = [*places, *(place(self._temporaries, start) for start in starts)]
-        statements = [request(Service.RESERVE, _TEMPORARY_SLOT, end)] if starts else []
+        statements: list[Stmt] = [request(Service.RESERVE, _TEMPORARY_SLOT, end)] if starts else []
         launches = zip(kernel.launches.programs, kernel.launches.conditions, strict=True)
         for number, (program, condition) in enumerate(launches, self._first_number(kernel)):
             sizes: list[Size] = [*program.grid, *program.function.sizes]
