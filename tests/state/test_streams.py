@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import stateful_models as models
 from models import assert_same, steps
-from stateful_models import CASES, COUNTS, FIXED, GROWING, SWAPPED, WIDTH, ByHand
+from stateful_models import CASES, COUNTS, FIXED, GROWING, HEADS, SIZE, SWAPPED, WIDTH, ByHand
 
 import tilewright as tw
 from tilewright.compiler.driver import compile_model
@@ -53,8 +53,30 @@ def test_no_step_copies_a_cache(make):
     writes = [step for step in steps(module) if step.operators[0].endswith("_rows")]
     assert len(writes) == len(case.pairs) + (make is models.merged)
     for step in steps(module):
-        assert {"concatenate", "update_cache", "overwrite"}.isdisjoint(step.operators)
-        assert "slice" not in step.operators or {"attention", "cast"} & set(step.operators)
+        if step not in writes and step.shape[-1:] == (SIZE,):
+            assert set(step.shape) <= {"batch", "count", "source", HEADS, SIZE}, step
+
+
+def test_the_sides_of_a_merged_decoder_share_their_weights():
+    weights = compiled(models.merged)[1]._compiled.program.weights
+    assert len({weight.tobytes() for weight in weights}) == len(weights)
+
+
+@pytest.mark.parametrize("make", [models.concatenating, models.grouped, models.recurrent])
+def test_repeated_steps_take_the_shortcut(make, monkeypatch):
+    case, module = compiled(make)
+    stream, by_hand = module.stream(), ByHand(case, 1 if make is models.grouped else 2)
+    by_hand.check(stream, 3, 2, 2)
+    feed, expected = by_hand.step(2)
+    with monkeypatch.context() as patch:
+        patch.delattr("tilewright.runtime.executable.Executable.run")
+        kept = stream.run({name: np.asfortranarray(x) for name, x in feed.items()})
+        by_hand.check(stream, 2, 2, 2)
+    assert_same(kept, expected)
+    name, array = next(iter(feed.items()))
+    with pytest.raises(tw.Error, match="must be"):
+        stream.run({name: array.astype(np.float64)})
+    by_hand.check(stream, 2, 2, 2, 1)
 
 
 def test_only_quantised_weights_bring_a_cache_of_16_bits():
@@ -92,7 +114,7 @@ def test_a_failed_run_leaves_the_stream_as_it_was(make):
     case, module = compiled(make)
     stream, by_hand = module.stream(), ByHand(case, 2)
     fail(stream, ByHand(case, 3), 0)
-    by_hand.check(stream, 5)
+    by_hand.check(stream, 2, 1, 1, 1)
     fail(stream, by_hand, 5)
     by_hand.check(stream, 1)
     if make not in (models.concatenating, models.merged):  # these cannot write over live rows
@@ -134,7 +156,7 @@ def test_rewinding_forgets_the_last_rows(make):
     stream, by_hand = module.stream(), ByHand(case, 1)
     by_hand.check(stream, 4)
     earlier = dict(by_hand.state)
-    by_hand.check(stream, 2, 1)
+    by_hand.check(stream, 1, 1, 1)
     assert not rewind(stream, 8) and rewind(stream, 7) and rewind(stream, 4)
     by_hand.state, by_hand.length = earlier, 4
     by_hand.check(stream, 1, 3)

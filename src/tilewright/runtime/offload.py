@@ -16,7 +16,7 @@ import numpy as np
 
 from tilewright.errors import Error
 from tilewright.runtime import abi
-from tilewright.runtime.arguments import Argument, overlap
+from tilewright.runtime.arguments import Operand, overlap
 from tilewright.runtime.devices.dlpack import GpuArray
 from tilewright.runtime.devices.interface import Device, Launch, Memory, Queue
 from tilewright.runtime.memory import Array
@@ -67,6 +67,8 @@ class DeviceWorkspace(Workspace):
         self._recordings: dict[bytes, Callable[[], None]] = {}
         self._pending: list[tuple[int, Launch]] = []  # each with its step
         self._is_replayable = True
+        # Then no two runs have the same sizes.
+        self._grows = any(cache.grows for cache in program.state.caches) if program.state else False
         self._seconds: Array | None = None
         self._host_step_start = 0.0
         self._may_fail = any(kernel.may_fail for kernel in resident.code.kernels)
@@ -77,7 +79,7 @@ class DeviceWorkspace(Workspace):
         self.buffers[0] = self._buffer(0, demands.arena_bytes, "The model's intermediate tensors")
         self.provide_host(demands, 0)
 
-    def call(self, entry: int, arrays: Sequence[Argument], seconds: Array | None) -> None:
+    def call(self, entry: int, arrays: Sequence[Operand], seconds: Array | None) -> None:
         assert self.demands is not None
         inputs, results = arrays[: self._input_count], []
         # An output whose shape is still unknown is only described, in the host's memory.
@@ -101,7 +103,7 @@ class DeviceWorkspace(Workspace):
             self.buffers[1 + number] = address
         self._seconds = seconds
         try:
-            self._execute(entry, may_record=all(is_tensor) and seconds is None)
+            self._execute(entry, may_record=all(is_tensor) and seconds is None and not self._grows)
             self._check_failure()
             for array, address in () if self.context.error else results:
                 self._receive(array, address)
@@ -133,7 +135,7 @@ class DeviceWorkspace(Workspace):
             self._own[position] = self._device.allocate(size, purpose)
         return self._own[position].address
 
-    def _is_usable(self, array: Argument, others: Sequence[Argument]) -> bool:
+    def _is_usable(self, array: Operand, others: Sequence[Operand]) -> bool:
         """Whether kernels can work on the array where it is."""
         if not isinstance(array, GpuArray):
             return False
@@ -146,13 +148,13 @@ class DeviceWorkspace(Workspace):
             )
         return array.address % _ALIGNMENT == 0 and not any(overlap(array, o) for o in others)
 
-    def _send(self, address: int, array: Argument) -> None:
+    def _send(self, address: int, array: Operand) -> None:
         if array.nbytes and isinstance(array, GpuArray):
             self._queue.copy(address, array.address, array.nbytes)
         elif array.nbytes and isinstance(array, np.ndarray):
             self._queue.upload(address, array)
 
-    def _receive(self, array: Argument, address: int) -> None:
+    def _receive(self, array: Operand, address: int) -> None:
         if array.nbytes and isinstance(array, GpuArray):
             self._queue.copy(array.address, address, array.nbytes)
         elif array.nbytes and isinstance(array, np.ndarray):

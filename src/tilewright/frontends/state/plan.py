@@ -3,12 +3,14 @@
 All the programs of a model follow that one plan, so a stream can pass from one to another.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from statistics import mode
 
 import numpy as np
 
+from tilewright import dtypes
 from tilewright.errors import Error
 from tilewright.frontends.ledger import NeedsSpecialising
 from tilewright.frontends.model import Model, first_graph
@@ -125,15 +127,15 @@ class _Planner:
             for axis, size in enumerate(info.shape):
                 if isinstance(size, str):
                     self._sources.setdefault(size, (info.name, axis))
-        results = {info.name: info for info in interface.outputs}
+        self._results = {info.name: info for info in interface.outputs}
         for name, output in pairs.items():
-            _check_pair(self._infos[name], results[output], self._is_kept(name, results[output]))
+            _check_pair(self._infos[name], self._results[output], self._is_kept(name))
 
     def state(self) -> State:
         updates = {name: update for name in self._pairs if (update := self._update(name))}
         growing = [update for name, update in updates.items() if self._grows(name, update)]
         # A stream has one length. Any cache that grows at another pace is swapped.
-        pace, _ = (Counter(update.count for update in growing).most_common(1) or [(None, 0)])[0]
+        pace = mode(update.count for update in growing) if growing else None
         tensors = [self._planned(name, updates.get(name), pace) for name in self._pairs]
         used = {size for tensor in tensors for size in tensor.shape}
         state = State(
@@ -154,8 +156,9 @@ class _Planner:
         size = self._later.inputs[name].shape[update.axis]
         return isinstance(size, Var) and update.node.shape[update.axis] != size
 
-    def _is_kept(self, name: str, result: TensorInfo) -> bool:
+    def _is_kept(self, name: str) -> bool:
         """Whether later runs give it back as it is, or give a dummy with an empty batch."""
+        result = self._results[self._pairs[name]]
         if self._first is None or not (result.is_plain and result.shape):
             return False
         present = self._later.graph.outputs[result.name]
@@ -164,8 +167,7 @@ class _Planner:
 
     def _planned(self, name: str, update: Update | None, pace: Size | None) -> Carried:
         output, dtype = self._pairs[name], self._infos[name].dtype
-        (result,) = (info for info in self._later.graph.interface.outputs if info.name == output)
-        if self._first and self._is_kept(name, result):
+        if self._first and self._is_kept(name):
             sizes = self._first.graph.outputs[output].shape
             known = [self._known(self._first, size) for size in sizes]
             if None in known:
@@ -230,7 +232,13 @@ class _Planner:
             if info.name in _MASKS and len(info.shape) == 2
             if isinstance(info.shape[1], str) and info.shape[1] not in taken
         )
-        positions = (i.name for i in self._given if i.name in _POSITIONS and len(i.shape) in (1, 2))
+        positions = (
+            info.name
+            for info in self._given
+            if info.name in _POSITIONS
+            and len(info.shape) in (1, 2)
+            and dtypes.is_integer(info.dtype)
+        )
         return replace(state, tokens=tokens.name, masks=tuple(masks), positions=tuple(positions))
 
 
