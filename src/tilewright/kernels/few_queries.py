@@ -226,8 +226,8 @@ class _Chunks:
         self._stop_at_last_key(sums, *sums.op.reduce_axis)
 
         # The memory is never idle: values arrive while keys are used, and the next keys after.
-        operands = self._workload.operands
-        for operand, ahead, loop in (operands[2], 0, keys), (operands[1], 1, *sums.op.reduce_axis):
+        operands, (key,) = self._workload.operands, sums.op.reduce_axis
+        for operand, ahead, loop in (operands[2], 0, keys), (operands[1], 1, key):
             if source := self._dense_source(operand):
                 stage.prefetch(source, task, ahead, spread=loop)
 
