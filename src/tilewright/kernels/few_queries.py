@@ -32,6 +32,8 @@ from tilewright.tensors.tensor import Axis, Reduction, Tensor, compute, reduce, 
 
 # Long enough to repay a task's record, and short enough that its values stay in the level 1 cache.
 _CHUNK_KEYS = 128
+# Heads in a task. Each is written out, and with this many the arithmetic outweighs the reading.
+_MOST_MEMBERS = 8
 
 
 def few_queries_schedule(workload: Workload) -> Schedule:
@@ -97,7 +99,7 @@ class _Chunks:
         *outer, heads = batch or [1]
         self.count = index.ceil_divide(self._length, _CHUNK_KEYS)
         self.features = workload.operands[2].shape[-1]
-        self._members = sharing_heads(workload, workload.machine.vector_unit.tallest_tile(2))
+        self._members = sharing_heads(workload, _MOST_MEMBERS)
         self._rank = len(batch)
         self._shape = (*outer, index.plain(heads // self._members), queries, self.count)
         self._shape += (self._members,)
@@ -131,9 +133,10 @@ class _Chunks:
         def product(*i: Expr) -> Reduction:
             (batch, _, first), (*head, tile, key, lane) = self._place(i), i
             step = reduce_axis(index.ceil_divide(depth, lanes), "step")
-            key, k = first + tile * lanes + key, step * lanes + lane
-            value = cast(broadcast_load(keys, (*batch, key, k)), dtype)
-            value = select((key < self._length) & (k < depth), value, 0)
+            # A key beyond the end is read as the last one, which needs no branch.
+            start, k = first + tile * lanes, step * lanes + lane
+            key = start + index.minimum(key, index.maximum(self._length - 1 - start, 0))
+            value = select(k < depth, cast(broadcast_load(keys, (*batch, key, k)), dtype), 0)
             return reduce("sum", self._queries[(*head, k)] * value, step)
 
         def halved(element: Callable[..., Expr], size: int) -> Tensor:
@@ -243,8 +246,10 @@ class _Chunks:
     def _tile_vectors(self) -> int:
         """The width of a register tile that has a row for each member."""
         unit = self._workload.machine.vector_unit
-        fitting = (n for n in (8, 4) if n <= self._lanes and unit.tallest_tile(n) >= self._members)
-        return next(fitting, 2)
+        fitting = (
+            n for n in (8, 4, 2) if n <= self._lanes and unit.tallest_tile(n) >= self._members
+        )
+        return next(fitting, 1)
 
     def _for_all_members(self, stage: Stage, parent: Stage, at: Axis, *loops: Axis) -> None:
         """Inside the loops, members are written out, so that they share what they load."""
