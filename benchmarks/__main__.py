@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import chart
+from tilewright.target import Machine
 
 ROOT = Path(__file__).parent.parent
 # The intel-opencl-rt wheel does not register its driver.
@@ -79,11 +80,11 @@ def main():
         parser.error(f"There is no section {min(unknown)!r}. Choose from {', '.join(SECTIONS)}.")
     failed = []
     for section in arguments.sections or SECTIONS:
-        print(f"## {section}\n")
+        print(heading := f"## {section}\n\nMeasured on {Machine('llvm').cpu}.\n")
         outputs = {command: run(command) for command in SECTIONS[section]}
         failed += [command for command, output in outputs.items() if output is None]
         if section == "headline" and all(outputs.values()):
-            chart.draw("".join(outputs.values()), arguments.chart)
+            chart.draw("".join([heading, *outputs.values()]), arguments.chart)
             print(f"Drew {arguments.chart}.\n")
     if failed:
         raise SystemExit("\n".join(["Not measured, since these failed:", *failed]))
