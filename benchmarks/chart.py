@@ -18,7 +18,7 @@ def ratios(report):
     precision = cpu = None
     for line in report.splitlines():
         if row := re.match(r"\| (.+?) \|.*? ([\d.]+)x \|", line):
-            yield row[1], (precision, cpu), float(row[2])
+            yield row[1].replace("`", ""), (precision, cpu), float(row[2])
         elif title := re.search(r"threads, ([\w ]+), (?:milliseconds|tokens a second)", line):
             precision = title[1]
         elif machine := re.match(r"Measured on (.+)\.", line):

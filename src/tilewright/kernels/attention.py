@@ -87,10 +87,8 @@ class Attention(Template):
         return Alternative(are_few, few_queries_schedule(workload))
 
     def schedule(self, workload: Workload) -> Schedule:
-        queries, (keys, values) = (
-            workload.operands[0],
-            (_widened(workload, x) for x in workload.operands[1:3]),
-        )
+        queries, keys, values, *_ = workload.operands
+        keys, values = _widened(workload, keys), _widened(workload, values)
         order, width = workload.attributes["order"], self.block_queries
         *batch, length, count = scores_shape(workload)
         blocks = (*batch, index.ceil_divide(count, width))

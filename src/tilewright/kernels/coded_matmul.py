@@ -52,17 +52,19 @@ class CodedMatmul(Template):
     def default(cls, workload: Workload) -> CodedMatmul:
         """Generation has one row, so the tile is wide enough to keep the units busy with that."""
         vectors = min(_MOST_VECTORS, workload.machine.vector_unit.registers // 8)
-        rows = even_step(typical(_rows(workload)), _tallest(workload, vectors))
+        rows = even_step(typical(row_count(workload)), _tallest(workload, vectors))
         return cls(rows, vectors * workload.lanes)
 
     @classmethod
     def candidates(cls, workload: Workload) -> Iterator[CodedMatmul]:
         for vectors in range(1, _MOST_VECTORS + 1):
-            for rows in range(1, min(typical(_rows(workload)), _tallest(workload, vectors)) + 1):
+            for rows in range(
+                1, min(typical(row_count(workload)), _tallest(workload, vectors)) + 1
+            ):
                 yield cls(rows, vectors * workload.lanes)
 
     def alternative(self, workload: Workload) -> Alternative | None:
-        are_many = index.less(_MOST_FEW_ROWS, _rows(workload))
+        are_many = index.less(_MOST_FEW_ROWS, row_count(workload))
         if are_many is FALSE or workload.operator is grouped_coded_matmul:
             return None
         return Alternative(are_many, self._decoding_panels(workload))
@@ -70,7 +72,7 @@ class CodedMatmul(Template):
     def schedule(self, workload: Workload) -> Schedule:
         left, codes, _, _, *groups = workload.operands
         block, bits = workload.attributes["block"], workload.attributes["bits"]
-        rows, (*stack, depth, columns), width = _rows(workload), codes.shape, self.tile_columns
+        rows, (*stack, depth, columns), width = row_count(workload), codes.shape, self.tile_columns
         packed, zeros, scales = workload.once(coded_panels, width)
         (blocks, words), parts = packed.shape[-3:-1], WORD_BITS // bits
         chosen = [chosen_groups(workload, table, *stack) for table in groups]
@@ -120,12 +122,7 @@ class CodedMatmul(Template):
             around, row = stage.split(row, self.tile_rows)
         stage.vectorize(column)
         schedule[sums].compute_at(stage, around)
-        schedule[partial].compute_at(schedule[sums], sums.op.reduce_axis[0])
-        for tensor in (sums, partial):
-            *_, row, column = tensor.op.axis
-            schedule[tensor].reorder(*tensor.op.reduce_axis, row, column)
-            schedule[tensor].unroll(row)
-            schedule[tensor].vectorize(column)
+        sum_block_by_block(schedule, sums, partial)
         position, part = partial.op.reduce_axis
         schedule[partial].unroll(part)
         if not groups:
@@ -155,7 +152,7 @@ class CodedMatmul(Template):
             return reduce("sum", factor * weights[k, column], k)
 
         weights = compute((depth, index.round_up(columns, width)), weight, "weights")
-        sums = compute((_rows(workload), columns), element, "sums")
+        sums = compute((row_count(workload), columns), element, "sums")
         output = workload.output(sums.shape, sums)
         schedule = workload.schedule(output)
         stage = schedule[output]
@@ -191,6 +188,16 @@ def coded_panels(workload: Workload, width: int) -> tuple[Tensor, Tensor, Tensor
     return panels(word, blocks, words), panels(zeros, blocks), panels(scales, blocks)
 
 
+def sum_block_by_block(schedule: Schedule, sums: Tensor, partial: Tensor) -> None:
+    """Both are register tiles: `partial` of one block's terms, and `sums` of the blocks."""
+    schedule[partial].compute_at(schedule[sums], sums.op.reduce_axis[0])
+    for tensor in (sums, partial):
+        *_, row, column = tensor.op.axis
+        schedule[tensor].reorder(*tensor.op.reduce_axis, row, column)
+        schedule[tensor].unroll(row)
+        schedule[tensor].vectorize(column)
+
+
 def _divisor(part: Expr, bits: int) -> Expr:
     """What makes up for the place in its word where `_code` leaves a code."""
     return choose(part, [*(2.0**-shift for shift in range(0, WORD_BITS - bits, bits)), 1.0])
@@ -204,7 +211,7 @@ def _code(word: Expr, part: Expr, bits: int) -> Expr:
     return cast(cast(code, "int32"), "float32")
 
 
-def _rows(workload: Workload) -> Expr | int:
+def row_count(workload: Workload) -> Size:
     return index.product(workload.anchor.shape[:-1])
 
 

@@ -13,13 +13,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.instructions import WORD, DotProduct
+from tilewright.kernels.coded_matmul import row_count, sum_block_by_block
 from tilewright.kernels.general import reduce_across_lanes
 from tilewright.kernels.multiplier import Multiplier
 from tilewright.kernels.tiles import even_step, in_blocks_of_rows, pack_panels, typical
 from tilewright.kernels.workload import Template, Workload
 from tilewright.loops import arithmetic, index
 from tilewright.loops.arithmetic import bitwise, cast, choose, select
-from tilewright.loops.expr import Expr, Size
+from tilewright.loops.expr import Expr
 from tilewright.loops.rounding import nearest_integer
 from tilewright.loops.words import WORD_BITS, word_of
 from tilewright.schedule.schedule import Schedule
@@ -33,8 +34,10 @@ _GREATEST = 127
 _BLOCK_ROWS = 64
 # How far ahead weights are fetched: a few kilobytes, which covers the latency of the memory.
 _RUNS_AHEAD = 12
-# For a mask, and for the codes that it has yet to be applied to.
-_SPARE_REGISTERS = 1
+# For a mask, a pair's products, and the floats at the end of a run.
+_SPARE_REGISTERS = 3
+# Two vectors share each broadcast input. Taller tiles than this gain nothing, and add remainders.
+_VECTORS, _MOST_ROWS = 2, 8
 
 
 def has_dot_products(machine: Machine) -> bool:
@@ -55,14 +58,17 @@ class RoundedMatmul(Template):
 
     @classmethod
     def default(cls, workload: Workload) -> RoundedMatmul:
-        vectors = 2
-        rows = even_step(typical(_rows(workload)), min(_tallest(workload, vectors), 8))
-        return cls(rows, vectors * workload.lanes)
+        rows = even_step(
+            typical(row_count(workload)), min(_tallest(workload, _VECTORS), _MOST_ROWS)
+        )
+        return cls(rows, _VECTORS * workload.lanes)
 
     @classmethod
     def candidates(cls, workload: Workload) -> Iterator[RoundedMatmul]:
         for vectors in (1, 2, 4):
-            for rows in range(1, min(typical(_rows(workload)), _tallest(workload, vectors)) + 1):
+            for rows in range(
+                1, min(typical(row_count(workload)), _tallest(workload, vectors)) + 1
+            ):
                 yield cls(rows, vectors * workload.lanes)
 
     def schedule(self, workload: Workload) -> Schedule:
@@ -97,12 +103,7 @@ class RoundedMatmul(Template):
         _, tile, _, column = in_blocks_of_rows(stage, _BLOCK_ROWS, self.tile_rows, width)
         stage.vectorize(column)
         schedule[sums].compute_at(stage, tile)
-        schedule[partial].compute_at(schedule[sums], sums.op.reduce_axis[0])
-        for tensor in (sums, partial):
-            *_, row, column = tensor.op.axis
-            schedule[tensor].reorder(*tensor.op.reduce_axis, row, column)
-            schedule[tensor].unroll(row)
-            schedule[tensor].vectorize(column)
+        sum_block_by_block(schedule, sums, partial)
         # Only the planes. With the words written out too, LLVM reorders the sums and spills them.
         schedule[partial].unroll(partial.op.reduce_axis[1])
         multiplier.tensorize(schedule[partial])
@@ -117,7 +118,7 @@ class _RoundedRows:
     def __init__(self, workload: Workload, run: int, dtype: str) -> None:
         left = workload.operands[0]
         *outer, depth = left.shape
-        shape = _rows(workload), index.ceil_divide(depth, run)
+        shape = row_count(workload), index.ceil_divide(depth, run)
 
         def element(row: Expr, number: Expr, at: Expr) -> Expr:
             k = number * run + at
@@ -193,12 +194,6 @@ class _PackedCodes:
         return zero - self._shift if self._shift else zero, cast(self._scales[place], "float32")
 
 
-def _rows(workload: Workload) -> Size:
-    return index.product(workload.anchor.shape[:-1])
-
-
 def _tallest(workload: Workload, vectors: int) -> int:
     """The words stay in registers too, beside their current codes."""
-    return max(
-        1, workload.machine.vector_unit.tallest_tile(vectors, vectors + 2 + _SPARE_REGISTERS)
-    )
+    return max(1, workload.machine.vector_unit.tallest_tile(vectors, vectors + _SPARE_REGISTERS))
