@@ -60,6 +60,16 @@ def test_format_2():
     np.testing.assert_allclose(noise[:2], [0.05300826, 0.3782773], rtol=1e-6)
 
 
+def test_format_2_with_state():
+    """It has a cache that grows, one that is overwritten, and a count that is swapped."""
+    stream = tw.load(Path(__file__).with_name("format_2_state.tw")).stream()
+    rows, ring = np.arange(100, dtype=np.float32).reshape(1, 50, 2), np.zeros((1, 3, 2))
+    for step in range(50):
+        outputs = stream.run({"x": rows[:, step : step + 1], "at": np.array([step % 3])})
+        ring[:, step % 3] = rows[:, step]
+        np.testing.assert_equal(outputs, {"y": -rows[:, : step + 1], "z": -ring, "c": [-1 - step]})
+
+
 DAMAGE = {
     "no weights": lambda manifest: manifest["fallback"].pop("weights"),
     "a lost member": lambda manifest: manifest["overriding"]["fallback"].update(objects=99),
