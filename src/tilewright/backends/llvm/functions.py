@@ -90,9 +90,11 @@ class FunctionWriter(ExpressionWriter):
                 self.lane = None
             case For(kind=LoopKind.PARALLEL):
                 self.launch(statement)
-            case For():
+            case For() if self.lane is None:  # or each lane might stop elsewhere
                 loop, stop = with_early_stop(statement)
                 self.loop(loop, literal(0), self.value(stop))
+            case For():
+                self.loop(statement, literal(0), self.value(index.of(statement.extent)))
             case If() if self.lane in statement.condition.variables:
                 self.masked(statement.condition, statement.body)
                 self.masked(arithmetic.logical_not(statement.condition), statement.otherwise)
