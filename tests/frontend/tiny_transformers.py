@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.export import CachedDecoder, MainOutput
+from benchmarks.export import MainOutput
 
 VOCABULARY, HEADS, HEAD_WIDTH = 50, 4, 8
 ENCODER = {
@@ -22,6 +22,27 @@ SETTINGS = {
     "gpt2": {},
     "llama": {"intermediate_size": 40, "num_key_value_heads": 2},
 }
+
+
+class CachedDecoder(torch.nn.Module):
+    """Takes each layer's keys and values so far. Gives the last logits, and the longer cache."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids, attention_mask, past):
+        cache = transformers.DynamicCache()
+        for layer in range(len(past) // 2):
+            cache.update(past[2 * layer], past[2 * layer + 1], layer)
+        result = self.model(
+            input_ids,
+            attention_mask=attention_mask,
+            past_key_values=cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
+        return result.logits, *(part for kept in cache.layers for part in (kept.keys, kept.values))
 
 
 def sample(architecture, batch, length, past):
