@@ -54,19 +54,27 @@ class CompiledModel(Protocol):
 def checked(
     compiled: CompiledModel, inputs: Mapping[str, Any], length: int = 0
 ) -> tuple[CompiledModel, dict[str, Value]]:
-    """What serves a user's inputs, and those in the form that it reads. `length` is a stream's."""
+    """As `prepared`, for a stream of that length. It gives the arguments but for the state's."""
+    compiled, inputs = _with_defaults(compiled, inputs)
+    state = compiled.state
+    assert state is not None
+    infos = {info.name: info for info in shown(compiled.inputs, state)}
+    if isinstance(inputs, Mapping):
+        inputs = _with_supplies(inputs, infos, state, length)
+    values = dict(zip(infos, input_arrays(inputs, list(infos.values())), strict=True))
+    for name, _ in state.sources.values():
+        check_shape(values[name], infos[name])
+    return compiled, values
+
+
+def _with_defaults(
+    compiled: CompiledModel, inputs: Mapping[str, Any]
+) -> tuple[CompiledModel, Mapping[str, Any]]:
     if compiled.overridable and isinstance(inputs, Mapping):
         if overridden := {info.name for info in compiled.overridable if info.name in inputs}:
             compiled, defaults = compiled.overriding(overridden)
             inputs = {**defaults, **inputs}
-    state = compiled.state
-    infos = {info.name: info for info in shown(compiled.inputs, state)}
-    if state and isinstance(inputs, Mapping):
-        inputs = _with_supplies(inputs, infos, state, length)
-    values = dict(zip(infos, input_arrays(inputs, list(infos.values())), strict=True))
-    for name, _ in state.sources.values() if state else ():
-        check_shape(values[name], infos[name])
-    return compiled, values
+    return compiled, inputs
 
 
 def _with_supplies(
@@ -91,7 +99,9 @@ def prepared(
     compiled: CompiledModel, inputs: Mapping[str, Any]
 ) -> tuple[CompiledModel, list[Value]]:
     """What serves these inputs, and its arguments. Any state is as it starts."""
+    if (state := compiled.state) is None:
+        compiled, inputs = _with_defaults(compiled, inputs)
+        return compiled, input_arrays(inputs, compiled.inputs)
     compiled, values = checked(compiled, inputs)
-    if compiled.state:
-        values.update(Store(compiled.state, values).swapped)
+    values.update(Store(state, values).swapped)
     return compiled, [values[info.name] for info in compiled.inputs]
