@@ -3,6 +3,7 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -176,8 +177,9 @@ def test_other_state_cannot_be_rewound(make):
 @pytest.mark.parametrize("make", [models.grouped, models.merged])
 def test_scores_for_the_last_position_only(make):
     case = make()
-    options = Options(Machine("llvm"), is_last_position_only=True)
+    options = Options(Machine("llvm"))
     model = bound_model(case.model, None, None, None, case.pairs)
+    model = replace(model, is_last_position_only=True)
     stream, by_hand = tw.Module(compile_model(model, options)).stream(), ByHand(case, 1)
     for count in (5, 1, 3):
         feed, expected = by_hand.step(count)

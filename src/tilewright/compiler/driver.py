@@ -11,7 +11,6 @@ from tilewright.compiler.options import Options
 from tilewright.files import PathLike
 from tilewright.frontends.model import Model
 from tilewright.frontends.reading import bound_model
-from tilewright.frontends.state.model import StatefulModel
 from tilewright.records.autotvm import Record, is_autotvm_log, read_log
 from tilewright.records.entries import Hardware
 from tilewright.records.file import read_records
@@ -30,9 +29,6 @@ def compile_model(
 ) -> CompiledModel:
     options.progress("Reading the model", 0, None)
     model = bound_model(source, None, None, None)
-    if options.is_last_position_only:
-        assert isinstance(model, StatefulModel)
-        model = replace(model, is_last_position_only=True)
     return (_compile_portable if is_portable else compile_read)(model, options, records)
 
 

@@ -35,8 +35,6 @@ class Options:
     switches: Mapping[str, bool] = field(default_factory=dict)
     # Schedules that were written for TVM count on LLVM to vectorise and unroll what they do not.
     leaves_vectors_to_llvm: bool = False
-    # For a model with state: of each output with 3 axes, only [:, -1:, :] is computed.
-    is_last_position_only: bool = False
     symbol_prefix: str = ""
     progress: Progress = _unreported
     # The text of each of the `CODE_LEVELS` that is a key here is appended to its list.

@@ -38,7 +38,7 @@ def optimised_and_narrowed(graph: Graph, options: Options) -> Graph:
         graph = narrow_to_bytes(graph, options.machine)
     if options.precision == "bf16" and options.is_narrowed:
         graph = narrow_to_bfloat16(graph, partial(_is_faster_in_float32, options))
-    if "recognition" in optimisations:
+    if "recognition" in optimisations and any(node.dtype == "float16" for node in graph.nodes):
         graph = rewrite(graph, read_halves_in_attention)
     return graph
 

@@ -205,7 +205,7 @@ def _widened(workload: Workload, cache: Tensor) -> Tensor:
         return cache
     heads = cache.shape[-3] if cache.ndim > 2 else 1
     members = sharing_heads(workload, heads) if isinstance(heads, int) else 1
-    if members == 1 or heads % members:
+    if members == 1:
         return workload.prepared(elementwise.cast.formula(cache, dtype="float32"))
     axis = cache.ndim - 3
 

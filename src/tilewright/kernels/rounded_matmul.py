@@ -58,17 +58,14 @@ class RoundedMatmul(Template):
 
     @classmethod
     def default(cls, workload: Workload) -> RoundedMatmul:
-        rows = even_step(
-            typical(row_count(workload)), min(_tallest(workload, _VECTORS), _MOST_ROWS)
-        )
-        return cls(rows, _VECTORS * workload.lanes)
+        most = min(_tallest(workload, _VECTORS), _MOST_ROWS)
+        return cls(even_step(typical(row_count(workload)), most), _VECTORS * workload.lanes)
 
     @classmethod
     def candidates(cls, workload: Workload) -> Iterator[RoundedMatmul]:
         for vectors in (1, 2, 4):
-            for rows in range(
-                1, min(typical(row_count(workload)), _tallest(workload, vectors)) + 1
-            ):
+            most = min(typical(row_count(workload)), _tallest(workload, vectors))
+            for rows in range(1, most + 1):
                 yield cls(rows, vectors * workload.lanes)
 
     def schedule(self, workload: Workload) -> Schedule:

@@ -1,6 +1,7 @@
 """From a decoder's files to a saved model whose streams give the scores of the next token."""
 
 import importlib.util
+from dataclasses import replace
 from pathlib import Path
 
 from tilewright.compiler.driver import compile_model
@@ -9,6 +10,7 @@ from tilewright.errors import Error, missing_extra
 from tilewright.frontends.model import Model
 from tilewright.frontends.onnx.model import OnnxModel, read_model
 from tilewright.frontends.reading import bound_model
+from tilewright.frontends.state.plan import with_state
 from tilewright.language.quantise import quantised
 from tilewright.language.source import WANTED, Source, stamps
 from tilewright.runtime.archive import write_program
@@ -28,9 +30,10 @@ def write_decoder(
         progress("Quantising the weights", 0, None)
         model = quantised(model, weights)
     progress("Finding the cache", 0, None)
-    decoder = bound_model(model, None, {"input_ids": (1, -1)}, None, "auto")
+    decoder = with_state(bound_model(model, None, {"input_ids": (1, -1)}, None), "auto")
+    decoder = replace(decoder, is_last_position_only=True)
     _check_inputs(decoder, title)
-    options = Options(machine, is_last_position_only=True, progress=progress)
+    options = Options(machine, progress=progress)
     # The first program serves every text, so its fallback is never compiled.
     program = compile_model(decoder, options).program
     _check_scores(program, title)

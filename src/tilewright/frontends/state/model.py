@@ -40,7 +40,7 @@ class StatefulModel(Model):
     original: Model
     plan: State
     switch: TensorInfo | None  # the input that tells a merged decoder's later runs from its first
-    is_last_position_only: bool = False
+    is_last_position_only: bool = False  # of each output with 3 axes, only [:, -1:, :] is computed
 
     @property
     def state(self) -> State:

@@ -12,14 +12,12 @@ from itertools import product, starmap
 
 from tilewright import dtypes
 from tilewright.kernels.gpu.binding import BLOCK_X, THREAD, VECTOR, keep_in_registers, share
-from tilewright.kernels.scores import normaliser, relative_power, sink_of
+from tilewright.kernels.scores import logit_of, normaliser, relative_power, sink_of
 from tilewright.kernels.tiles import typical
 from tilewright.kernels.workload import Template, Workload
 from tilewright.loops import index
-from tilewright.loops.arithmetic import select
+from tilewright.loops.arithmetic import TRUE, select
 from tilewright.loops.expr import Expr, Size
-from tilewright.loops.rewrite import load_rewriter
-from tilewright.operators.attention import adjusted
 from tilewright.operators.movement import inverse_order
 from tilewright.operators.operator import broadcast_load
 from tilewright.schedule.schedule import Schedule
@@ -29,8 +27,6 @@ from tilewright.tensors.tensor import (
     Reduction,
     Tensor,
     compute,
-    inline,
-    placeholder,
     reduce,
     reduce_axis,
 )
@@ -76,7 +72,9 @@ class Attention(Template):
         first, second = (self._scores(workload, (*rows, keys)) for _ in range(2))
 
         def logit(scores: Tensor, *i: Expr) -> Expr:
-            return _adjusted(workload, scores[i], (*batch, length, count), i)
+            *outer, query, key = i
+            inside = (*outer, index.minimum(key, length - 1), index.minimum(query, count - 1))
+            return logit_of(workload, scores[i], inside, key, TRUE)
 
         def lane_peak(*i: Expr) -> Reduction:
             tile = reduce_axis(index.ceil_divide(length, lanes), "tile")
@@ -187,15 +185,3 @@ class Attention(Template):
         for factor in scores.op.input_tensors:
             shared = share(schedule, factor, stage, step, self.threads, VECTOR)
             shared.storage_align(factor.op.axis[-2], self.tile_depth, VECTOR)
-
-
-def _adjusted(
-    workload: Workload, score: Expr, shape: tuple[Size, ...], position: tuple[Expr, ...]
-) -> Expr:
-    """A score after its scales and masks, which have the `shape` [..., key, query]."""
-    *outer, query, key = position
-    plain = placeholder(shape, score.dtype)
-    steps = adjusted(plain, workload.operands[3:], workload.attributes["steps"])
-    inside = (*outer, index.minimum(key, shape[-2] - 1), index.minimum(query, shape[-1] - 1))
-    formula = inline(steps[-1][inside], steps[1:].__contains__)
-    return load_rewriter(lambda load: score if load.buffer is plain else load)(formula)

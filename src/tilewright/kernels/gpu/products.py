@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from tilewright import dtypes
+from tilewright.kernels.coded_matmul import row_count
 from tilewright.kernels.gpu.binding import (
     BLOCK_X,
     BLOCK_Y,
@@ -110,7 +111,7 @@ class _Tiled(Template):
 
     def alternative(self, workload: Workload) -> Alternative | None:
         """A decoder's one kernel meets both whole prompts and single tokens."""
-        are_few = index.less(index.product(workload.anchor.shape[:-1]), MOST_FEW_ROWS + 1)
+        are_few = index.less(row_count(workload), MOST_FEW_ROWS + 1)
         if not is_coded(workload) or isinstance(are_few, Const):
             return None
         return Alternative(are_few, Reduce.default(workload).schedule(workload))
