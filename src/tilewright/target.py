@@ -6,8 +6,14 @@ from dataclasses import replace
 
 from tilewright import dtypes
 from tilewright.errors import Error, did_you_mean
-from tilewright.instructions import DP4A, DotProduct, dot_products_of, extensions_for
-from tilewright.processors import CUDA_UNITS, PROCESSORS, VECTOR_UNITS, Processor, VectorUnit
+from tilewright.hardware.instructions import DP4A, DotProduct, dot_products_of, extensions_for
+from tilewright.hardware.processors import (
+    CUDA_UNITS,
+    PROCESSORS,
+    VECTOR_UNITS,
+    Processor,
+    VectorUnit,
+)
 from tilewright.runtime import host
 from tilewright.runtime.devices.interface import Choice
 from tilewright.runtime.devices.opening import check_choice, open_device

@@ -10,7 +10,7 @@ import pytest
 from models import Net, assert_same
 
 import tilewright as tw
-from tilewright.processors import AVX2, AVX512, SSE4
+from tilewright.hardware.processors import AVX2, AVX512, SSE4
 from tilewright.runtime import archive, host
 
 

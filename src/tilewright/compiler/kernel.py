@@ -16,7 +16,7 @@ from tilewright.compiler.options import Options
 from tilewright.errors import Error, ScheduleError
 from tilewright.graph.description import describe
 from tilewright.graph.fusion import Group
-from tilewright.instructions import DotProduct, extensions_for
+from tilewright.hardware.instructions import DotProduct, extensions_for
 from tilewright.kernels.workload import Alternative, Template, Workload
 from tilewright.loops.arithmetic import TRUE
 from tilewright.loops.expr import Expr, Load, Size, Var

@@ -12,7 +12,7 @@ from tilewright import dtypes
 from tilewright.compiler.deferred import FALLBACK_PREFIX
 from tilewright.exporter.weights import MAGIC, StoredWeight, WeightsFile
 from tilewright.graph.ir import SIZE_LIMIT
-from tilewright.processors import VectorUnit
+from tilewright.hardware.processors import VectorUnit
 from tilewright.runtime import abi
 from tilewright.runtime.filling import sample_shapes
 from tilewright.runtime.memory import Array

@@ -14,7 +14,7 @@ from tilewright.graph.fold import fold_constant, merge_common_subexpressions
 from tilewright.graph.ir import Graph, Node, constant
 from tilewright.graph.moves import Moves
 from tilewright.graph.rewrite import Rewriter, rewrite
-from tilewright.instructions import DotProduct
+from tilewright.hardware.instructions import DotProduct
 from tilewright.operators.attention import attention
 from tilewright.operators.elementwise import add, cast, multiply, subtract
 from tilewright.operators.movement import concatenate, gather

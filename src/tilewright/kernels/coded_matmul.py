@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from tilewright.instructions import WORD
+from tilewright.hardware.instructions import WORD
 from tilewright.kernels.grouped_matmul import chosen_groups
 from tilewright.kernels.pointwise import is_at_most
 from tilewright.kernels.tiles import (

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright import dtypes
-from tilewright.instructions import DotProduct
+from tilewright.hardware.instructions import DotProduct
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Expr, Size
 from tilewright.loops.words import WORD_BITS, bits_of, part_of, word_of

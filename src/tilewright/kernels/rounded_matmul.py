@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tilewright.instructions import WORD, DotProduct
+from tilewright.hardware.instructions import WORD, DotProduct
 from tilewright.kernels.coded_matmul import row_count, sum_block_by_block
 from tilewright.kernels.general import reduce_across_lanes
 from tilewright.kernels.multiplier import Multiplier

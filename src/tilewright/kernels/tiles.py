@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilewright import dtypes
+from tilewright.hardware.processors import VectorUnit
 from tilewright.kernels.multiplier import Multiplier
 from tilewright.kernels.pointwise import is_at_most
 from tilewright.kernels.workload import Traits, Workload
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Call, Expr, Shape, Size
 from tilewright.loops.rewrite import subexpressions, substitute
-from tilewright.processors import VectorUnit
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import Stage
 from tilewright.target import Machine

@@ -9,7 +9,7 @@ for j in vectorized(16):
 """
 
 from tilewright.errors import ScheduleError
-from tilewright.instructions import DotProduct
+from tilewright.hardware.instructions import DotProduct
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Call, Expr
 from tilewright.loops.rewrite import substitute

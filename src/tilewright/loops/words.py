@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from tilewright import dtypes
-from tilewright.instructions import WORD
+from tilewright.hardware.instructions import WORD
 from tilewright.loops import index
 from tilewright.loops.arithmetic import bitwise, cast, reinterpret
 from tilewright.loops.expr import Call, Expr, Load, Size

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.instructions import SUM_OF_HALVES
+from tilewright.hardware.instructions import SUM_OF_HALVES
 from tilewright.loops import arithmetic, index, rewrite
 from tilewright.loops.dots import as_dot_product
 from tilewright.loops.expr import Buffer, Call, Expr, Load, Size, Var

@@ -10,7 +10,7 @@ from numbers import Integral
 from typing import NoReturn
 
 from tilewright.errors import ScheduleError
-from tilewright.instructions import DOT_PRODUCTS, DotProduct
+from tilewright.hardware.instructions import DOT_PRODUCTS, DotProduct
 from tilewright.loops import index
 from tilewright.loops.expr import Expr, Size
 from tilewright.loops.stmt import BOUND_KINDS, THREAD_KINDS, LoopKind

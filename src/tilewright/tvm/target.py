@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 from tilewright import console
 from tilewright import target as own
 from tilewright.errors import Error, did_you_mean
-from tilewright.instructions import extensions_for
-from tilewright.processors import CUDA_UNITS, VECTOR_UNITS
+from tilewright.hardware.instructions import extensions_for
+from tilewright.hardware.processors import CUDA_UNITS, VECTOR_UNITS
 from tilewright.runtime.devices.opening import open_device
 from tilewright.tvm.absences import Partial
 

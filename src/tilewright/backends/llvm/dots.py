@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from tilewright.backends.llvm.text import Value, Writer, vector_literal
-from tilewright.instructions import SUM_OF_HALVES
+from tilewright.hardware.instructions import SUM_OF_HALVES
 
 # These take a writer, a total and any words, which are each one register.
 _Spelling = Callable[..., Value]

@@ -24,7 +24,7 @@ from tilewright.backends.llvm.text import (
     vector_literal,
 )
 from tilewright.dtypes import BOOL, INDEX
-from tilewright.instructions import WORD
+from tilewright.hardware.instructions import WORD
 from tilewright.loops import arithmetic, index
 from tilewright.loops.arithmetic import TRUE
 from tilewright.loops.expr import Buffer, Call, Const, Expr, Load, Sum, Var

@@ -4,7 +4,7 @@ They lie in narrow panels. Where a warp's threads take the columns of a panel an
 each, it reads one stretch of memory, and even a single row gives a block for each panel.
 """
 
-from tilewright.instructions import WORD
+from tilewright.hardware.instructions import WORD
 from tilewright.kernels.coded_matmul import coded_panels
 from tilewright.kernels.workload import Workload
 from tilewright.loops import index

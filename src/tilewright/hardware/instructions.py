@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tilewright import dtypes
-from tilewright.processors import AVX2, AVX512, NEON, SSE2, SSE4, VectorUnit
+from tilewright.hardware.processors import AVX2, AVX512, NEON, SSE2, SSE4, VectorUnit
 
 WORD = "uint32"
 SUM_OF_HALVES = "sum_of_halves"

@@ -1,0 +1,1 @@
+"""Processors and their instructions as data, and what the system says of this machine."""
