@@ -1,6 +1,6 @@
 """Which template a kernel gets: the default rule's, or one that tuning has chosen."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,13 +24,12 @@ def default_for(workload: Workload, options: Options) -> Template:
 
 
 def candidates_for(workload: Workload, options: Options) -> dict[Config, Template]:
-    if workload.machine.gpu:
-        templates = candidate_gpu_templates(workload, in_halves=options.precision == "fp16")
-    else:
-        templates = candidate_templates(
-            workload, allow_winograd="winograd" in options.optimisations
-        )
-    return {config_of(template): template for template in templates}
+    def candidates(workload: Workload) -> Iterable[Template]:
+        if workload.machine.gpu:
+            return candidate_gpu_templates(workload, in_halves=options.precision == "fp16")
+        return candidate_templates(workload, allow_winograd="winograd" in options.optimisations)
+
+    return {config_of(each): each for view in workload.views() for each in candidates(view)}
 
 
 def config_of(template: Template) -> Config:

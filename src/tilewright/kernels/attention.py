@@ -22,12 +22,11 @@ from tilewright.kernels.scores import (
     sink_of,
     weighted_mean,
 )
+from tilewright.kernels.tasks import even_step
 from tilewright.kernels.tiles import (
     best_register_tile,
-    even_step,
     register_tiles,
     schedule_tiles,
-    typical,
 )
 from tilewright.kernels.workload import Alternative, Template, Workload
 from tilewright.loops import index
@@ -60,10 +59,14 @@ class Attention(Template):
         machine, count = workload.machine, queries.shape[-2]
         # The last block is computed whole, so a wide one pays only if it leaves few lanes idle.
         widths = (2, 3, 1) if isinstance(count, int) else (2,)
-        block = lanes * min(widths, key=lambda n: -(-typical(count) // (n * lanes)) * (n + 0.2))
+        block = lanes * min(
+            widths, key=lambda n: -(-workload.typical(count) // (n * lanes)) * (n + 0.2)
+        )
         most_keys = machine.vector_unit.tallest_tile(block // lanes)
-        tile_keys = even_step(typical(keys.shape[-2]), min(most_keys, _MOST_KEYS))
-        results = best_register_tile(block, values.shape[-1], lanes, machine, stride=1)
+        tile_keys = even_step(workload.typical(keys.shape[-2]), min(most_keys, _MOST_KEYS))
+        results = best_register_tile(
+            block, workload.typical(values.shape[-1]), lanes, machine, stride=1
+        )
         height = max(n for n in range(1, results.rows + 1) if block % n == 0)
         return cls(block, tile_keys, height, results.columns)
 
@@ -72,8 +75,11 @@ class Attention(Template):
         (_, keys, values, *_), lanes, machine = workload.operands, workload.lanes, workload.machine
         for vectors in (1, 2, 3, 4):
             block, most_keys = vectors * lanes, machine.vector_unit.tallest_tile(vectors)
-            heights = {even_step(typical(keys.shape[-2]), min(n, most_keys)) for n in (4, 6, 8, 12)}
-            for tile in register_tiles(block, typical(values.shape[-1]), lanes, machine):
+            heights = {
+                even_step(workload.typical(keys.shape[-2]), min(n, most_keys))
+                for n in (4, 6, 8, 12)
+            }
+            for tile in register_tiles(block, workload.typical(values.shape[-1]), lanes, machine):
                 if block % tile.rows == 0:
                     yield from (cls(block, n, tile.rows, tile.columns) for n in sorted(heights))
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright import dtypes
-from tilewright.kernels.tiles import even_step, typical
+from tilewright.kernels.tasks import even_step
 from tilewright.kernels.workload import Template, Workload
 from tilewright.loops import index
 from tilewright.loops.arithmetic import cast
@@ -32,8 +32,11 @@ class Channelwise(Template):
     def default(cls, workload: Workload) -> Channelwise:
         window = workload.attributes["window"]
         data, registers = workload.operands[0], workload.machine.vector_unit.registers
-        width, most = typical(workload.anchor.shape[-2]), registers // 4
-        if typical(data.length) * dtypes.byte_width(data.dtype) > workload.machine.level2_bytes:
+        width, most = workload.typical(workload.anchor.shape[-2]), registers // 4
+        if (
+            workload.typical(data.length) * dtypes.byte_width(data.dtype)
+            > workload.machine.level2_bytes
+        ):
             # A narrow tile reads nearly in order, which the hardware's prefetcher can follow.
             most = max(1, _STREAMED_PIXELS // window.strides[-1])
         elif width <= registers // 2:
@@ -43,7 +46,7 @@ class Channelwise(Template):
     @classmethod
     def candidates(cls, workload: Workload) -> Iterator[Channelwise]:
         width, registers = (
-            typical(workload.anchor.shape[-2]),
+            workload.typical(workload.anchor.shape[-2]),
             workload.machine.vector_unit.registers,
         )
         for tile_ow in sorted({even_step(width, most) for most in range(1, registers // 2 + 1)}):
@@ -71,7 +74,7 @@ class Channelwise(Template):
         taps = sums.op.reduce_axis
         inner.compute_at(stage, vector)
         inner.reorder(*rows, *taps, x, channel)
-        is_small = typical(index.product(tap.size for tap in taps)) <= _MOST_UNROLLED_TAPS
+        is_small = workload.typical(index.product(tap.size for tap in taps)) <= _MOST_UNROLLED_TAPS
         for tap in (taps if is_small else taps[-1:]) if self.unroll_kw else ():
             inner.unroll(tap)
         inner.unroll(x)

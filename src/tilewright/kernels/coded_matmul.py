@@ -17,12 +17,11 @@ from dataclasses import dataclass
 from tilewright.hardware.instructions import WORD
 from tilewright.kernels.grouped_matmul import chosen_groups
 from tilewright.kernels.pointwise import is_at_most
+from tilewright.kernels.tasks import even_step
 from tilewright.kernels.tiles import (
-    even_step,
     in_blocks_of_rows,
     pack_panels,
     schedule_tiles,
-    typical,
 )
 from tilewright.kernels.workload import Alternative, Template, Workload
 from tilewright.loops import arithmetic, index
@@ -52,14 +51,14 @@ class CodedMatmul(Template):
     def default(cls, workload: Workload) -> CodedMatmul:
         """Generation has one row, so the tile is wide enough to keep the units busy with that."""
         vectors = min(_MOST_VECTORS, workload.machine.vector_unit.registers // 8)
-        rows = even_step(typical(row_count(workload)), _tallest(workload, vectors))
+        rows = even_step(workload.typical(row_count(workload)), _tallest(workload, vectors))
         return cls(rows, vectors * workload.lanes)
 
     @classmethod
     def candidates(cls, workload: Workload) -> Iterator[CodedMatmul]:
         for vectors in range(1, _MOST_VECTORS + 1):
             for rows in range(
-                1, min(typical(row_count(workload)), _tallest(workload, vectors)) + 1
+                1, min(workload.typical(row_count(workload)), _tallest(workload, vectors)) + 1
             ):
                 yield cls(rows, vectors * workload.lanes)
 
@@ -171,7 +170,7 @@ def coded_panels(workload: Workload, width: int) -> tuple[Tensor, Tensor, Tensor
     _, codes, zeros, scales, *_ = workload.operands
     block, parts = workload.attributes["block"], WORD_BITS // workload.attributes["bits"]
     *stack, depth, columns = codes.shape
-    blocks, words = scales.shape[-2], -(-min(block, typical(depth)) // parts)
+    blocks, words = scales.shape[-2], -(-min(block, workload.typical(depth)) // parts)
 
     def word(*i: Expr) -> Expr:
         *matrix, number, position, column = i

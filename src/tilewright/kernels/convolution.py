@@ -11,19 +11,18 @@ from tilewright import dtypes
 from tilewright.kernels.padding import share_of_taps, skipping_axes, tests_for_data
 from tilewright.kernels.pointwise import is_at_most
 from tilewright.kernels.stacking import gains_by_stacking, stacked_rows
+from tilewright.kernels.tasks import even_step
 from tilewright.kernels.tiles import (
     TYPICAL_BATCH,
     WANTED_TASKS,
     RegisterTile,
     best_register_tile,
     depth_step_for,
-    even_step,
     even_steps,
     pack_panels,
     product_traits,
     register_tiles,
     schedule_tiles,
-    typical,
 )
 from tilewright.kernels.workload import Template, Traits, Workload
 from tilewright.loops import index
@@ -48,25 +47,27 @@ class DirectConvolution(Template):
         batch, *sizes, channels = workload.anchor.shape
         *layers, height, width = 1, *sizes
         groups, window = workload.attributes["groups"], workload.attributes["window"]
-        outputs, inputs = typical(channels) // groups, _input_words(workload)
+        outputs, inputs = workload.typical(channels) // groups, _input_words(workload)
         is_open = isinstance(batch, Expr)
-        planes = TYPICAL_BATCH if is_open else typical(index.product([batch, *layers]))
-        is_panel_major = outputs > typical(index.product([planes, height, width]))
+        planes = TYPICAL_BATCH if is_open else workload.typical(index.product([batch, *layers]))
+        is_panel_major = outputs > workload.typical(index.product([planes, height, width]))
         rows = 1
         if isinstance(width, int):
             panels = -(-outputs // (4 * workload.lanes))
             for_balance = (
-                typical(height)
+                workload.typical(height)
                 * planes
                 * groups
                 * (panels if is_panel_major else 1)
                 // WANTED_TASKS
             )
-            rows = even_step(typical(height), max(for_balance, -(-48 // typical(width))))
-        run, depth = typical(width) if rows > 1 else None, inputs * math.prod(window.shape)
+            rows = even_step(
+                workload.typical(height), max(for_balance, -(-48 // workload.typical(width)))
+            )
+        run, depth = workload.typical(width) if rows > 1 else None, inputs * math.prod(window.shape)
         stride = groups * inputs * window.strides[-1]
         tile = best_register_tile(
-            rows * width,
+            rows * workload.typical(width),
             outputs,
             workload.lanes,
             workload.machine,
@@ -85,16 +86,20 @@ class DirectConvolution(Template):
     def candidates(cls, workload: Workload) -> Iterator[DirectConvolution]:
         *_, height, width, channels = 1, *workload.anchor.shape[1:]
         groups, window = workload.attributes["groups"], workload.attributes["window"]
-        outputs, inputs = typical(channels) // groups, _input_words(workload)
+        outputs, inputs = workload.typical(channels) // groups, _input_words(workload)
         steps = (None, 128) if inputs > 128 else (None,)
         unrolling = (False, True) if inputs * window.shape[-1] <= 96 else (False,)
-        for rows in even_steps(typical(height), most=16) if isinstance(width, int) else (1,):
-            tiles = register_tiles(rows * typical(width), outputs, workload.lanes, workload.machine)
+        for rows in (
+            even_steps(workload.typical(height), most=16) if isinstance(width, int) else (1,)
+        ):
+            tiles = register_tiles(
+                rows * workload.typical(width), outputs, workload.lanes, workload.machine
+            )
             for step, tile, *choices in product(steps, tiles, unrolling, (False, True)):
                 yield cls(step, tile.columns, tile.rows, rows, *choices)
 
     def traits(self, workload: Workload) -> Traits:
-        batch, *sizes, channels = map(typical, workload.anchor.shape)
+        batch, *sizes, channels = map(workload.typical, workload.anchor.shape)
         outputs, inputs = channels // workload.attributes["groups"], _input_words(workload)
         depth = inputs * math.prod(workload.attributes["window"].shape)
         rows, band = batch * math.prod(sizes), self.tile_oh * sizes[-1]
@@ -165,7 +170,7 @@ class DirectConvolution(Template):
         stage.reorder(
             *(weights + pixels if self.is_panel_major else pixels + weights), y, x, column
         )
-        band_count = typical(index.product(axis.size for axis in pixels))
+        band_count = workload.typical(index.product(axis.size for axis in pixels))
         stages_each_band = not self.is_panel_major and band_count >= WANTED_TASKS // 2
         if stages_each_band:
             task = stage.fuse(*pixels)
@@ -203,4 +208,4 @@ class DirectConvolution(Template):
 
 def _input_words(workload: Workload) -> int:
     """In one group, at one tap."""
-    return -(-typical(workload.operands[1].shape[1]) // workload.multiplier.depth)
+    return -(-workload.typical(workload.operands[1].shape[1]) // workload.multiplier.depth)

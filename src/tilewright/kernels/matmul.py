@@ -7,19 +7,18 @@ from dataclasses import dataclass
 
 from tilewright import dtypes
 from tilewright.kernels.product import Product
+from tilewright.kernels.tasks import even_step
 from tilewright.kernels.tiles import (
     DEPTH_STEP,
     WANTED_TASKS,
     RegisterTile,
     best_register_tile,
     depth_step_for,
-    even_step,
     even_steps,
     pack_panels,
     product_traits,
     register_tiles,
     schedule_tiles,
-    typical,
 )
 from tilewright.kernels.workload import Template, Traits, Workload
 from tilewright.loops import index
@@ -40,10 +39,10 @@ class Matmul(Template):
     @classmethod
     def default(cls, workload: Workload) -> Matmul:
         product, machine = Product.of(workload), workload.machine
-        rows, depth, columns = map(typical, (product.rows, product.depth, product.columns))
+        rows, depth, columns = map(workload.typical, (product.rows, product.depth, product.columns))
         tile = best_register_tile(
-            product.rows,
-            product.columns,
+            rows,
+            columns,
             workload.lanes,
             machine,
             stride=depth,
@@ -55,7 +54,7 @@ class Matmul(Template):
         # But if the cache holds all panels, a thread does better to stay on the rows that it wrote.
         stays_on_rows = weight_bytes <= 0.6 * machine.level2_bytes and rows > 2 * tile.rows
         is_panel_major = columns > rows and not stays_on_rows
-        tasks_across = -(-columns // tile.columns) * typical(index.product(product.batch))
+        tasks_across = -(-columns // tile.columns) * workload.typical(index.product(product.batch))
         most_rows = machine.level2_bytes // 2 // (depth * element)
         for_balance = max(rows * tasks_across // WANTED_TASKS, 4 * tile.rows)
         block_rows, step = even_step(rows, min(most_rows, for_balance), tile.rows), None
@@ -70,7 +69,7 @@ class Matmul(Template):
     @classmethod
     def candidates(cls, workload: Workload) -> Iterator[Matmul]:
         product = Product.of(workload)
-        rows, depth, columns = map(typical, (product.rows, product.depth, product.columns))
+        rows, depth, columns = map(workload.typical, (product.rows, product.depth, product.columns))
         for tile in register_tiles(rows, columns, workload.lanes, workload.machine):
             for step in (None, *(step for step in (128, 256) if step < depth)):
                 for block_rows in even_steps(rows, tile.rows, most=32):
@@ -79,11 +78,11 @@ class Matmul(Template):
 
     def traits(self, workload: Workload) -> Traits:
         product = Product.of(workload)
-        rows, depth, columns = map(typical, (product.rows, product.depth, product.columns))
+        rows, depth, columns = map(workload.typical, (product.rows, product.depth, product.columns))
         tasks = -(-rows // self.block_rows) * -(-columns // self.tile_columns)
         tile = RegisterTile(self.tile_rows, self.tile_columns)
         traits = product_traits(tile, (rows, depth, columns), self.block_rows, tasks, workload)
-        cycles = traits["cycles"] * typical(index.product(product.batch))
+        cycles = traits["cycles"] * workload.typical(index.product(product.batch))
         return traits | {"cycles": cycles, "depth_step": self.tile_depth or depth}
 
     def schedule(self, workload: Workload) -> Schedule:

@@ -8,7 +8,6 @@ when compiling, and have no code.
 import math
 from collections.abc import Sequence
 
-from tilewright.kernels.tiles import typical
 from tilewright.kernels.workload import Workload
 from tilewright.loops import index
 from tilewright.loops.expr import Expr, Size
@@ -58,9 +57,12 @@ def _share_with_data(workload: Workload, axes: int) -> float:
         # For each tap, the outputs at which it reads data are one run.
         starts = [before - tap * window.dilations[axis] for tap in range(window.shape[axis])]
         runs = (
-            range(max(-(-start // stride), 0), min(-(-(start + size) // stride), typical(count)))
+            range(
+                max(-(-start // stride), 0),
+                min(-(-(start + size) // stride), workload.typical(count)),
+            )
             for start in starts
         )
-        return max(sum(map(len, runs)), 1) / (typical(count) * len(starts))
+        return max(sum(map(len, runs)), 1) / (workload.typical(count) * len(starts))
 
     return math.prod(map(share_along, range(axes)))

@@ -16,7 +16,8 @@ from tilewright.hardware.instructions import WORD, DotProduct
 from tilewright.kernels.coded_matmul import row_count, sum_block_by_block
 from tilewright.kernels.general import reduce_across_lanes
 from tilewright.kernels.multiplier import Multiplier
-from tilewright.kernels.tiles import even_step, in_blocks_of_rows, pack_panels, typical
+from tilewright.kernels.tasks import even_step
+from tilewright.kernels.tiles import in_blocks_of_rows, pack_panels
 from tilewright.kernels.workload import Template, Workload
 from tilewright.loops import arithmetic, index
 from tilewright.loops.arithmetic import bitwise, cast, choose, select
@@ -59,12 +60,14 @@ class RoundedMatmul(Template):
     @classmethod
     def default(cls, workload: Workload) -> RoundedMatmul:
         most = min(_tallest(workload, _VECTORS), _MOST_ROWS)
-        return cls(even_step(typical(row_count(workload)), most), _VECTORS * workload.lanes)
+        return cls(
+            even_step(workload.typical(row_count(workload)), most), _VECTORS * workload.lanes
+        )
 
     @classmethod
     def candidates(cls, workload: Workload) -> Iterator[RoundedMatmul]:
         for vectors in (1, 2, 4):
-            most = min(typical(row_count(workload)), _tallest(workload, vectors))
+            most = min(workload.typical(row_count(workload)), _tallest(workload, vectors))
             for rows in range(1, most + 1):
                 yield cls(rows, vectors * workload.lanes)
 

@@ -12,18 +12,16 @@ from tilewright import dtypes
 from tilewright.hardware.processors import VectorUnit
 from tilewright.kernels.multiplier import Multiplier
 from tilewright.kernels.pointwise import is_at_most
+from tilewright.kernels.tasks import even_step
 from tilewright.kernels.workload import Traits, Workload
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Call, Expr, Shape, Size
-from tilewright.loops.rewrite import subexpressions, substitute
+from tilewright.loops.rewrite import subexpressions
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import Stage
 from tilewright.target import Machine
 from tilewright.tensors.tensor import Axis, Tensor, compute
 
-# What a size that is known only at run time is taken to be, when choosing knobs.
-_TYPICAL_SIZE = 128
-# The same for a number of images, when dividing a convolution among tasks.
 TYPICAL_BATCH = 4
 # Enough tasks to keep 16 threads of unequal speed busy.
 WANTED_TASKS = 32
@@ -39,20 +37,6 @@ _LONG_FUNCTIONS = ("erf", "exp", "gelu", "log", "pow", "tanh")
 _CACHE_WAY_BYTES, _CACHE_WAYS = 4096, 8
 
 
-def typical(size: Size) -> int:
-    """A stand-in for a run-time size. Knobs affect speed only, so any value is safe."""
-    if isinstance(size, int):
-        return max(size, 1)
-    return max(1, int(substitute(size, dict.fromkeys(size.variables, _TYPICAL_SIZE)).low))
-
-
-def even_step(extent: int, most: int, multiple: int = 1) -> int:
-    """A multiple of `multiple`, about `most` at most, that cuts `extent` into near-equal parts."""
-    units = -(-extent // multiple)
-    parts = -(-units // max(1, most // multiple))
-    return -(-units // parts) * multiple
-
-
 @dataclass(frozen=True)
 class RegisterTile:
     rows: int
@@ -60,8 +44,8 @@ class RegisterTile:
 
 
 def best_register_tile(
-    rows: Size,
-    columns: Size,
+    rows: int,
+    columns: int,
     lanes: int,
     machine: Machine,
     *,
@@ -77,9 +61,9 @@ def best_register_tile(
     straddle two runs works out every row's address, which counts where the `depth` is small.
     The multiply-add itself takes `spare` registers. Tiles of a height do its `share` of the terms.
     """
-    unit, vectors = machine.vector_unit, -(-typical(columns) // lanes)
+    unit, vectors = machine.vector_unit, -(-columns // lanes)
     shares_sets = stride * unit.vector_bytes // lanes % _CACHE_WAY_BYTES == 0
-    most_rows = min(typical(rows), _CACHE_WAYS - 1 if shares_sets else _MOST_ROWS)
+    most_rows = min(rows, _CACHE_WAYS - 1 if shares_sets else _MOST_ROWS)
     heights = [*range(1, most_rows + 1)]
     if run and most_rows < run <= _MOST_TRIED_ROWS and share(run) < 1 and not shares_sets:
         heights.append(run)  # whose rows share one address
@@ -93,11 +77,11 @@ def best_register_tile(
 
     def cycles(tile: tuple[int, int]) -> float:
         addressing = _ADDRESS_CYCLES / depth if run and run % tile[0] else 0
-        total = _tile_cycles(typical(rows), vectors, *tile, unit, addressing)
+        total = _tile_cycles(rows, vectors, *tile, unit, addressing)
         # A tile of one vector waits for its loads, which costs more than it can skip.
         total *= share(tile[0]) if tile[1] > 1 else 1
         # A remainder costs code, and unbalances the threads.
-        return total * (1.01 if typical(rows) % tile[0] else 1) * (1.04 if vectors % tile[1] else 1)
+        return total * (1.01 if rows % tile[0] else 1) * (1.04 if vectors % tile[1] else 1)
 
     height, width = min(candidates, key=cycles)
     return RegisterTile(height, width * lanes)

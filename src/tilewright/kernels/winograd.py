@@ -11,18 +11,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from tilewright.kernels.tasks import even_step
 from tilewright.kernels.tiles import (
     STEPS_PER_WEIGHT,
     TYPICAL_BATCH,
     WANTED_TASKS,
     RegisterTile,
     best_register_tile,
-    even_step,
     even_steps,
     product_traits,
     register_tiles,
     schedule_tiles,
-    typical,
 )
 from tilewright.kernels.winograd_matrices import TAPS, Transforms, transforms
 from tilewright.kernels.workload import Template, Traits, Workload
@@ -57,7 +56,7 @@ class Winograd(Template):
             return None
         weight, machine = workload.operands[1], workload.machine
         slabs = 1 if isinstance(workload.anchor.shape[0], int) else TYPICAL_BATCH
-        outputs, inputs = typical(weight.shape[0]), typical(weight.shape[1])
+        outputs, inputs = workload.typical(weight.shape[0]), workload.typical(weight.shape[1])
         size = min(_TILE_SIZES, key=partial(_cost, workload))
         tiles, points = _tile_count(workload, size), (size + TAPS - 1) ** 2
         tile = best_register_tile(tiles, outputs, workload.lanes, machine, stride=inputs)
@@ -70,7 +69,7 @@ class Winograd(Template):
 
     @classmethod
     def candidates(cls, workload: Workload) -> Iterator[Winograd]:
-        outputs = typical(workload.anchor.shape[-1])
+        outputs = workload.typical(workload.anchor.shape[-1])
         for size in _TILE_SIZES if _can_transform(workload) else ():
             tiles = _tile_count(workload, size)
             for tile in register_tiles(tiles, outputs, workload.lanes, workload.machine):
@@ -78,7 +77,7 @@ class Winograd(Template):
                     yield cls(size, tile.rows, tile.columns, block_tiles)
 
     def traits(self, workload: Workload) -> Traits:
-        outputs, inputs = map(typical, workload.operands[1].shape[:2])
+        outputs, inputs = map(workload.typical, workload.operands[1].shape[:2])
         tiles, points = _tile_count(workload, self.tile_size), (self.tile_size + TAPS - 1) ** 2
         block = self.block_tiles or tiles
         tasks = -(-tiles // block) if self.block_tiles else points * -(-outputs // self.tile_oc)
@@ -196,7 +195,7 @@ def winograd_gain(workload: Workload) -> float:
 
 def _cost(workload: Workload, size: int) -> float:
     """A size of 1 is the direct method."""
-    outputs, inputs = map(typical, workload.operands[1].shape[:2])
+    outputs, inputs = map(workload.typical, workload.operands[1].shape[:2])
     tiles, points = _tile_count(workload, size), (size + TAPS - 1) ** 2
     products = inputs * outputs * max(tiles, STEPS_PER_WEIGHT)
     vectors = -(-inputs // workload.lanes) * workload.lanes + outputs
@@ -217,8 +216,8 @@ def _can_transform(workload: Workload) -> bool:
 def _tile_count(workload: Workload, size: int) -> int:
     batch, height, width, _ = workload.anchor.shape
     # An open batch gets the tile size of one image, for which larger weights would not pay.
-    images = typical(batch) if isinstance(batch, int) else 1
-    return images * -(-typical(height) // size) * -(-typical(width) // size)
+    images = workload.typical(batch) if isinstance(batch, int) else 1
+    return images * -(-workload.typical(height) // size) * -(-workload.typical(width) // size)
 
 
 def _in_registers(stage: Stage, first: Axis, second: Axis, channel: Axis) -> None:

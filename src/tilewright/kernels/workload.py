@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
+from copy import copy
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -10,10 +11,12 @@ from tilewright.graph.ir import Node
 from tilewright.kernels.gpu.binding import schedule_threads
 from tilewright.kernels.multiplier import Multiplier
 from tilewright.kernels.pointwise import schedule_pointwise
+from tilewright.kernels.typical import sizes_of_lengths, sizes_of_windows, value_at
 from tilewright.locks import cached_property
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Call, Expr, Size
 from tilewright.loops.rewrite import load_rewriter, loads_in, rewriter
+from tilewright.operators import windows
 from tilewright.operators.operator import Attributes
 from tilewright.runtime.program import Gpu
 from tilewright.schedule.schedule import Schedule
@@ -59,6 +62,21 @@ class Workload:
         self.anchor = self._tensors[anchor]  # as its operator defines it
         self._result = self._tensors[group.result]
         self.lanes = machine.lanes(self.anchor.dtype)
+        if self.operator in (windows.convolution, windows.pool):
+            self._sizes = sizes_of_windows(self.anchor.shape)
+        else:
+            self._sizes = sizes_of_lengths(n for x in (self.anchor, *self.operands) for n in x.shape)
+
+    def typical(self, size: Size) -> int:
+        """A stand-in for a size that may be open."""
+        return value_at(size, self._sizes)
+
+    def views(self) -> list["Workload"]:
+        """Itself, and as the first release saw it: with 128 for each open size. That release's
+        tuning records name the candidates of that view."""
+        released = copy(self)
+        released._sizes = {}
+        return [self, released] if self._sizes else [self]
 
     @property
     def gpu(self) -> Gpu:

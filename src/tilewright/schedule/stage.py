@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import NoReturn
 
+from tilewright.dtypes import INDEX
 from tilewright.errors import ScheduleError
 from tilewright.hardware.instructions import DOT_PRODUCTS, DotProduct
 from tilewright.loops import index
@@ -39,7 +40,7 @@ class Split:
     parent: Axis
     outer: Axis
     inner: Axis
-    factor: int | None
+    factor: Size | None
     parts: int | None
     tail: str
 
@@ -59,12 +60,20 @@ class PrefetchRequest:
     spread: Axis
 
 
-def split_step(extent: Size, factor: int | None, parts: int | None, tail: str) -> Size:
+def split_step(extent: Size, factor: Size | None, parts: int | None, tail: str) -> Size:
     """The extent of a split's inner loop, in all tiles but the last."""
     if factor is None:
         assert parts is not None
         return index.plain(index.maximum(index.ceil_divide(extent, parts), 1))
-    return max(1, min(factor, extent)) if isinstance(extent, int) and tail != "pad" else factor
+    if isinstance(extent, int) and isinstance(factor, int) and tail != "pad":
+        return max(1, min(factor, extent))
+    return factor
+
+
+def _is_positive_size(value: object) -> bool:
+    if not isinstance(value, Expr) or value.dtype != INDEX or value.buffers:
+        return False
+    return value.low >= 1 and all(size.is_size for size in value.variables)
 
 
 class Stage:
@@ -110,7 +119,7 @@ class Stage:
     def split(
         self,
         parent: Axis,
-        factor: int | None = None,
+        factor: Size | None = None,
         nparts: int | None = None,
         *,
         tail: str = "peel",
@@ -121,15 +130,19 @@ class Stage:
         loops; "mask" runs a whole tile and skips what lies outside. A tile whose inner loop is
         moved outside its outer loop, or fused with it, or bound, is always masked. "pad" masks
         too, and keeps the tile whole even where the loop is shorter than one.
+
+        `factor` may be a formula of open sizes, if it is sure to be positive.
         """
         request = f"split({parent})"
         position = self._unmarked_position(parent, request)
         if (factor is None) == (nparts is None):
             self.refuse(request, "it needs exactly one of factor= and nparts=")
-        count = self._positive_integer(nparts if factor is None else factor, request)
+        if factor is None:
+            nparts = self._positive_integer(nparts, request)
+        elif not _is_positive_size(factor):
+            factor = self._positive_integer(factor, request)
         if tail not in _TAILS:
             self.refuse(request, f"tail={tail!r} is unknown. Use one of {_TAILS}")
-        factor, nparts = (None, count) if factor is None else (count, None)
         step = split_step(parent.size, factor, nparts, tail)
         tiles = index.ceil_divide(parent.size, step)
         outer = Axis(f"{parent.name}.outer", tiles, is_reduction=parent.is_reduction)

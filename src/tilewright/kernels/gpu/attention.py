@@ -13,7 +13,6 @@ from itertools import product, starmap
 from tilewright import dtypes
 from tilewright.kernels.gpu.binding import BLOCK_X, THREAD, VECTOR, keep_in_registers, share
 from tilewright.kernels.scores import logit_of, normaliser, relative_power, sink_of
-from tilewright.kernels.tiles import typical
 from tilewright.kernels.workload import Template, Workload
 from tilewright.loops import index
 from tilewright.loops.arithmetic import TRUE, select
@@ -43,7 +42,9 @@ class Attention(Template):
     @classmethod
     def default(cls, workload: Workload) -> Attention | None:
         """None if the tiles do not fit the device."""
-        tiles = cls(tile_features=64 if typical(workload.operands[2].shape[-1]) > 32 else 32)
+        tiles = cls(
+            tile_features=64 if workload.typical(workload.operands[2].shape[-1]) > 32 else 32
+        )
         return tiles if tiles._fits(workload) else None
 
     @classmethod

@@ -28,7 +28,6 @@ from tilewright.kernels.gpu.binding import (
 from tilewright.kernels.gpu.codes import MOST_FEW_ROWS, is_coded
 from tilewright.kernels.gpu.reductions import Reduce
 from tilewright.kernels.product import Product
-from tilewright.kernels.tiles import typical
 from tilewright.kernels.workload import Alternative, Template, Traits, Workload
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Const, Expr, Shape, Size
@@ -69,17 +68,17 @@ class _Tiled(Template):
         """None if no tile fits the device."""
         product, width = Product.of(workload), dtypes.byte_width(workload.anchor.dtype)
         fitting = cls._fitting(cls.SHAPES, workload)
-        return min(fitting, key=lambda c: c._cycles(product, workload.gpu, width), default=None)
+        return min(fitting, key=lambda c: c._cycles(workload, product, width), default=None)
 
     @classmethod
     def candidates(cls, workload: Workload) -> list[Self]:
-        depth = typical(Product.of(workload).depth)
+        depth = workload.typical(Product.of(workload).depth)
         fitting = cls._fitting(dict.fromkeys(cls.SHAPES + cls.TRIED_SHAPES), workload)
         return [c for c in fitting if (c.splits - 1) * 2 * c.tile_depth < depth]
 
     def traits(self, workload: Workload) -> Traits:
         product, width = Product.of(workload), dtypes.byte_width(workload.anchor.dtype)
-        rows, depth, columns = map(typical, (product.rows, product.depth, product.columns))
+        rows, depth, columns = map(workload.typical, (product.rows, product.depth, product.columns))
         tiles = -(-rows // self.tile_rows) * -(-columns // self.tile_columns)
         return {
             "depth": depth,
@@ -87,7 +86,7 @@ class _Tiled(Template):
             "tasks": tiles * self.splits,
             "sums": self.thread_rows * self.thread_columns,
             "fill": rows * columns / (tiles * self.tile_rows * self.tile_columns),
-            "cycles": self._cycles(product, workload.gpu, width),
+            "cycles": self._cycles(workload, product, width),
         }
 
     @classmethod
@@ -189,9 +188,11 @@ class _Tiled(Template):
         stage.vectorize(column)
         return thread
 
-    def _cycles(self, product: Product, gpu: Gpu, width: int) -> float:
+    def _cycles(self, workload: Workload, product: Product, width: int) -> float:
+        gpu = workload.gpu
         batch, rows, columns, depth = map(
-            typical, (index.product(product.batch), product.rows, product.columns, product.depth)
+            workload.typical,
+            (index.product(product.batch), product.rows, product.columns, product.depth),
         )
         tiles = batch * -(-rows // self.tile_rows) * -(-columns // self.tile_columns)
         blocks = -(-tiles * self.splits // gpu.units)  # on one unit

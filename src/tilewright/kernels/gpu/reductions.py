@@ -19,7 +19,6 @@ from tilewright.kernels.gpu.binding import (
 from tilewright.kernels.gpu.codes import PANEL, is_coded, sums_by_words
 from tilewright.kernels.gpu.general import inline_movement
 from tilewright.kernels.product import Product
-from tilewright.kernels.tiles import typical
 from tilewright.kernels.workload import Template, Workload
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Expr
@@ -57,8 +56,8 @@ class Reduce(Template):
     @classmethod
     def default(cls, workload: Workload) -> Reduce:
         op, gpu = workload.anchor.op, workload.gpu
-        count = typical(index.product(workload.anchor.shape))
-        length = typical(index.product(axis.size for axis in op.reduce_axis))
+        count = workload.typical(index.product(workload.anchor.shape))
+        length = workload.typical(index.product(axis.size for axis in op.reduce_axis))
         threads, is_along = block_threads(gpu), _runs_along_terms(workload)
         if is_coded(workload):
             results = min(PANEL, threads)
@@ -71,7 +70,9 @@ class Reduce(Template):
 
     @classmethod
     def candidates(cls, workload: Workload) -> Iterator[Reduce]:
-        length = typical(index.product(axis.size for axis in workload.anchor.op.reduce_axis))
+        length = workload.typical(
+            index.product(axis.size for axis in workload.anchor.op.reduce_axis)
+        )
         is_along = _runs_along_terms(workload)
         for threads in block_sizes(workload.gpu):
             for slices in (1 << shift for shift in range(min(threads, length).bit_length())):
@@ -161,7 +162,7 @@ class Rows(Template):
 
     @classmethod
     def default(cls, workload: Workload) -> Rows:
-        wanted = max(_WARP, typical(workload.anchor.shape[-1]) // 2)
+        wanted = max(_WARP, workload.typical(workload.anchor.shape[-1]) // 2)
         return cls(block_threads(workload.gpu, min(wanted, THREADS)))
 
     @classmethod
