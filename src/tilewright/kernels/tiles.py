@@ -190,8 +190,9 @@ def in_blocks_of_rows(
     return task, tile, row, column
 
 
-def _is_long(epilogue: Expr | None) -> bool:
-    steps = subexpressions(epilogue) if epilogue is not None else ()
+def has_long_epilogue(stage: Stage) -> bool:
+    """One that needs registers of its own, and so takes the sums from memory, row by row."""
+    steps = subexpressions(stage.op.body) if stage.op.body is not None else ()
     return any(isinstance(step, Call) and step.function in _LONG_FUNCTIONS for step in steps)
 
 
@@ -222,8 +223,7 @@ def schedule_tiles(
     if depth_step is None or is_at_most(depth.size, depth_step):
         if not is_at_most(row.size, height):
             _, row = consumer.split(row, height)
-        # A long epilogue needs registers of its own, so it takes the sums from memory, row by row.
-        if not _is_long(consumer.op.body):
+        if not has_long_epilogue(consumer):
             consumer.unroll(row)
         producer.compute_at(consumer, consumer.leaves[consumer.position(row, "tile") - 1])
         producer.reorder(*others, *taps, depth, *in_word, sum_row, sum_column)

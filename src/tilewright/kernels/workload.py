@@ -65,7 +65,8 @@ class Workload:
         if self.operator in (windows.convolution, windows.pool):
             self._sizes = sizes_of_windows(self.anchor.shape)
         else:
-            self._sizes = sizes_of_lengths(n for x in (self.anchor, *self.operands) for n in x.shape)
+            tensors = self.anchor, *self.operands
+            self._sizes = sizes_of_lengths(size for tensor in tensors for size in tensor.shape)
 
     def typical(self, size: Size) -> int:
         """A stand-in for a size that may be open."""

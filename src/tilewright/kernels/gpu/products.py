@@ -32,7 +32,6 @@ from tilewright.kernels.workload import Alternative, Template, Traits, Workload
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Const, Expr, Shape, Size
 from tilewright.operators.operator import broadcast_indices
-from tilewright.runtime.program import Gpu
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import Stage
 from tilewright.tensors.tensor import Axis, Reduction, Tensor, compute, reduce_axis
