@@ -97,3 +97,19 @@ def test_refusals(target, size, change, reason):
     with pytest.raises(te.ScheduleError, match=reason):
         change(schedule[y], y.op.axis[0])
         te.build(schedule, [x, y], target)
+
+
+def test_a_user_tensorizes_for_the_tensor_cores(gpu):
+    a, b = te.placeholder((16, 20), "float16", "a"), te.placeholder((8, 20), "float16", "b")
+    k = te.reduce_axis((0, 20), "k")
+    c = te.compute((16, 8), lambda i, j: te.sum(a[i, k] * b[j, k], k), "c")
+    s = te.create_schedule(c.op)
+    group, member, i, j = s[c].tile(*c.op.axis, 2, 2)
+    step, k = s[c].split(k, 8)
+    s[c].reorder(step, k, i, j)
+    s[c].bind(s[c].fuse(group, member), te.thread_axis("threadIdx.x"))
+    s[c].tensorize(k, "mma.m16n8k8")
+    left, right = (np.float16(np.random.default_rng(n).integers(-9, 9, (n, 20))) for n in (16, 8))
+    result = np.empty((16, 8), np.float32)
+    te.build(s, [a, b, c], **gpu)(left, right, result)
+    np.testing.assert_array_equal(result, np.float32(left) @ np.float32(right).T)

@@ -198,7 +198,7 @@ def test_a_user_tensorizes_with_a_tail(monkeypatch):
     [
         (("uint8", "int8", "vpmaddubsw", 4), "the instructions are"),
         (("uint8", "int8", "vpdpbusd", 8), "must have the extent 4"),
-        (("int8", "uint8", "vpdpbusd", 4), "must sum uint8 times int8"),
+        (("int8", "uint8", "vpdpbusd", 4), r"(?s)same formula.*left: uint8\[4\].*a: int8\[5, 30\]"),
         (("int8", "int8", "sdot", 4), "lacks sdot. It has .*vpdpbusd"),
     ],
 )

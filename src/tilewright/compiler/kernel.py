@@ -28,6 +28,7 @@ from tilewright.loops.rewrite import load_rewriter
 from tilewright.loops.stmt import Function, branch, map_expressions, size_variables_in
 from tilewright.operators.operator import Kind
 from tilewright.operators.routine import Filled
+from tilewright.schedule.instructions import BY_NAME, dot_product
 from tilewright.schedule.lower import lower
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import Stage
@@ -97,15 +98,16 @@ def compile_schedule(
     function = lower(schedule, arguments, name, sizes, on_gpu=on_gpu)
     if alternative:
         function = _with_alternative(function, alternative, on_gpu)
-    products = [product for stage in stages for product in stage.dot_products.values()]
-    for product in products:
-        if product not in options.machine.dot_products:
-            names = [p.name for p in options.machine.dot_products if p.is_exact_for()]
+    intrinsics = [intrinsic for stage in stages for intrinsic in stage.intrinsics.values()]
+    for intrinsic in intrinsics:
+        if not intrinsic.runs_on(options.machine):
+            names = [name for name, other in BY_NAME.items() if other.runs_on(options.machine)]
             raise ScheduleError(
-                f"The target {options.machine.target} lacks {product.name}. It has {names}."
+                f"The target {options.machine.target} lacks {intrinsic.name}. It has {names}."
             )
     if on_gpu:
         return _compile_for_gpu(function, operations, options)
+    products = [p for p in options.machine.dot_products if dot_product(p) in intrinsics]
     return _compile_for_cpu(function, operations, options, products)
 
 

@@ -185,7 +185,7 @@ class DirectConvolution(Template):
             panel_loop=task,
             unrolled=[taps[-1]] if self.unroll_kw or skipped == rank else [],
         )
-        schedule[sums].needed_where = tests_for_data(workload, tapped(*sums.op.axis[1:])[:skipped])
+        schedule[sums].needed_where(*tests_for_data(workload, tapped(*sums.op.axis[1:])[:skipped]))
 
         schedule[padded].compute_inline()
         copy = schedule[staged]

@@ -262,4 +262,4 @@ class _Chunks:
 
     def _stop_at_last_key(self, stage: Stage, key: Expr) -> None:
         *_, first = self._place(stage.op.axis)
-        stage.needed_where = [first + key < self._length]
+        stage.needed_where(first + key < self._length)

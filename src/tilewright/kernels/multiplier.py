@@ -13,6 +13,7 @@ from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Expr, Size
 from tilewright.loops.words import WORD_BITS, bits_of, part_of, word_of
 from tilewright.operators.operator import replace_at
+from tilewright.schedule.instructions import dot_product
 from tilewright.schedule.stage import Stage
 from tilewright.tensors.tensor import Axis, Reduction, Tensor, compute, reduce, reduce_axis
 
@@ -71,4 +72,4 @@ class Multiplier:
 
     def tensorize(self, sums: Stage) -> None:
         if self.instruction:
-            sums.tensorize(sums.op.reduce_axis[-1], self.instruction)
+            sums.tensorize(sums.op.reduce_axis[-1], dot_product(self.instruction))

@@ -68,7 +68,7 @@ class Reaches:
 
     def limit(self, stage: Stage, block: Sequence[Expr], key: Expr, tile: int = 1) -> None:
         """Has the stage skip the keys that do not count, in whole tiles."""
-        stage.needed_where = [key // tile * tile < self[block]]
+        stage.needed_where(key // tile * tile < self[block])
 
     def arrange(self, schedule: Schedule) -> None:
         blocks, queries = schedule[self._of_blocks], schedule[self._of_queries]

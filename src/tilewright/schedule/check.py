@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from tilewright.errors import ScheduleError
+from tilewright.loops import rewrite
 from tilewright.loops.expr import Expr
 from tilewright.loops.stmt import BLOCK_KINDS, BOUND_KINDS, THREAD_KINDS, LoopKind
 from tilewright.schedule.stage import Stage
@@ -86,13 +87,28 @@ def _check_nesting(stage: Stage) -> None:
         around[kind] = leaf
 
 
+def check_needs(formulas: Mapping[Stage, Expr], arguments: Sequence[Tensor]) -> None:
+    # Regions follow from the formulas alone, so a part of a tensor may lack what a test reads.
+    whole = {*arguments, *(stage.op.tensor for stage in formulas if stage.attachment is None)}
+    for stage in formulas:
+        for test in stage.needs:
+            request = f"needed_where({test})"
+            if stage.op.tensor in arguments and stage.op.reducer is None:
+                stage.refuse(request, "the caller receives every element. Use te.if_then_else")
+            if partial := [tensor.name for tensor in test.buffers - whole]:
+                stage.refuse(request, f"it needs all of {min(partial)}. Use compute_root on that")
+            for load in rewrite.loads_in(test):
+                if isinstance(load.buffer.length, int) and not rewrite.is_inside(load):
+                    stage.refuse(request, f"{load} may lie outside its tensor. Clamp the index")
+
+
 def check_device(formulas: Mapping[Stage, Expr], on_gpu: bool) -> None:
     """Each stage asks only for what the target has."""
     for stage in formulas:
         for axis, kind in stage.kinds.items():
             if on_gpu and kind is LoopKind.PARALLEL:
                 stage.refuse(f"parallel({axis})", "a GPU has no such threads. Use bind")
-            if not on_gpu and kind in (*BOUND_KINDS, LoopKind.TENSOR_CORE):
+            if not on_gpu and kind in BOUND_KINDS:
                 reason = "the target is a CPU. Build for 'cuda' or 'opencl', or use parallel"
                 stage.refuse(f"The {kind.value} loop {axis}", reason)
         if stage.scope in ("shared", "warp"):

@@ -9,13 +9,11 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.hardware.instructions import SUM_OF_HALVES
 from tilewright.loops import arithmetic, index, rewrite
-from tilewright.loops.dots import as_dot_product
-from tilewright.loops.expr import Buffer, Call, Expr, Load, Size, Var
+from tilewright.loops.expr import Buffer, Expr, Load, Size, Var
 from tilewright.loops.rewrite import (
     guarded_loads,
     load_rewriter,
@@ -37,13 +35,20 @@ from tilewright.loops.stmt import (
     block,
     branch,
 )
-from tilewright.schedule.check import check_arguments, check_device, check_placement, is_inside
+from tilewright.schedule.check import (
+    check_arguments,
+    check_device,
+    check_needs,
+    check_placement,
+    is_inside,
+)
+from tilewright.schedule.intrinsic import tensorized
 from tilewright.schedule.nest import Nest, Position
 from tilewright.schedule.prefetch import Stream
 from tilewright.schedule.regions import Access, Box, covering_box, whole
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import MOST_UNROLLED, Split, Stage
-from tilewright.tensors.tensor import Axis, Tensor, identity_of
+from tilewright.tensors.tensor import Axis, Tensor, combine, identity_of
 
 # A register tile of run-time height gets a copy for each possible remainder, up to this many.
 _MOST_REMAINDERS = 16
@@ -60,6 +65,7 @@ def lower(
     check_arguments(schedule.stages, schedule.outputs, arguments)
     formulas = _inlined_formulas(schedule)
     check_placement(formulas)
+    check_needs(formulas, arguments)
     check_device(formulas, on_gpu)
     builder = _Builder(formulas)
     scope = _Scope({tensor: _Storage(tensor, whole(tensor.shape)) for tensor in arguments}, {}, ())
@@ -102,6 +108,7 @@ class _Storage:
 
     buffer: Buffer
     box: Box
+    memory: str = "global"
 
     def element(self, indices: Iterable[Expr]) -> Load:
         pairs = zip(indices, self.box, strict=True)
@@ -119,7 +126,8 @@ class _Scope:
 
     def with_buffers(self, boxes: Mapping[Stage, Box]) -> _Scope:
         new: dict[Buffer, _Storage] = {
-            stage.op.tensor: _Storage(_buffer_for(stage, box), box) for stage, box in boxes.items()
+            stage.op.tensor: _Storage(_buffer_for(stage, box), box, _scope_of(stage))
+            for stage, box in boxes.items()
         }
         return replace(self, storage={**new, **self.storage})
 
@@ -142,6 +150,11 @@ def _buffer_for(stage: Stage, box: Box) -> Buffer:
     return Buffer(stage.name, shape, stage.op.tensor.dtype, tuple(strides))
 
 
+def _scope_of(stage: Stage) -> str:
+    """Who can reach its buffer, whichever scope was asked for."""
+    return "shared" if stage.is_shared else "local" if stage.attachment else "global"
+
+
 def _memory_for(stage: Stage) -> Memory:
     if not stage.is_shared:
         return Memory.STACK
@@ -151,7 +164,12 @@ def _memory_for(stage: Stage) -> Memory:
 class _Builder:
     def __init__(self, formulas: dict[Stage, Expr]) -> None:
         self.formulas = formulas
-        self.in_halves = {stage.op.tensor for stage in formulas if stage.sums_in_halves}
+        self.readings: dict[Buffer, Callable[[Load], Expr]] = {
+            stage.op.tensor: intrinsic.read
+            for stage in formulas
+            for intrinsic in stage.intrinsics.values()
+            if intrinsic.read
+        }
         self.attached: dict[tuple[Stage, Axis], list[Stage]] = defaultdict(list)
         for stage in formulas:
             if stage.attachment is not None:
@@ -202,8 +220,10 @@ class _Builder:
             body = self.enter(inner, inside(position), initialising)
             if not isinstance(position, Var):
                 return body
-            result, instruction = For(position, kind, body), stage.dot_products.get(axis)
-            return as_dot_product(result, instruction) if instruction else result
+            if axis not in stage.intrinsics:
+                return For(position, kind, body)
+            scopes = {storage.buffer: storage.memory for storage in scope.storage.values()}
+            return tensorized(For(position, kind, body), stage.intrinsics[axis], scopes)
 
         # A plain loop over tiles stops short of the partial one, so that it needs no test.
         split = nest.tree.made_by.get(axis)
@@ -312,25 +332,13 @@ class _Builder:
         if initialising and op.reducer is not None:
             return Store(element, identity_of(op.reducer, element.dtype))
         value = self.relocated(substitute(self.formulas[stage], values), scope)
-        return Store(element, _combine(op.reducer, element, value) if op.reduce_axis else value)
+        return Store(element, combine(op.reducer, element, value) if op.reduce_axis else value)
 
     def relocated(self, value: Expr, scope: _Scope) -> Expr:
         """`value`, with each tensor read from the buffer that holds it here."""
 
         def read(load: Load) -> Expr:
             element = scope.storage[load.buffer].element(load.operands)
-            is_split = load.buffer in self.in_halves
-            return Call(SUM_OF_HALVES, (element,), element.dtype) if is_split else element
+            return self.readings[load.buffer](element) if load.buffer in self.readings else element
 
         return load_rewriter(read)(value)
-
-
-def _combine(reducer: str | None, total: Expr, value: Expr) -> Expr:
-    match reducer:
-        case "sum" if isinstance(value, Call) and value.function == "mul":
-            return arithmetic.multiply_add(value.operands[0], value.operands[1], total)
-        case "sum":
-            return total + value
-        case "prod":
-            return total * value
-    return (arithmetic.maximum if reducer == "max" else arithmetic.minimum)(total, value)

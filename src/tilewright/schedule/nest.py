@@ -132,8 +132,8 @@ class Nest:
         ]
 
     def new_needs(self) -> list[Expr]:
-        """Those of the stage's `needed_where` that the loop just opened has made decidable."""
-        if not self.tree.stage.needed_where:
+        """Those of the stage's `needs` that the loop just opened has made decidable."""
+        if not self.tree.stage.needs:
             return []
         newest = self.tree.stage.leaves[self.depth - 1]
         values = {axis: value for axis, value in self.values.items() if axis is not newest}
@@ -190,9 +190,12 @@ class Position:
         return [test for axis, test in self.guards() if self.tree.last(axis) >= self.nest.depth]
 
     def needs(self) -> dict[Expr, Expr]:
-        """The stage's `needed_where` that no free loop affects, each in terms of the open ones."""
+        """The stage's `needs` that no free loop affects, each in terms of the open ones."""
+        stage = self.tree.stage
+        if stage.op.reducer and not any(leaf.is_reduction for leaf in self.nest.values):
+            return {}  # a test out here would skip the totals' reset too
         axes = self.axes()
-        tests = {need: substitute(need, axes) for need in self.tree.stage.needed_where}
+        tests = {need: substitute(need, axes) for need in stage.needs}
         free = set(self.free.values())
         return {need: test for need, test in tests.items() if free.isdisjoint(test.variables)}
 

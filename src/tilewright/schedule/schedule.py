@@ -63,7 +63,7 @@ class Schedule:
         """A new tensor that takes over the formula of `tensor`, whose stage becomes a copy."""
         stage = self[tensor]
         stage.checked_scope(scope, "cache_write")
-        if stage.steps or stage.kinds or stage.prefetches:
+        if stage.steps or stage.kinds or stage.prefetches or stage.needs:
             stage.refuse("cache_write", "its loops are already scheduled. Call cache_write first")
         op = stage.op
         axes = [Axis(f"{axis.name}.c", axis.size) for axis in op.axis]
@@ -84,7 +84,8 @@ class Schedule:
         stage.position(axis, request)
         if not axis.is_reduction or op.reducer is None or op.body is None:
             stage.refuse(request, f"{axis} is not a reduction loop")
-        if stage.kinds or stage.prefetches or not all(s.outer.is_reduction for s in stage.steps):
+        is_marked = stage.kinds or stage.prefetches or stage.needs
+        if is_marked or not all(step.outer.is_reduction for step in stage.steps):
             stage.refuse(request, "only its reduction loops may be split or fused before rfactor")
         if not -len(op.axis) - 1 <= factor_axis <= len(op.axis):
             stage.refuse(request, f"factor_axis={factor_axis} is out of range")

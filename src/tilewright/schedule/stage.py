@@ -9,20 +9,19 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import NoReturn
 
+from tilewright.dtypes import BOOL
 from tilewright.errors import ScheduleError
-from tilewright.hardware.instructions import DOT_PRODUCTS, DotProduct
 from tilewright.loops import index
 from tilewright.loops.expr import Expr, Size
 from tilewright.loops.stmt import BOUND_KINDS, THREAD_KINDS, LoopKind
-from tilewright.tensors.tensor import Axis, Operation, Tensor
+from tilewright.schedule.instructions import BY_NAME
+from tilewright.schedule.intrinsic import Intrinsic
+from tilewright.tensors.tensor import Axis, Operation, Tensor, in_dependency_order, size_variables
 
 MOST_UNROLLED = 4096
 SCOPES = ("global", "local", "shared", "warp")
 _TAILS = ("peel", "mask", "pad")
 _HINTS = ("auto_unroll_max_step", "unroll_explicit")
-_TENSOR_CORES = "mma.m16n8k8"
-# The others may saturate, so only a template that knows its factors asks for them.
-_EXACT_DOT_PRODUCTS = {product.name: product for product in DOT_PRODUCTS if product.is_exact_for()}
 
 
 @dataclass(frozen=True)
@@ -73,11 +72,10 @@ class Stage:
     def __init__(self, op: Operation) -> None:
         self.steps: list[Split | Fuse] = []
         self.kinds: dict[Axis, LoopKind] = {}
-        self.dot_products: dict[Axis, DotProduct] = {}
+        self.intrinsics: dict[Axis, Intrinsic] = {}
         self.prefetches: list[PrefetchRequest] = []
         self.alignments: dict[int, tuple[int, int]] = {}
-        # Tests of the formula's axes. A term that fails one adds nothing, and is skipped.
-        self.needed_where: list[Expr] = []
+        self.needs: list[Expr] = []
         self.attachment: tuple[Stage, Axis] | None = None
         self.is_inlined = False
         self.scope = "global"
@@ -98,10 +96,6 @@ class Stage:
         """Whether the threads of a GPU's block compute it together, and all read it."""
         has_threads = any(kind in THREAD_KINDS for kind in self.kinds.values())
         return self.attachment is not None and (has_threads or self.scope in ("shared", "warp"))
-
-    @property
-    def sums_in_halves(self) -> bool:
-        return any(product.reach for product in self.dot_products.values())
 
     def __repr__(self) -> str:
         loops = ", ".join(axis.name for axis in self.leaves)
@@ -200,17 +194,34 @@ class Stage:
                 self.refuse(f"bind({ivar})", f"{kind.value} already runs {other}. Fuse the two")
         self._mark(ivar, kind, "bind")
 
-    def tensorize(self, var: Axis, instruction: str | DotProduct) -> None:
+    def tensorize(self, var: Axis, instruction: str | Intrinsic) -> None:
         """Do the loop, and those inside it, with one of the hardware's instructions."""
-        if instruction == _TENSOR_CORES:
-            self._mark(var, LoopKind.TENSOR_CORE, "tensorize")
-            return
-        product = _EXACT_DOT_PRODUCTS.get(str(instruction), instruction)
-        if not isinstance(product, DotProduct):
-            names = [*_EXACT_DOT_PRODUCTS, _TENSOR_CORES]
-            self.refuse(f"tensorize({var})", f"the instructions are {names}")
+        intrinsic = BY_NAME.get(instruction) if isinstance(instruction, str) else instruction
+        if not isinstance(intrinsic, Intrinsic):
+            self.refuse(f"tensorize({var})", f"the instructions are {list(BY_NAME)}")
         self._mark(var, LoopKind.UNROLLED, "tensorize")  # which a tail that is too short stays
-        self.dot_products[var] = product
+        self.intrinsics[var] = intrinsic
+
+    def needed_where(self, *tests: Expr) -> None:
+        """for k in range(n): ...  ->  for k in range(n): if test: ...
+
+        The caller vouches that a term that fails a test adds nothing to its reduction or, without
+        a reduction, that such an element is never used. Each test moves as far out as it can.
+        """
+        earlier = in_dependency_order(self.op.input_tensors) if tests else []
+        known = {*self.op.axis, *self.op.reduce_axis, *size_variables([*earlier, self.op.tensor])}
+        for test in tests:
+            if not isinstance(test, Expr) or test.dtype != BOOL:
+                self.refuse(f"needed_where({test})", "it takes conditions, such as k < n")
+            unknown = [variable.name for variable in test.variables - known]
+            unknown += [tensor.name for tensor in test.buffers.difference(earlier)]
+            if unknown:
+                self.refuse(
+                    f"needed_where({test})",
+                    f"{min(unknown)} is not one of op.axis and "
+                    "op.reduce_axis, nor a size or a tensor that the stage depends on",
+                )
+        self.needs += tests
 
     def pragma(self, var: Axis, pragma_type: str, pragma_value: object = None) -> None:
         """TVM's hints on unrolling, which LLVM and the GPUs' compilers decide for themselves."""
@@ -304,7 +315,7 @@ class Stage:
         self.position(axis, request)
         if self.kinds.get(axis) is not kind:
             self._unmarked_position(axis, request)
-        if axis.is_reduction and kind not in (LoopKind.UNROLLED, LoopKind.TENSOR_CORE):
+        if axis.is_reduction and kind is not LoopKind.UNROLLED:
             spatial = [leaf for leaf in self.leaves if not leaf.is_reduction]
             self.refuse(
                 request,

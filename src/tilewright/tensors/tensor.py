@@ -60,6 +60,18 @@ def identity_of(kind: str, dtype: str) -> Expr:
     return arithmetic.constant({"sum": 0, "prod": 1, "max": least, "min": greatest}[kind], dtype)
 
 
+def combine(kind: str | None, total: Expr, value: Expr) -> Expr:
+    """One step of a reduction."""
+    match kind:
+        case "sum" if isinstance(value, Call) and value.function == "mul":
+            return arithmetic.multiply_add(value.operands[0], value.operands[1], total)
+        case "sum":
+            return total + value
+        case "prod":
+            return total * value
+    return (arithmetic.maximum if kind == "max" else arithmetic.minimum)(total, value)
+
+
 @dataclass(frozen=True, eq=False)
 class Operation:
     """`tensor[axis] = body`, reduced over `reduce_axis` if `reducer` names a way."""

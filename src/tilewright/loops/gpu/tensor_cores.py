@@ -1,4 +1,4 @@
-"""Replaces a tensorized loop with NVIDIA's 16x8x8 matrix instruction.
+"""Deals the elements of NVIDIA's 16x8x8 matrix instruction among the threads of a warp.
 
     for k in tensorized(8):
         for i in unrolled(2):
@@ -9,14 +9,35 @@ A warp is eight groups of four threads. If a thread's rows depend only on its gr
 columns only on its place in that, the instruction gives each thread the sums that these loops do.
 """
 
-from tilewright.errors import ScheduleError
-from tilewright.loops import index
-from tilewright.loops.expr import Call, Expr, Load, Size, Var
-from tilewright.loops.rewrite import substitute
-from tilewright.loops.stmt import For, If, LoopKind, MatrixStep, Stmt, Store, map_children
+from collections.abc import Callable
 
+from tilewright.errors import ScheduleError
+from tilewright.loops import arithmetic, index
+from tilewright.loops.expr import Expr, Load, Size, Var
+from tilewright.loops.rewrite import loads_in, substitute
+from tilewright.loops.stmt import (
+    For,
+    If,
+    LoopKind,
+    MatrixStep,
+    Stmt,
+    Store,
+    map_children,
+    statements_in,
+)
+
+NAME = "mma.m16n8k8"
+SHAPE = (8, 2, 2)
 _WARP, _GROUP = 32, 4
-_SHAPE = (8, 2, 2)
+
+
+def marked_loops(
+    total: Callable[..., Load], left: Callable[..., Expr], right: Callable[..., Expr]
+) -> Stmt:
+    """The loops above. They stay until threads and addresses are known, and on OpenCL for good."""
+    k, i, j = map(Var, "kij", SHAPE)
+    step = Store(total(i, j), arithmetic.multiply_add(left(i, k), right(j, k), total(i, j)))
+    return For(k, LoopKind.TENSOR_CORE, For(i, LoopKind.UNROLLED, For(j, LoopKind.UNROLLED, step)))
 
 
 def use_tensor_cores(statement: Stmt, thread: Var, is_masked: bool = False) -> Stmt:
@@ -29,15 +50,10 @@ def use_tensor_cores(statement: Stmt, thread: Var, is_masked: bool = False) -> S
 
 
 def _matrix_step(loop: For, thread: Var) -> MatrixStep:
-    match loop:
-        case For(k, _, For(i, _, For(j, _, Store(total, Call(function="fma") as update)))) if (
-            tuple(variable.high + 1 for variable in (k, i, j)) == _SHAPE
-        ):
-            left, right = map(_half_in, update.operands[:2])
-        case _:
-            raise _misfit(
-                f"it must be three loops, of the extents {_SHAPE}, around one multiply-add"
-            )
+    *loops, step = statements_in(loop)
+    assert isinstance(step, Store)
+    k, i, j = (each.variable for each in loops if isinstance(each, For))
+    total, (left, right) = step.element, (loads_in(x)[0] for x in step.value.operands[:2])
     warp, group, member = (
         Var("warp", int(thread.high) // _WARP + 1),
         Var("group", 8),
@@ -45,7 +61,7 @@ def _matrix_step(loop: For, thread: Var) -> MatrixStep:
     )
     parts: dict[Var, Size] = {thread: warp * _WARP + group * _GROUP + member}
     left, right = (_at(factor, parts) for factor in (left, right))
-    if left.variables & {member, j} or right.variables & {group, i}:
+    if member in left.variables or group in right.variables:
         raise _misfit(
             "rows may depend only on a thread's group, and columns only on its place there"
         )
@@ -63,16 +79,9 @@ def _matrix_step(loop: For, thread: Var) -> MatrixStep:
     )
 
 
-def _half_in(factor: Expr) -> Load:
-    match factor:
-        case Call(function="cast", operands=(Load(dtype="float16") as load,)):
-            return load
-    raise _misfit("its factors must be float16 elements")
-
-
 def _at(element: Load, values: dict[Var, Size]) -> Load:
     return Load(element.buffer, (substitute(element.operands[0], values),))
 
 
 def _misfit(reason: str) -> ScheduleError:
-    return ScheduleError(f"A loop does not fit the instruction mma.m16n8k8: {reason}.")
+    return ScheduleError(f"A loop does not fit the instruction {NAME}: {reason}.")
