@@ -11,6 +11,7 @@ from tilewright.hardware.processors import (
     CUDA_UNITS,
     PROCESSORS,
     VECTOR_UNITS,
+    WITH_SPARE_ADDERS,
     Processor,
     VectorUnit,
 )
@@ -107,6 +108,12 @@ class Machine:
     @property
     def has_bfloat16(self) -> bool:
         return self.dot_product("bfloat16", "bfloat16") is not None
+
+    @property
+    def can_pair_products(self) -> bool:
+        """They are written in assembly, which llvmlite can parse only for its own architecture."""
+        is_native = host.architecture(host.triple()) == self.vector_unit.architecture
+        return is_native and self.cpu in WITH_SPARE_ADDERS and "fma" in self.vector_unit.features
 
     def with_extensions(self, extensions: frozenset[str]) -> "Machine":
         machine = copy(self)

@@ -19,7 +19,7 @@ from tilewright.loops.expr import Buffer
 from tilewright.runtime.host import usable_cpus
 from tilewright.runtime.memory import Array, allocate, allocate_all
 from tilewright.runtime.program import Program
-from tilewright.tensors.evaluate import evaluate
+from tilewright.tensors.evaluate import evaluate_all
 from tilewright.tensors.tensor import Tensor, compute, in_dependency_order, placeholder
 
 _LEAST_THREADED_BYTES = 1 << 18
@@ -31,7 +31,7 @@ _MOST_THREADS = 8  # these saturate the memory
 class _Recipe:
     buffer: Buffer
     formula: Tensor
-    arrays: Mapping[Tensor, Any]
+    sources: tuple[tuple[Tensor, Node], ...]  # the constant behind each placeholder
 
     @property
     def byte_count(self) -> int:
@@ -57,7 +57,7 @@ class Weights:
         node = self._first_equal(node)
         if node not in self._recipes:
             source = placeholder(node.shape, node.dtype)
-            self._add(node, compute(node.shape, lambda *i: source[i]), {source: node.data})
+            self._add(node, compute(node.shape, lambda *i: source[i]), [(source, node)])
         return self._recipes[node].buffer
 
     def packed(self, formula: Tensor, nodes: Mapping[Tensor, Node]) -> Buffer:
@@ -65,7 +65,7 @@ class Weights:
         sources = [tensor for tensor in in_dependency_order([formula]) if tensor.is_placeholder]
         key = (formula, *(self._first_equal(nodes[source]) for source in sources))
         if key not in self._recipes:
-            self._add(key, formula, {source: nodes[source].data for source in sources})
+            self._add(key, formula, [(source, nodes[source]) for source in sources])
         return self._recipes[key].buffer
 
     def _first_equal(self, node: Node) -> Node:
@@ -76,26 +76,27 @@ class Weights:
         is_equal = first is node or np.asarray(first.data).tobytes() == data.tobytes()
         return first if is_equal else node
 
-    def _add(self, key: Hashable, formula: Tensor, arrays: Mapping[Tensor, Any]) -> None:
-        self._recipes[key] = _Recipe(byte_buffer(f"weight{len(self._recipes)}"), formula, arrays)
+    def _add(self, key: Hashable, formula: Tensor, sources: list[tuple[Tensor, Node]]) -> None:
+        buffer = byte_buffer(f"weight{len(self._recipes)}")
+        self._recipes[key] = _Recipe(buffer, formula, tuple(sources))
 
     def compute(self, progress: Progress) -> tuple[Array, ...]:
         recipes = list(self._recipes.values())
         blocks = allocate_all([recipe.byte_count for recipe in recipes], "The model's weights")
 
-        def fill(recipe: _Recipe, block: Array) -> None:
-            shape: Any = recipe.formula.shape
-            elements = block.view(dtypes.to_numpy(recipe.formula.dtype))
-            evaluate(recipe.formula, recipe.arrays, elements.reshape(shape))
+        # Those of the same constants are made together, since they may have steps in common.
+        batches: dict[Hashable, list[tuple[_Recipe, Array]]] = {}
+        for recipe, block in zip(recipes, blocks, strict=True):
+            batches.setdefault(recipe.sources, []).append((recipe, block))
 
         # NumPy gives up the GIL while it copies, which for small weights is not worth a thread.
         pool = ThreadPoolExecutor(min(usable_cpus(), _MOST_THREADS))
         try:
             jobs = [
-                pool.submit(fill, recipe, block).result
-                if len(block) >= _LEAST_THREADED_BYTES
-                else partial(fill, recipe, block)
-                for recipe, block in zip(recipes, blocks, strict=True)
+                pool.submit(_fill, batch).result
+                if sum(len(block) for _, block in batch) >= _LEAST_THREADED_BYTES
+                else partial(_fill, batch)
+                for batch in batches.values()
             ]
             for number, finish in enumerate(jobs):
                 progress("Packing weights", number, len(jobs))
@@ -103,6 +104,15 @@ class Weights:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         return tuple(blocks)
+
+
+def _fill(batch: list[tuple[_Recipe, Array]]) -> None:
+    outputs = {}
+    for recipe, block in batch:
+        shape: Any = recipe.formula.shape
+        outputs[recipe.formula] = block.view(dtypes.to_numpy(recipe.formula.dtype)).reshape(shape)
+    arrays: Any = {source: node.data for source, node in batch[0][0].sources}
+    evaluate_all(outputs, arrays)
 
 
 class WeightPool:

@@ -12,6 +12,8 @@ from tilewright.hardware.processors import AVX2, AVX512, NEON, SSE2, SSE4, Vecto
 
 WORD = "uint32"
 SUM_OF_HALVES = "sum_of_halves"
+# total + (a + b) * (c + d), and total + a * b. A back end must keep these in their order.
+PAIRED_FMA, ORDERED_FMA = "paired_fma", "ordered_fma"
 
 
 @dataclass(frozen=True)

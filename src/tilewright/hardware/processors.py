@@ -68,6 +68,8 @@ def _family(
 
 
 _VNNI_AND_BF16 = ("avx512vnni", "avx512bf16")
+# These have two vector adders beside their two multiply-add units, and can use all four at once.
+WITH_SPARE_ADDERS = frozenset({"znver3", "znver4", "znver5"})
 # Keyed by LLVM's names. LLVM ends the process on a name that it lacks, so only these reach it.
 PROCESSORS = {
     **_family("x86-64 core2 penryn", SSE2, 32, 256),

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright import dtypes
-from tilewright.kernels.paired import PairedSums
 from tilewright.kernels.product import Product
-from tilewright.kernels.tasks import even_step, share_panels, share_rows
+from tilewright.kernels.tasks import even_step
 from tilewright.kernels.tiles import (
     DEPTH_STEP,
     WANTED_TASKS,
@@ -131,31 +130,5 @@ class Matmul(Template):
             depth_step=self.tile_depth,
             panels=panels if self.is_panel_major or self.block_rows > self.tile_rows else None,
             panel_loop=task,
-        )
-        return schedule
-
-
-@dataclass(frozen=True)
-class PairedMatmul(Template):
-    tile_rows: int
-    tile_columns: int
-    block_rows: int
-    owns_rows: bool  # whether a task takes its rows through all panels, or else through one
-
-    def schedule(self, workload: Workload) -> Schedule:
-        product = Product.of(workload)
-        sums = PairedSums(workload, product, RegisterTile(self.tile_rows, self.tile_columns))
-        output = workload.output((*product.batch, product.rows, product.columns), sums)
-        schedule = workload.schedule(output)
-        cycles = index.product([*product.batch, product.rows, product.depth, product.columns]) // 16
-        share = share_rows if self.owns_rows else share_panels
-        loops = share(schedule[output], self.tile_rows, self.tile_columns, self.block_rows, cycles)
-        sums.arrange(
-            schedule,
-            output,
-            loops.row,
-            loops.column,
-            loops.panel,
-            loops.task if self.owns_rows else None,
         )
         return schedule

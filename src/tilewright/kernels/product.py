@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tilewright.kernels.gpu.codes import decoded
+from tilewright.kernels.tasks import Cut
+from tilewright.kernels.tiles import RegisterTile
 from tilewright.kernels.workload import Workload
 from tilewright.loops import index
 from tilewright.loops.expr import Expr, Shape, Size
@@ -67,6 +69,22 @@ class Product:
             lambda *i: left[(*broadcast_indices(left.shape[:-2], i[:-2]), *i[-2:])],
             right,
         )
+
+    def sizes(self, workload: Workload) -> tuple[int, int, int]:
+        """The typical rows, depth and columns."""
+        typical = workload.typical
+        return typical(self.rows), typical(self.depth), typical(self.columns)
+
+    def cycles(self, workload: Workload) -> int:
+        """On a core with two multiply-add units."""
+        matrices = workload.typical(index.product(self.batch))
+        return matrices * math.prod(self.sizes(workload)) // (2 * workload.lanes)
+
+    def cut(self, workload: Workload, tile: RegisterTile, block_rows: int) -> Cut:
+        rows, _, columns = self.sizes(workload)
+        across = workload.typical(index.product(self.batch)) * -(-columns // tile.columns)
+        tiles, block_tiles = (-(-count // tile.rows) for count in (rows, block_rows))
+        return Cut.of(tiles, block_tiles, across, self.cycles(workload))
 
     @classmethod
     def _of_convolution(cls, workload: Workload, data: Tensor, weight: Tensor) -> Product:

@@ -19,8 +19,9 @@ from tilewright.tensors.tensor import Axis
 MOST_TASKS = 256
 # Less work than this takes longer to hand to another core, with its data, than to do.
 LEAST_CYCLES = 2048
-# A core fetches a panel for each task, which takes about as long as a tile or two of work on it.
-_LEAST_TILES = 4
+# Each task of a product brings its panel into the level 1 cache. That costs about 1% with the first
+# number of register tiles and 3% with the second, which is worth paying only if tasks are few.
+_FULL_SPEED_TILES, _LEAST_TILES, _FEW_TASKS = 8, 4, 48
 
 
 def wanted_tasks(cycles: Size) -> Size:
@@ -34,15 +35,29 @@ def even_step(extent: int, most: int, multiple: int = 1) -> int:
     return -(-units // parts) * multiple
 
 
-def block_size(extent: Size, cycles: Size, *, most: Size, least: int = 1, across: Size = 1) -> Size:
+def block_size(extent: int, cycles: int, *, most: int, least: int = 1, across: int = 1) -> int:
     """The length of near-equal blocks of `extent` that give enough tasks for `cycles` of work.
 
     Each block makes `across` tasks. `most` is what a cache holds, and `least` what is efficient.
     """
-    blocks = index.ceil_divide(wanted_tasks(cycles), index.maximum(across, 1))
-    blocks = index.maximum(index.minimum(blocks, extent // least), index.ceil_divide(extent, most))
-    size = index.ceil_divide(extent, index.maximum(blocks, 1))
-    return index.plain(index.minimum(index.maximum(size, 1), most))
+    for_balance = extent * across // int(index.of(wanted_tasks(cycles)).low)
+    return even_step(extent, min(most, max(for_balance, least)))
+
+
+class Cut(NamedTuple):
+    """How a product's rows are cut: into slices of some register tiles, and blocks of slices."""
+
+    tiles: int
+    slices: int
+
+    @classmethod
+    def of(cls, tiles: int, block_tiles: int, across: int, cycles: int) -> "Cut":
+        """`across` counts the panels of the whole batch. The cache holds `block_tiles`."""
+        least = (
+            _FULL_SPEED_TILES if tiles * across >= _FEW_TASKS * _FULL_SPEED_TILES else _LEAST_TILES
+        )
+        size = block_size(tiles, cycles, most=block_tiles, least=least, across=across)
+        return cls(size, -(-block_tiles // size))
 
 
 def share(stage: Stage, *loops: Axis, cycles: Size | None = None) -> Axis:
@@ -63,47 +78,33 @@ def _step(extent: Size, count: Size) -> Size:
     return index.plain(index.maximum(index.ceil_divide(extent, count), 1))
 
 
-class TileLoops(NamedTuple):
-    """The loops of a product's result: over tasks, and over one task's rows and columns."""
-
-    task: Axis
-    panel: Axis  # the innermost loop that chooses the columns
-    row: Axis
-    column: Axis
-
-
 def share_panels(
     stage: Stage,
-    height: int,
-    width: int,
-    block_rows: int,
-    cycles: Size,
+    rows: Axis,
+    panel: Axis,
+    cut: Cut,
+    height: int = 1,
     *,
     is_panel_major: bool = False,
-) -> TileLoops:
-    """For a product in tiles of `height` by `width`. A task is a slice of a block of rows, in one
-    panel of columns. Neighbours share the panel, and then the block unless `is_panel_major`."""
-    *batch, row, column = stage.op.axis
-    tiles, most = index.ceil_divide(row.size, height), -(-block_rows // height)
-    across = index.product([*(axis.size for axis in batch), index.ceil_divide(column.size, width)])
-    size = block_size(tiles, cycles, most=most, least=_LEAST_TILES, across=across)
-    part, row = stage.split(row, index.product([size, height]))
-    slices = block_size(part.size, 0, most=index.plain(index.maximum(most // size, 1)))
+) -> tuple[Axis, Axis]:
+    """Makes a task of each slice of each block of a product's rows, in each of its panels.
+
+    `rows` counts register tiles, or else rows of which `height` make one. The loops before it are
+    the batch. Neighbouring tasks share their panel, and then their block unless `is_panel_major`.
+    Gives the loop over tasks, and that over a slice.
+    """
+    batch = stage.leaves[: stage.position(rows, "share_panels")]
+    # Whole tiles are masked, so that the last slice shares its code with the others.
+    part, rows = stage.split(rows, cut.tiles * height, tail="mask" if height == 1 else "peel")
+    slices = _step(part.size, index.maximum(index.ceil_divide(part.size, cut.slices), 1))
     block, part = stage.split(part, slices, tail="mask")
-    panel, column = stage.split(column, width)
-    tasks = [*batch, *([panel, block] if is_panel_major else [block, panel]), part]
-    stage.reorder(*tasks, row, column)
-    task = share(stage, *tasks)
-    return TileLoops(task, task, row, column)
+    loops = [*batch, *([panel, block] if is_panel_major else [block, panel]), part, rows]
+    stage.reorder(*loops, *(x for x in stage.leaves if not any(x is loop for loop in loops)))
+    return share(stage, *loops[:-1]), rows
 
 
-def share_rows(stage: Stage, height: int, width: int, block_rows: int, cycles: Size) -> TileLoops:
-    """The same, but a task is a block of rows in every panel, and can prepare them for itself."""
-    *batch, row, column = stage.op.axis
-    tiles, most = index.ceil_divide(row.size, height), -(-block_rows // height)
-    across = index.product(axis.size for axis in batch)
-    size = block_size(tiles, cycles, most=most, across=across)
-    block, row = stage.split(row, index.product([size, height]))
-    panel, column = stage.split(column, width)
-    stage.reorder(*batch, block, panel, row, column)
-    return TileLoops(share(stage, *batch, block), panel, row, column)
+def share_rows(stage: Stage, tiles: Axis, block_tiles: int) -> tuple[Axis, Axis]:
+    """Makes a task of each block of a loop. Gives the loop over tasks, and that over a block."""
+    batch = stage.leaves[: stage.position(tiles, "share_rows")]
+    block, tiles = stage.split(tiles, block_tiles, tail="mask")
+    return share(stage, *batch, block), tiles

@@ -1,14 +1,22 @@
 """The hardware's instructions, as intrinsics."""
 
+from collections.abc import Sequence
 from functools import cache
 
-from tilewright.hardware.instructions import DOT_PRODUCTS, SUM_OF_HALVES, DotProduct
-from tilewright.loops.expr import Call, Expr, Load
+from tilewright.hardware.instructions import (
+    DOT_PRODUCTS,
+    ORDERED_FMA,
+    PAIRED_FMA,
+    SUM_OF_HALVES,
+    DotProduct,
+)
+from tilewright.loops.arithmetic import choose
+from tilewright.loops.expr import Call, Expr, Load, Var
 from tilewright.loops.gpu import tensor_cores
-from tilewright.loops.stmt import Stmt, Store
+from tilewright.loops.stmt import For, LoopKind, Stmt, Store, block
 from tilewright.loops.words import word_of
 from tilewright.schedule.intrinsic import Fragment, Intrinsic
-from tilewright.tensors.tensor import compute, placeholder, reduce, reduce_axis
+from tilewright.tensors.tensor import Reduction, compute, placeholder, reduce, reduce_axis
 
 
 @cache
@@ -34,6 +42,42 @@ def dot_product(product: DotProduct) -> Intrinsic:
         runs_on=lambda machine: product in machine.dot_products,
         read=read if product.reach else None,
     )
+
+
+# The terms that `paired_step` adds up.
+QUAD = 4
+
+
+def paired_step(step: Expr, x: Sequence[Expr], w: Sequence[Expr]) -> Expr:
+    """Four terms in three steps, of which the first is a pair. `kernels/fast_sums.py` explains it."""
+    return choose(step, [x[0] + w[1], x[2], x[3]]) * choose(step, [x[1] + w[0], w[2], w[3]])
+
+
+@cache
+def paired_tile() -> Intrinsic:
+    """Those three steps, each for a whole register tile."""
+    height, width = Var("height"), Var("width")
+    x = [placeholder((height,), "float32", f"x{number}") for number in range(QUAD)]
+    w = [placeholder((width,), "float32", f"w{number}") for number in range(QUAD)]
+    step = reduce_axis(QUAD - 1, "step")
+
+    def element(row: Expr, column: Expr) -> Reduction:
+        term = paired_step(step, [each[row] for each in x], [each[column] for each in w])
+        return reduce("sum", term, step)
+
+    formula = compute((height, width), element, "total")
+
+    def update(total: Fragment[Load], *given: Fragment[Expr]) -> Stmt:
+        fragments = dict(zip(formula.op.input_tensors, given, strict=True))
+        row, column = total.variables
+        x0, x1, x2, x3 = (fragments[each](row) for each in x)
+        w0, w1, w2, w3 = (fragments[each](column) for each in w)
+        steps = (PAIRED_FMA, x0, w1, x1, w0), (ORDERED_FMA, x2, w2), (ORDERED_FMA, x3, w3)
+        place = total(row, column)
+        stores = (Store(place, Call(name, (place, *rest), "float32")) for name, *rest in steps)
+        return block(For(row, LoopKind.UNROLLED, For(column, LoopKind.VECTOR, s)) for s in stores)
+
+    return Intrinsic("paired", formula, update, runs_on=lambda machine: machine.can_pair_products)
 
 
 def _matrix_product() -> Intrinsic:

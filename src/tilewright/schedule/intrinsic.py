@@ -8,7 +8,7 @@
         sums[j] = vpdpbusd(sums[j], word(x[0], ..., x[3]), word(w[j, 0], ..., w[j, 3]))
 
 The tensorized loop stands for the formula's first reduction axis, and the innermost loops for its
-other axes. Any loops between them stay, around the intrinsic.
+other axes, of which one of open size fits any loop. Loops between them stay, around the intrinsic.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -124,7 +124,7 @@ def _match(
     """Reads the fragments off the store, and then checks that the formula makes it from them."""
     loops: dict[Var, Var] = dict(zip(intrinsic.axes, variables, strict=True))
     for axis, variable in loops.items():
-        if variable.extent is not axis.extent:
+        if isinstance(axis.size, int) and variable.extent is not axis.extent:
             raise _Mismatch(f"{variable} must have the extent {axis.extent}. Split it")
     total, step = intrinsic.total, substitute(intrinsic.step.value, loops)
     spatial = tuple(loops[axis] for axis in total.op.axis)

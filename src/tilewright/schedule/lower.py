@@ -215,7 +215,9 @@ class _Builder:
         def loop(count: Size, split: Split | None = None) -> Stmt:
             if count == 0:
                 return NOTHING
-            position = 0 if count == 1 else Var(axis.name, count)
+            # An intrinsic finds its operands by their loops, so it needs even those of one lane.
+            is_kept = count != 1 or (kind is LoopKind.VECTOR and stage.intrinsics)
+            position = Var(axis.name, count) if is_kept else 0
             inner = nest.opened(position).in_full_tile(split) if split else nest.opened(position)
             body = self.enter(inner, inside(position), initialising)
             if not isinstance(position, Var):
@@ -278,7 +280,10 @@ class _Builder:
             if request.tensor not in boxes or request.tensor not in scope.storage:
                 reason = f"{request.tensor.name} must be computed before that loop and read in it"
                 stage.refuse(f"prefetch({request.tensor.name}, {axis})", reason)
-            streams.append(Stream.after(boxes[request.tensor], request))
+            stream = Stream.after(boxes[request.tensor], request)
+            for loop in request.fused_in:
+                stream = stream.within_loop(Position(nest).relative(loop), nest.extent(loop))
+            streams.append(stream)
         fetches = [
             stream.fetch_share(scope.storage[stream.request.tensor].buffer)
             for stream in streams

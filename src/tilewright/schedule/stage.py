@@ -56,6 +56,7 @@ class PrefetchRequest:
     axis: Axis
     offset: int
     spread: Axis
+    fused_in: tuple[Axis, ...]  # the loops that `axis` stands for, which share one span
 
 
 def split_step(extent: Size, factor: Size | None, parts: int | None, tail: str) -> Size:
@@ -273,16 +274,21 @@ class Stage:
 
         An iteration's span runs from the first element that it reads to the last. It fetches the
         span `offset` spans after its own: at once, or a little in each iteration of `spread`, a
-        loop further in, of this stage or of one computed there.
+        loop further in, of this stage or of one computed there. `var` may have been fused with
+        loops further in, and then each of their iterations fetches its part of the span.
         """
-        request = f"prefetch({tensor.name}, {var})"
+        request, fused_in = f"prefetch({tensor.name}, {var})", []
+        for step in self.steps:
+            if isinstance(step, Fuse) and (var is step.outer or var is step.inner):
+                fused_in += [step.inner] * (var is step.outer)
+                var = step.fused
         position = self.position(var, request)
         if not isinstance(offset, Integral):
             self.refuse(request, f"the offset {offset!r} is not an integer")
         if any(leaf is spread for leaf in self.leaves[:position]):
             self.refuse(request, f"it must be spread over a loop further in than {var}")
         self.prefetches.append(
-            PrefetchRequest(tensor, var, offset, var if spread is None else spread)
+            PrefetchRequest(tensor, var, offset, var if spread is None else spread, tuple(fused_in))
         )
 
     def storage_align(self, axis: Axis, factor: int, offset: int) -> None:

@@ -94,13 +94,20 @@ _REDUCERS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.mi
 
 def evaluate(output: Tensor, inputs: Mapping[Tensor, Array], out: Array | None = None) -> Array:
     """The value of `output`, whose shape and those of its inputs are constant."""
+    return evaluate_all({output: out}, inputs)[output]
+
+
+def evaluate_all(
+    outputs: Mapping[Tensor, Array | None], inputs: Mapping[Tensor, Array]
+) -> dict[Tensor, Array]:
+    """Each output goes to its array, if it has one. What they have in common is worked out once."""
     arrays = dict(inputs)
     with np.errstate(all="ignore"):
-        for tensor in in_dependency_order([output]):
+        for tensor in in_dependency_order(list(outputs)):
             if tensor in arrays:
                 continue
             op, shape = tensor.op, _sizes(tensor.op.axis)
-            if tensor is output and out is not None:
+            if (out := outputs.get(tensor)) is not None:
                 arrays[tensor] = out
             elif (view := _as_view(op, arrays)) is not None:
                 arrays[tensor] = np.broadcast_to(view, shape)
@@ -108,7 +115,7 @@ def evaluate(output: Tensor, inputs: Mapping[Tensor, Array], out: Array | None =
             else:
                 arrays[tensor] = np.empty(shape, dtypes.to_numpy(tensor.dtype))
             _fill(op, arrays)
-    return arrays[output]
+    return arrays
 
 
 def elements_touched(output: Tensor) -> int:

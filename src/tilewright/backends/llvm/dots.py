@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from tilewright.backends.llvm.text import Value, Writer, vector_literal
-from tilewright.hardware.instructions import SUM_OF_HALVES
+from tilewright.hardware.instructions import ORDERED_FMA, PAIRED_FMA, SUM_OF_HALVES
 
 # These take a writer, a total and any words, which are each one register.
 _Spelling = Callable[..., Value]
@@ -60,7 +60,28 @@ def _vpmaddubsw_in_halves(writer: Writer, total: Value, *words: Value) -> Value:
     return writer.let(f"bitcast {halves} to {total.type}", total.dtype, total.lanes)
 
 
+def _in_order(text: str, temporaries: int) -> _Spelling:
+    """As x86 assembly, which LLVM leaves in its place. It would reorder plain arithmetic until the
+    tile's sums spill. The operands are the total, the temporaries, the total again and the rest."""
+
+    def spell(writer: Writer, total: Value, *factors: Value) -> Value:
+        constraints = ",".join(["=v", *["=&v"] * temporaries, "0", *["v"] * len(factors)])
+        results = (
+            f"{{{', '.join([total.type] * (1 + temporaries))}}}" if temporaries else total.type
+        )
+        operands = ", ".join(map(str, (total, *factors)))
+        call = f'call {results} asm sideeffect inteldialect "{text}", "{constraints}"({operands}) nounwind'
+        result = writer.let(call, total.dtype, total.lanes)
+        if temporaries:
+            return writer.let(f"extractvalue {results} {result.name}, 0", total.dtype, total.lanes)
+        return result
+
+    return spell
+
+
 SPELLINGS: dict[str, _Spelling] = {
+    PAIRED_FMA: _in_order(r"vaddps $1, $4, $5\0Avaddps $2, $6, $7\0Avfmadd231ps $0, $1, $2", 2),
+    ORDERED_FMA: _in_order("vfmadd231ps $0, $2, $3", 0),
     "vpdpbusd": _accumulating("x86.avx512.vpdpbusd.{bits}"),
     "vpdpwssd": _accumulating("x86.avx512.vpdpwssd.{bits}"),
     "vdpbf16ps": _accumulating("x86.avx512bf16.dpbf16ps.{bits}", "bfloat", 2),

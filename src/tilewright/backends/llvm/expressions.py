@@ -24,7 +24,7 @@ from tilewright.backends.llvm.text import (
     vector_literal,
 )
 from tilewright.dtypes import BOOL, INDEX
-from tilewright.hardware.instructions import WORD
+from tilewright.hardware.instructions import ORDERED_FMA, PAIRED_FMA, WORD
 from tilewright.loops import arithmetic, index
 from tilewright.loops.arithmetic import TRUE
 from tilewright.loops.expr import Buffer, Call, Const, Expr, Load, Sum, Var
@@ -56,6 +56,7 @@ class ExpressionWriter(Writer):
         self.stack_slots: list[str] = []
         self.on_stack: set[Buffer] = set()
         self.lane: Var | None = None
+        self.is_in_assembly = False
         # Values that depend on memory last until a store to it, or the end of straight-line code.
         self.loaded: dict[tuple[Expr, Expr], Value] = {}
         self.loaded_from: dict[Buffer, list[tuple[Expr, Expr]]] = {}
@@ -136,9 +137,10 @@ class ExpressionWriter(Writer):
 
     def _advance(self, pointer: Value, offset: Expr, dtype: str, depth: int, guard: Expr) -> Value:
         def advance() -> Walk[Value]:
-            return self.element_pointer(pointer, (yield self._value(offset, guard)), dtype)
+            result = self.element_pointer(pointer, (yield self._value(offset, guard)), dtype)
+            return self.let(f'call ptr asm "", "=r,0"({result})', "ptr") if is_opaque else result
 
-        walk = advance()
+        walk, is_opaque = advance(), self.is_in_assembly and depth == len(self.levels) - 1
         return walked(self._hoisted((pointer, offset), depth, walk) if offset.is_movable else walk)
 
     def _depth(self, expression: Expr) -> int:
@@ -173,7 +175,10 @@ class ExpressionWriter(Writer):
             return self._load([e for e in expression.operands if isinstance(e, Load)], guard)
         if mask := self._lane_comparison(expression, guard):
             return mask
+        was = self.is_in_assembly
+        self.is_in_assembly |= expression.function in (PAIRED_FMA, ORDERED_FMA)
         given = yield from each(self._value(operand, guard) for operand in expression.operands)
+        self.is_in_assembly = was
         operands = self._uniform(given)
         if expression.function in SPELLINGS:
             return translate_dot(self, expression.function, operands, self.machine.lanes(WORD))

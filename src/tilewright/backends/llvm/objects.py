@@ -21,6 +21,7 @@ class Effort(Enum):
 def _target_machine(triple: str, features: frozenset[str], level: int) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()  # for inline assembly
     target = llvm.Target.from_triple(triple)
     # A baseline CPU plus named features: the code can need nothing that the loader does not check.
     return target.create_target_machine(
