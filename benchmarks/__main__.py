@@ -25,7 +25,7 @@ SECTIONS = {
         "-m benchmarks.speed classics others --turns 20",
     ],
     "optimised": ["-m benchmarks.optimised"],
-    "sizes": ["-m benchmarks.lengths"],
+    "sizes": ["-m benchmarks.lengths", "-m benchmarks.everyday --turns 10"],
     "startup": [
         "-m benchmarks.startup resnet50",
         "-m benchmarks.startup bert",

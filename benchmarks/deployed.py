@@ -172,6 +172,13 @@ def sample_feeds(name):
     return list(FILES[name].feeds())
 
 
+def band_levels(sound):
+    """In decibels, for each of six octaves."""
+    power = np.abs(np.fft.rfft(sound)) ** 2 / len(sound) ** 2
+    octaves = np.split(power, len(power) >> np.arange(6, 0, -1))[1:]
+    return 10 * np.log10([octave.sum() for octave in octaves])
+
+
 if __name__ == "__main__":
     for name in FILES:
         print(model_path(name))

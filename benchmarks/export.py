@@ -133,6 +133,8 @@ def export(name, batch, path):
         shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", zoo.MINILM_FILES[name]), partial)
     elif name == "minilm-optimised":
         optimise(zoo.model_path("minilm"), partial)
+    elif name == "minilm-int4":
+        quantise.in_4_bits(zoo.model_path("minilm"), partial)
     elif name in zoo.DYNAMIC:
         quantise.dynamically(zoo.model_path(zoo.DYNAMIC[name]), partial)
     elif name in zoo.INT8:

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import tilewright as tw
-from benchmarks import engines, turns, zoo
+from benchmarks import engines, speed, turns, zoo
 
 CASES = {"resnet18": [None], "minilm": [16, 128, 256]}
 
@@ -46,10 +46,6 @@ def from_c(folder, threads, feed):
     return lambda: (run(), feed, results)[-1]  # naming the feed keeps its memory alive
 
 
-def from_python(engine, path, threads, feed):
-    return partial(engine(path, threads, None), feed)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=2)
@@ -64,7 +60,7 @@ def main():
                 feed = zoo.sample_inputs(name, length=length)
                 jobs = [
                     partial(from_c, Path(folder), threads, feed),
-                    partial(from_python, engines.tilewright, path, threads, feed),
+                    partial(speed.job, engines.tilewright, path, threads, feed, is_pinned=False),
                 ]
                 results, times = turns.race(jobs)
                 expected = engines.onnxruntime(path, 1, None)(feed)

@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import onnx
 from onnxruntime import quantization
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 _CALIBRATION_IMAGES = 8
 
@@ -42,3 +43,9 @@ def dynamically(source, path):
         options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
         quantization.quantize_dynamic(source, result, extra_options=options)
         path.write_bytes(result.read_bytes())
+
+
+def in_4_bits(source, path):
+    quantiser = MatMulNBitsQuantizer(onnx.load(source))
+    quantiser.process()
+    onnx.save(quantiser.model.model, path, format="protobuf")

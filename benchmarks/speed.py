@@ -8,9 +8,9 @@ from itertools import compress
 from benchmarks import engines, turns, zoo
 
 
-def job(engine, path, threads, feed):
-    run = engine(path, threads, {name: array.shape for name, array in feed.items()})
-    return partial(run, feed)
+def job(engine, path, threads, feed, is_pinned=True):
+    shapes = {name: array.shape for name, array in feed.items()} if is_pinned else None
+    return partial(engine(path, threads, shapes), feed)
 
 
 def main():

@@ -113,6 +113,7 @@ TOOLS = {
     "smollm": partial(optimum, zoo.SMOLLM),
     "t5": partial(optimum, "google-t5/t5-small"),
     "wav2vec2": partial(optimum, "facebook/wav2vec2-base-960h"),
+    "whisper": partial(optimum, "openai/whisper-tiny"),
     "piper": piper,
     "kokoro": kokoro,
     "yolo": yolo,

@@ -34,7 +34,7 @@ DYNAMIC = {"minilm-optimised-int8": "minilm-optimised", "minilm-dynamic-int8": "
 INT8 = {"minilm-int8": "minilm", "resnet50-int8": "resnet50", "resnet50-int7": "resnet50"}
 QUANTISED = INT8 | DYNAMIC
 
-_MINILMS = (*MINILM_FILES, *OPTIMISED, *DYNAMIC)
+_MINILMS = (*MINILM_FILES, "minilm-int4", *OPTIMISED, *DYNAMIC)
 _LENGTHS = dict.fromkeys((*_MINILMS, "bert"), 128) | {"distilgpt2": 64, "tagger": 64}
 _SHARED_VOCABULARY = 30_000
 

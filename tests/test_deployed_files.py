@@ -60,20 +60,14 @@ def test_piper_without_noise_matches_onnx_runtime(piper):
         assert_matches(piper, deployed.model_path("piper"), feed)
 
 
-def band_levels(sound):
-    """In decibels, for each of six octaves."""
-    power = np.abs(np.fft.rfft(sound)) ** 2 / len(sound) ** 2
-    octaves = np.split(power, len(power) >> np.arange(6, 0, -1))[1:]
-    return 10 * np.log10([octave.sum() for octave in octaves])
-
-
 def test_piper_speaks_with_its_noise_on(piper):
     path, feed = deployed.model_path("piper"), deployed.sample_feeds("piper")[0]
     ours, theirs = (
         [run(feed)["output"].ravel() for _ in range(24)] for run in (piper.run, reference_for(path))
     )
     assert len({sound.tobytes() for sound in ours}) == len(ours)
-    for measure, margin in [(len, {"rel": 0.1}), (np.std, {"rel": 0.2}), (band_levels, {"abs": 3})]:
+    margins = {len: {"rel": 0.1}, np.std: {"rel": 0.2}, deployed.band_levels: {"abs": 3}}
+    for measure, margin in margins.items():
         actual, expected = (np.mean([*map(measure, each)], axis=0) for each in (ours, theirs))
         assert actual == pytest.approx(expected, **margin)
 

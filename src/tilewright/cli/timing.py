@@ -10,7 +10,7 @@ from tilewright import console
 from tilewright.cli.peak import peak_operations_per_second
 from tilewright.runtime.arguments import Value
 from tilewright.runtime.compiled import CompiledModel, prepared
-from tilewright.runtime.executable import Executable
+from tilewright.runtime.executable import Executable, StepTime
 from tilewright.runtime.module import Module
 from tilewright.runtime.program import Step
 
@@ -59,10 +59,18 @@ def time_summary(run: Callable[[], object], repeat: int | None = None, number: i
     )
 
 
-def profile_table(executable: Executable, arrays: Sequence[Value]) -> str:
+def median_profile(executable: Executable, arrays: Sequence[Value]) -> list[StepTime]:
     first = executable.profile(arrays)
     runs = [executable.profile(arrays) for _ in range(_runs_for(sum(s.seconds for s in first)))]
-    seconds = [statistics.median(s.seconds for s in step) for step in zip(*runs, strict=True)]
+    return [
+        StepTime(statistics.median(time.seconds for time in times), times[0].operations)
+        for times in zip(*runs, strict=True)
+    ]
+
+
+def profile_table(executable: Executable, arrays: Sequence[Value]) -> str:
+    first = median_profile(executable, arrays)
+    seconds = [time.seconds for time in first]
     peak, total = peak_operations_per_second(executable), sum(seconds)
     place = device.name if (device := executable.device) else f"{executable.threads} threads"
 
@@ -78,7 +86,7 @@ def profile_table(executable: Executable, arrays: Sequence[Value]) -> str:
     header = ["ms", "share", "GFLOP/s", "of peak", *STEP_HEADER]
     return (
         f"{console.tabulated(header, rows, numeric=range(4))}\n"
-        f"Medians of {len(runs)} runs. The measured float32 peak is {peak / 1e9:.0f} GFLOP/s on "
+        f"Times are medians. The measured float32 peak is {peak / 1e9:.0f} GFLOP/s on "
         f"{place}.\nOperations are counted as the direct method does them, "
         "so Winograd can pass 100%, as can int8 and bf16."
     )
