@@ -1,6 +1,6 @@
 """Every figure in the docs, and the README's chart: `python -m benchmarks [SECTION ...]`.
 
-All sections together take about 80 minutes, most of it for tuning.
+All sections together take about two and a half hours, most of it for tuning.
 """
 
 import argparse
@@ -23,6 +23,11 @@ SECTIONS = {
         "-m benchmarks.speed cnns --turns 20 --threads 1",
         "-m benchmarks.speed cnns --turns 20 --batch 8",
         "-m benchmarks.speed classics others --turns 20",
+    ],
+    "families": [
+        "-m benchmarks.speed fitting --turns 20",
+        "-m benchmarks.speed held-out --turns 20",
+        "-m benchmarks.tuning held-out --budget 120",
     ],
     "optimised": ["-m benchmarks.optimised"],
     "sizes": ["-m benchmarks.lengths", "-m benchmarks.everyday --turns 10"],

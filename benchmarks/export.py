@@ -16,7 +16,7 @@ from onnxruntime.transformers.optimizer import optimize_model
 from safetensors.torch import load_file
 from torch import nn
 
-from benchmarks import classics, networks, quantise, zoo
+from benchmarks import architectures, classics, families, networks, quantise, zoo
 
 
 class BasicBlock(nn.Module):
@@ -60,12 +60,8 @@ def resnet50():
 def mobilenetv2():
     config = transformers.MobileNetV2Config(num_labels=1000, tf_padding=False)
     model = transformers.MobileNetV2ForImageClassification(config)
-    # One pass in training mode sets the statistics, which keeps activations at a normal scale.
-    with torch.no_grad():
-        for norm in (part for part in model.modules() if isinstance(part, nn.BatchNorm2d)):
-            norm.momentum = None
-            norm.bias.uniform_(0.1, 0.5)
-        model.train()(torch.randn(8, 3, 224, 224))
+    with architectures.fitting_norms(model):
+        model.eval()(torch.randn(8, 3, 224, 224))
     return model
 
 
@@ -105,11 +101,20 @@ MODELS = {
 MODELS |= {"unet": networks.UNet, "tagger": networks.Tagger, "detector": networks.Detector}
 
 
+def network(name, inputs):
+    if name not in families.NAMES:
+        return MainOutput(MODELS[name](), list(inputs)).eval()
+    model = MainOutput(architectures.seeded(name), list(inputs)).eval()
+    with architectures.fitting_norms(model):
+        model(*map(torch.from_numpy, families.sample_inputs(name, 2).values()))
+    return model
+
+
 def export_plain(name, batch, path):
     is_open = batch == "open"
     inputs = zoo.sample_inputs(name, 2 if is_open else int(batch))
     torch.onnx.export(
-        MainOutput(MODELS[name](), list(inputs)).eval(),
+        network(name, inputs),
         tuple(map(torch.from_numpy, inputs.values())),
         path,
         input_names=list(inputs),

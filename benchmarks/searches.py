@@ -10,7 +10,7 @@ from contextlib import closing
 
 import numpy as np
 
-from benchmarks import zoo
+from benchmarks import store, zoo
 from tilewright.compiler.options import Options
 from tilewright.frontends.reading import bound_model
 from tilewright.records.entries import Hardware, Timing, Trial
@@ -23,7 +23,7 @@ from tilewright.tuner.search import Genetic, Guided, Random
 from tilewright.tuner.session import DEAL
 from tilewright.tuner.study import Study
 
-TABLE = zoo.FOLDER / "exhaustive.jsonl"
+TABLE = store.FOLDER / "exhaustive.jsonl"
 # The first kernel of each model whose title starts so.
 KERNELS = {
     "resnet18": ("convolution 1x56x56x64, 128x64x3x3", "convolution 1x14x14x256, 256x256x3x3"),

@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 
 from huggingface_hub import hf_hub_download, snapshot_download
 
-from benchmarks import zoo
+from benchmarks import store, zoo
 
 LLAMA_CPP = "llama-cpp-python==0.3.38"  # whose source package carries llama.cpp's
 # These tools get an environment each, since they need other versions than the benchmarks do.
@@ -40,7 +40,7 @@ detector.export(format="onnx", dynamic=True)
 
 def python_with(tool):
     """The interpreter of a tool's own environment, which is made on first use."""
-    folder = zoo.FOLDER.resolve() / "environments" / tool
+    folder = store.FOLDER.resolve() / "environments" / tool
     python = Path(sysconfig.get_path("scripts", "venv", {"base": folder}), "python")
     if not (finished := folder / "finished").exists():
         venv.create(folder, clear=True, with_pip=True)

@@ -1,12 +1,9 @@
 """The benchmark models. Each is exported on first use, and kept in benchmarks/models."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 
-FOLDER = Path(__file__).parent / "models"
+from benchmarks import families, store
+
 CNNS = ("resnet18", "resnet50", "mobilenetv2")
 TRANSFORMERS = ("minilm", "bert", "vit", "distilgpt2")
 CLASSICS = tuple(
@@ -25,6 +22,7 @@ CLASSICS = tuple(
 )
 OTHERS = ("unet", "tagger", "detector")
 GROUPS = {"cnns": CNNS, "transformers": TRANSFORMERS, "classics": CLASSICS, "others": OTHERS}
+GROUPS |= {"fitting": families.FITTING, "held-out": families.HELD_OUT}
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM_FILES = {"minilm": "onnx/model.onnx", "minilm-int8": "onnx/model_quantized.onnx"}
 # After ONNX Runtime's optimiser, and then its dynamic quantiser. Each with its plain counterpart.
@@ -41,30 +39,21 @@ _SHARED_VOCABULARY = 30_000
 
 def model_path(name, batch=1):
     """`batch` is a number, or "open". minilm is the hub's own file, whose sizes are all open."""
-    batch = "open" if name in _MINILMS else batch
-    path = FOLDER / f"{name}-{batch}.onnx"
-    if not path.exists():
-        make("benchmarks.export", name, str(batch), path)
-    return path
+    return store.exported(name, "open" if name in _MINILMS else batch)
 
 
 def tool_folder(name, model=SMOLLM):
     """What `benchmarks.tools` makes under that name. Some of its recipes take another model."""
     others = [model] * (model != SMOLLM)
-    folder = FOLDER / "--".join([name, *others]).replace("/", "--")
+    folder = store.FOLDER / "--".join([name, *others]).replace("/", "--")
     if not folder.exists():
-        make("benchmarks.tools", name, folder, *others)
+        store.make("benchmarks.tools", name, folder, *others)
     return folder
 
 
-def make(script, *arguments):
-    """In a process of its own, so that torch's threads and memory stay out of any measurement."""
-    FOLDER.mkdir(exist_ok=True)
-    command = [sys.executable, "-m", script, *arguments]
-    subprocess.run(command, check=True, cwd=FOLDER.parent.parent, stdout=sys.stderr)
-
-
 def sample_inputs(name, batch=1, length=None):
+    if name in families.NAMES:
+        return families.sample_inputs(name, batch)
     random = np.random.default_rng(0)
     if name not in _LENGTHS:
         return {"pixel_values": random.standard_normal((batch, 3, 224, 224), np.float32)}
