@@ -18,7 +18,8 @@ from tilewright.cli.peak import peak_operations_per_second
 from tilewright.cli.timing import median_profile
 from tilewright.runtime.compiled import prepared
 
-MOST_DECIBELS = 3  # by which an octave of Kokoro's sound may differ from ONNX Runtime's
+# Right engines differ by up to 3.5, and a sound that is half as loud or a frame late by 6.
+MOST_DECIBELS = 5
 _KOKORO_FRAME = 600  # samples, in which it counts durations
 
 
