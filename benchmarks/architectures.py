@@ -87,8 +87,9 @@ def rt_detr():
 
 
 def conformer():
-    """w2v-BERT 2.0."""
-    return _configured(transformers.Wav2Vec2BertModel, num_hidden_layers=1)
+    """w2v-BERT 2.0. PyTorch cannot export it with fused attention."""
+    kind = transformers.Wav2Vec2BertModel
+    return _configured(kind, num_hidden_layers=1, attn_implementation="eager")
 
 
 def hifigan():

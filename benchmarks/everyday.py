@@ -124,7 +124,7 @@ def attention_share_of_peak(threads):
     compiled, arrays = prepared(module._compiled, sample_inputs("whisper-encoder"))
     executable = compiled.for_arrays(arrays)
     profile = zip(executable.program.steps, median_profile(executable, arrays), strict=True)
-    times = [time for step, time in profile if step.template.startswith("attention")]
+    times = [time for step, time in profile if step.template.startswith("Attention")]
     rate = sum(time.operations for time in times) / sum(time.seconds for time in times)
     return rate / peak_operations_per_second(executable)
 

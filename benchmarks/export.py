@@ -99,6 +99,8 @@ MODELS = {
     build.__name__: build for build in (resnet18, resnet50, mobilenetv2, bert, vit, distilgpt2)
 }
 MODELS |= {"unet": networks.UNet, "tagger": networks.Tagger, "detector": networks.Detector}
+# Only the older exporter lets a function name its operator, or a tensor decide the padding.
+TRACED = ("detector", "encodec")
 
 
 def network(name, inputs):
@@ -120,7 +122,7 @@ def export_plain(name, batch, path):
         input_names=list(inputs),
         output_names=["output"],
         dynamic_shapes=(({0: "batch"},) * len(inputs),) if is_open else None,
-        dynamo=name != "detector",  # only the older exporter lets a function name its operator
+        dynamo=name not in TRACED,
         external_data=False,
         verbose=False,
     )
