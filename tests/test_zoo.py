@@ -6,7 +6,7 @@ from emulation import emulate
 from models import assert_matches, reference, runnable_targets
 
 import tilewright as tw
-from benchmarks import turns, zoo
+from benchmarks import families, turns, zoo
 from tilewright.cli.resnet import IMAGE_SHAPE, seeded_resnet18
 
 
@@ -72,7 +72,7 @@ def test_one_saved_resnet_serves_every_batch(tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", zoo.CLASSICS + zoo.OTHERS)
+@pytest.mark.parametrize("name", zoo.CLASSICS + zoo.OTHERS + families.NAMES)
 def test_other_networks(name):
     path = zoo.model_path(name)
     assert_matches(tw.compile(path), path, zoo.sample_inputs(name))

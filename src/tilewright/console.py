@@ -9,6 +9,8 @@ from rich.console import Console
 from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as ProgressBar
 
+GAP = "  "  # between the columns of a table
+
 
 def say(text: str = "") -> None:
     print(printable(text), flush=True)
@@ -32,7 +34,7 @@ def tabulated(
     for row in cells:
         gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
         padded = (gaps[n] + cell if n in to_right else cell + gaps[n] for n, cell in enumerate(row))
-        lines.append("  ".join(padded).rstrip())
+        lines.append(GAP.join(padded).rstrip())
     return "\n".join(lines)
 
 

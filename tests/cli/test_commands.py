@@ -33,7 +33,8 @@ def test_run_says_when_it_fills_an_input(tilewright):
     assert_same(dict(np.load("o")), reference("modèle.onnx", ones))
 
 
-def test_time_and_profile(tilewright):
+def test_time_and_profile(tilewright, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
     out = tilewright("run", "modèle.onnx", "--print-time", "--repeat", "2", "--profile").out
     for expected in ("of 2 runs", "median (ms)", "GFLOP/s", "of peak", "convolution+relu"):
         assert expected in out

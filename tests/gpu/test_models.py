@@ -78,5 +78,5 @@ def test_the_commands(gpu, tilewright):
 
 def test_a_profile_on_the_device(pocl, tilewright):
     flags = ["--target", "opencl", "--device", pocl["device"], "--profile"]
-    out = tilewright("run", "modèle.onnx", *flags).out
+    out = " ".join(tilewright("run", "modèle.onnx", *flags).out.split())
     assert "opencl" in out and "GFLOP/s on" in out and pocl["device"] in out

@@ -8,7 +8,7 @@ import typer
 from tilewright import console
 from tilewright.cli import options, tvmc
 from tilewright.cli.sources import Source
-from tilewright.cli.timing import STEP_HEADER, step_cells
+from tilewright.cli.steps import STEP_HEADER, step_cells
 from tilewright.compiler.options import CODE_LEVELS
 from tilewright.errors import Error
 from tilewright.files import replacing, titled

@@ -3,7 +3,7 @@
 from tilewright import console
 from tilewright.cli import options
 from tilewright.cli.sources import Source
-from tilewright.cli.timing import STEP_HEADER, step_cells
+from tilewright.cli.steps import STEP_HEADER, step_cells
 from tilewright.errors import Error
 from tilewright.runtime.archive import is_archive
 from tilewright.runtime.compiled import CompiledModel

@@ -1,5 +1,6 @@
 """`tilewright run`."""
 
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -43,7 +44,10 @@ def run(
         int | None,
         typer.Option(min=1, metavar="N", help="Print the first output's N largest values."),
     ] = None,
-    profile: Annotated[bool, typer.Option("--profile", help="Time each kernel.")] = False,
+    profile: Annotated[bool, typer.Option("--profile", help="Show where the time goes.")] = False,
+    profile_steps: Annotated[
+        bool, typer.Option("--profile-steps", help="Profile, and list every step in full.")
+    ] = False,
     end_to_end: Annotated[
         bool, typer.Option("--end-to-end", help="tvmc's. Times always include the copies.")
     ] = False,
@@ -71,7 +75,8 @@ def run(
     )
     given = read_arrays(inputs) if inputs else {}
     flags = _on_device(options.Flags(target, opt_level, precision, device, threads, records), file)
-    errand = Errand(print_time, repeat, number, profile)
+    width = shutil.get_terminal_size().columns
+    errand = Errand(print_time, repeat, number, profile or profile_steps, profile_steps, width)
 
     def fill(model: CompiledModel) -> dict[str, Any]:
         return feed_for(model, given, shapes, fill_mode, model.state)

@@ -8,11 +8,11 @@ from typing import Any
 
 from tilewright import console
 from tilewright.cli.peak import peak_operations_per_second
+from tilewright.cli.steps import Profile
 from tilewright.runtime.arguments import Value
 from tilewright.runtime.compiled import CompiledModel, prepared
 from tilewright.runtime.executable import Executable, StepTime
 from tilewright.runtime.module import Module
-from tilewright.runtime.program import Step
 
 # Unless told how often, measure for about this long.
 _SECONDS = 1.0
@@ -27,6 +27,8 @@ class Errand:
     repeat: int | None
     number: int
     is_profiled: bool
+    lists_steps: bool
+    width: int  # of the user's terminal, which a worker cannot see
 
     def run(
         self, model: CompiledModel, feed: Mapping[str, Any]
@@ -38,7 +40,10 @@ class Errand:
             tables.append(time_summary(lambda: module.run(feed), self.repeat, self.number))
         if self.is_profiled:
             compiled, arrays = prepared(model, feed)
-            tables.append(profile_table(compiled.for_arrays(arrays), arrays))
+            profile = measured_profile(compiled.for_arrays(arrays), arrays)
+            tables.append(profile.summary(self.width))
+            if self.lists_steps:
+                tables.append(profile.every_step())
         return results, tables
 
 
@@ -68,42 +73,10 @@ def median_profile(executable: Executable, arrays: Sequence[Value]) -> list[Step
     ]
 
 
-def profile_table(executable: Executable, arrays: Sequence[Value]) -> str:
-    first = median_profile(executable, arrays)
-    seconds = [time.seconds for time in first]
-    peak, total = peak_operations_per_second(executable), sum(seconds)
+def measured_profile(executable: Executable, arrays: Sequence[Value]) -> Profile:
+    steps = list(zip(executable.program.steps, median_profile(executable, arrays), strict=True))
     place = device.name if (device := executable.device) else f"{executable.threads} threads"
-
-    def figures(time: float, operations: int) -> list[str]:
-        rate, share = (operations / time, time / total) if time else (0, 0)
-        return [f"{time * 1000:.3f}", f"{share:.1%}", f"{rate / 1e9:.1f}", f"{rate / peak:.0%}"]
-
-    rows = [
-        [*figures(time, measured.operations), *step_cells(step)]
-        for time, measured, step in zip(seconds, first, executable.program.steps, strict=True)
-    ]
-    rows.append([*figures(total, sum(step.operations for step in first)), "", "total", "", "", ""])
-    header = ["ms", "share", "GFLOP/s", "of peak", *STEP_HEADER]
-    return (
-        f"{console.tabulated(header, rows, numeric=range(4))}\n"
-        f"Times are medians. The measured float32 peak is {peak / 1e9:.0f} GFLOP/s on "
-        f"{place}.\nOperations are counted as the direct method does them, "
-        "so Winograd can pass 100%, as can int8 and bf16."
-    )
-
-
-STEP_HEADER = ("on", "template", "result", "operators", "node")
-
-
-def step_cells(step: Step) -> list[str]:
-    shape = "x".join(map(str, step.shape))
-    return [
-        step.place,
-        step.template.partition("(")[0],
-        shape,
-        "+".join(step.operators),
-        step.nodes[-1],
-    ]
+    return Profile(steps, peak_operations_per_second(executable), place)
 
 
 def _runs_for(seconds: float) -> int:
