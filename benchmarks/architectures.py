@@ -1,14 +1,13 @@
 """Builds the networks of `benchmarks.families`, with seeded weights.
 
 Widths are those of a published size, which each docstring names. Fewer layers repeat than there.
+diffusers is imported where it is used, so that the zoo's own exports do without it.
 """
 
 from contextlib import ExitStack, contextmanager
 
-import diffusers
 import torch
 import transformers
-from diffusers.models.autoencoders.vae import Decoder
 from torch import nn
 
 from benchmarks import convnets
@@ -41,7 +40,10 @@ def efficientnet():
     """B2."""
     scales = {"width_coefficient": 1.1, "depth_coefficient": 1.2, "hidden_dim": 1408}
     kind = transformers.EfficientNetForImageClassification
-    return _classifier(kind, image_size=260, depthwise_padding=[5, 8, 16], **scales)
+    model = _classifier(kind, image_size=260, depthwise_padding=[5, 8, 16], **scales)
+    # Its own pool has a window far larger than the image, which OpenVINO refuses.
+    model.efficientnet.pooler = nn.AdaptiveAvgPool2d(1)
+    return model
 
 
 def mobilevit():
@@ -100,6 +102,10 @@ def hifigan():
 def encodec():
     """24 kHz, without the quantiser, whose choices a rounding error can change."""
     codec = _configured(transformers.EncodecModel)
+    # With smaller norms than 1, the biases drown the recording long before the output.
+    for name, parameter in codec.named_parameters():
+        if name.endswith("weight.original0"):
+            nn.init.ones_(parameter)
     return nn.Sequential(codec.encoder, codec.decoder)
 
 
@@ -146,7 +152,9 @@ def clip_text():
 
 def ddpm():
     """CIFAR-10's."""
-    return diffusers.UNet2DModel(
+    from diffusers import UNet2DModel
+
+    return UNet2DModel(
         block_out_channels=(128, 256, 256),
         down_block_types=("DownBlock2D", "AttnDownBlock2D", "DownBlock2D"),
         up_block_types=("UpBlock2D", "AttnUpBlock2D", "UpBlock2D"),
@@ -157,13 +165,17 @@ def ddpm():
 
 def vae_decoder():
     """Stable Diffusion's. Each level has one block more than `layers_per_block`."""
+    from diffusers.models.autoencoders.vae import Decoder
+
     widths = 128, 256, 512
     return Decoder(4, 3, ("UpDecoderBlock2D",) * len(widths), widths, layers_per_block=0)
 
 
 def dit():
     """S/2."""
-    return diffusers.DiTTransformer2DModel(6, 64, out_channels=8, num_layers=6)
+    from diffusers import DiTTransformer2DModel
+
+    return DiTTransformer2DModel(6, 64, out_channels=8, num_layers=6)
 
 
 _OWN = convnets.resnext, convnets.mobilenetv3, convnets.deeplab, convnets.esrgan, convnets.quartznet
