@@ -14,6 +14,8 @@ from tilewright.runtime import host, interpreter
 from tilewright.runtime.abi import Context
 
 MOST_THREADS = 1024
+PIECES = 8
+BRANCHES = 8
 # About half a millisecond: long enough to bridge two kernels, or two calls in a loop.
 _SPINS = 12_000
 _RELAX = {

@@ -1,0 +1,1 @@
+"""Predicts how models scale to more cores than this machine has."""
