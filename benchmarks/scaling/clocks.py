@@ -18,7 +18,8 @@ LOOP, TASKS, KERNEL = range(3)
 MOST_READINGS = 1024
 # Far longer than it takes to start a loop, so that each thread gets one of two such tasks.
 _IDLE_SECONDS = 5e-6
-_TIMED_LOOPS = 50_000
+_TIMED_LOOPS = 5000
+_PATIENCE_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -66,10 +67,12 @@ def loop_seconds():
     context = abi.Context(alarm=ctypes.addressof(silence))
     pool.attach(context, 2)
     time_loop = _function("time_loop", c_void_p, c_int64)
-    cycles = [time_loop(ctypes.byref(context), length) for _ in range(_TIMED_LOOPS)]
-    shared = [count for count in cycles if count < 2 * length]
-    if not shared:
-        raise SystemExit("No second core is free to time the pool. Give --loop-cost.")
+    shared, deadline = [], time.monotonic() + _PATIENCE_SECONDS
+    while len(shared) < _TIMED_LOOPS:
+        if (cycles := time_loop(ctypes.byref(context), length)) < 2 * length:
+            shared.append(cycles)
+        if time.monotonic() > deadline:
+            raise SystemExit("No second core is free to time the pool. Give --loop-cost.")
     return (np.median(shared) - length) / _cycles_per_second()
 
 

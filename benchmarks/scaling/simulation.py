@@ -6,7 +6,7 @@ from collections import defaultdict
 from tilewright.runtime.pool import BRANCHES, PIECES
 
 # The pool's own time goes in moving cache lines between cores. A worker starts after two moves, of
-# the loop to the caller and back. Its first claim is a third, and its report to the caller two more.
+# the board to the caller and back. Its first claim is a third, and its report takes two more.
 _MOVES_TO_START, _MOVES_IN_A_LOOP = 2, 5
 
 
@@ -69,10 +69,13 @@ class _Team:
         span = BRANCHES
         while span < self._size:
             first = share - share % span
-            yield self._add((first, span), count)
-            count = self._boundary(first + span) - self._boundary(first)
-            if self._tallies[first, span] < count:
-                return
+            if first + span // BRANCHES < self._size:
+                total = self._boundary(first + span) - self._boundary(first)
+                is_last = self._tallies[first, span] + count == total
+                yield self._add((first, span), count)
+                if not is_last:
+                    return
+                count = total
             span *= BRANCHES
         yield self._add("all", count)
         self._end = self._now

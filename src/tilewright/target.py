@@ -14,6 +14,7 @@ from tilewright.hardware.processors import (
     Processor,
     VectorUnit,
 )
+from tilewright.hardware.topology import topology
 from tilewright.runtime import host
 from tilewright.runtime.devices.interface import Choice
 from tilewright.runtime.devices.opening import check_choice, open_device
@@ -232,7 +233,8 @@ def _processor(options: dict[str, str], architecture: str, kind: str) -> tuple[s
         # A virtual machine may hide instructions, so the features count and the name does not.
         unit = _best_unit(architecture, host.features())
         name = host.cpu_name() if host.cpu_name() in PROCESSORS else baseline
-        return name, replace(PROCESSORS[name], vector_unit=unit, extensions=host.features())
+        processor = topology().with_caches(PROCESSORS[name])
+        return name, replace(processor, vector_unit=unit, extensions=host.features())
     choices = [k for k, v in PROCESSORS.items() if v.vector_unit.architecture == architecture]
     if name in choices:
         return name, PROCESSORS[name]

@@ -1,20 +1,16 @@
-"""The thread pool, under several callers, forks and CPU limits."""
+"""The thread pool, under several callers and forks."""
 
-import ctypes
 import os
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import c_int64, c_void_p
-from threading import Event
 
 import psutil
 import pytest
-from models import Net, assert_same, run_apart
+from models import Net, assert_same
 
 import tilewright as tw
-from tilewright.runtime import abi, host, pool
 
 
 @pytest.fixture(scope="module")
@@ -109,62 +105,3 @@ def test_idle_workers_sleep_and_wake(net):
 
     assert any(time.sleep(0.02) or not awake() for _ in range(1000))
     assert_same(module.run(net.feed), expected, tolerance=0)
-
-
-def wait_for_a_slow_worker():
-    silence, has_started, timeouts = c_int64(), Event(), []
-    context = abi.Context(alarm=ctypes.addressof(silence))
-    pool.attach(context, 2)
-
-    @ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64, c_int64, c_int64)
-    def task(_context, _closure, _begin, _end, thread):
-        if thread:
-            has_started.set()
-            time.sleep(0.2)
-        has_started.wait()
-
-    def run():
-        has_started.clear()
-        parameters = (c_void_p, c_void_p, c_void_p, c_int64)
-        ctypes.CFUNCTYPE(None, *parameters)(context.parallel)(ctypes.byref(context), task, None, 2)
-
-    run()  # after which the worker has read all that it needs
-    wait = ctypes.CFUNCTYPE(ctypes.c_int, c_void_p, c_int64, ctypes.c_int)(
-        lambda _semaphore, microseconds, _: timeouts.append(microseconds) or 0
-    )
-    pool._Header.from_address(context.pool).wait = ctypes.cast(wait, c_void_p)
-    run()
-    assert has_started.is_set() and not timeouts
-
-
-def test_a_caller_waits_for_a_worker_without_a_timer():
-    """Windows would round even the shortest timed wait up to about 16 ms."""
-    run_apart(wait_for_a_slow_worker)
-
-
-VERSION_1 = {"cpu,cpuacct/job/cpu.cfs_period_us": "100000"}
-
-
-@pytest.mark.parametrize(
-    ("groups", "files", "expected"),
-    [
-        (None, {}, 16),
-        ("0::/", {"cpu.max": "max 100000"}, 16),
-        ("0::/", {"cpu.max": "250000 100000"}, 2),
-        ("0::/", {"cpu.max": "10000 100000"}, 1),
-        ("0::/", {"cpu.max": "6400000 100000"}, 16),
-        ("0::/a/b:c", {"a/cpu.max": "300000 100000", "a/b:c/cpu.max": "800000 100000"}, 3),
-        ("0::/outside/the/container", {"cpu.max": "400000 100000"}, 4),
-        ("3:cpu,cpuacct:/job", {**VERSION_1, "cpu,cpuacct/job/cpu.cfs_quota_us": "500000"}, 5),
-        ("3:cpu,cpuacct:/job", {**VERSION_1, "cpu,cpuacct/job/cpu.cfs_quota_us": "-1"}, 16),
-        ("nonsense\n1:cpu:\n0::/", {"cpu.max": "200000 100000"}, 2),
-        ("0::/", {"cpu.max": "100000 0"}, 16),
-    ],
-)
-def test_usable_cpus_obeys_control_groups(tmp_path, monkeypatch, groups, files, expected):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
-    tree = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in {**tree, **({"proc/self/cgroup": groups} if groups else {})}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert host.usable_cpus(tmp_path) == expected

@@ -59,7 +59,7 @@ Device = Annotated[
     str | None, typer.Option("--device", help="Which GPU, by its number or a part of its name.")
 ]
 Threads = Annotated[
-    int | None, typer.Option("--threads", help="The default is one for each usable CPU.")
+    int | None, typer.Option("--threads", help="The default is one for each usable core.")
 ]
 Records = Annotated[
     Path | None,

@@ -13,7 +13,7 @@ from tilewright.backends.c import nvrtc
 from tilewright.backends.llvm import objects
 from tilewright.errors import Error
 from tilewright.files import cache_folder, replacing, trim_cache
-from tilewright.runtime.host import usable_cpus
+from tilewright.hardware.cores import usable_cpus
 from tilewright.runtime.llvm import uninterrupted
 from tilewright.target import Machine
 

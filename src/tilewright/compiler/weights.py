@@ -13,10 +13,10 @@ from tilewright import dtypes
 from tilewright.compiler.options import Progress
 from tilewright.compiler.places import byte_buffer
 from tilewright.graph.ir import Node
+from tilewright.hardware.cores import usable_cpus
 from tilewright.locks import cached_property
 from tilewright.loops import index
 from tilewright.loops.expr import Buffer
-from tilewright.runtime.host import usable_cpus
 from tilewright.runtime.memory import Array, allocate, allocate_all
 from tilewright.runtime.program import Program
 from tilewright.tensors.evaluate import evaluate

@@ -54,7 +54,7 @@ typedef struct tw_tensor {
 
 typedef struct tw_${name}_model tw_${name}_model;
 
-/* Loads the weights, whose path is in UTF-8. With 0 threads, it takes one for each usable CPU. */
+/* Loads the weights, whose path is in UTF-8. With 0 threads, it takes one for each usable core. */
 tw_status tw_${name}_create(
     const char *weights_path, int threads, tw_${name}_model **model, tw_error *error);
 

@@ -20,7 +20,7 @@ __declspec(selectany) int _fltused = 1;
 #endif
 #include "interface.h"
 
-/* runtime/abi.py defines this, and the table that `measure` fills. */
+/* runtime/abi.py defines these, and the table that `measure` fills. tables.h checks the context. */
 typedef struct Slot {
     void *memory;
     uint64_t capacity;
@@ -44,23 +44,6 @@ struct Context {
 
 typedef void Entry(Context *, void **buffers, const int64_t *sizes);
 enum { BROKEN_REQUIREMENT, ARENA_BYTES, SHARED_SCRATCH_BYTES, THREAD_SCRATCH_BYTES, DIMENSIONS };
-
-/* runtime/pool.ll defines these. */
-typedef struct Seat {
-    int64_t next, end, state;
-    Thread *thread;
-    void *pool;
-    int64_t number, padding[10];
-} Seat;
-
-typedef struct Pool {
-    int64_t is_busy;
-    int (*wait)(Thread *, int64_t, int);
-    void (*wake)(Thread *);
-    Seat *seats;
-    int64_t loop[5];
-    void (*nap)(Context *);
-} Pool;
 
 typedef struct Weight {
     int64_t file_offset, bytes;
@@ -110,6 +93,14 @@ typedef struct Supply {
 
 #include "tables.h"
 
+/* runtime/pool.ll defines these. */
+int64_t NAMED(pool_bytes)(int64_t threads);
+void *NAMED(pool_create)(
+    void *memory, int (*wait)(Thread *, int64_t, int), void (*wake)(Thread *),
+    void (*nap)(Context *), int64_t cores);
+void *NAMED(pool_add_seat)(void *pool, int64_t number, Thread *thread);
+void NAMED(pool_parallel)(void), NAMED(pool_worker)(void *seat);
+
 enum { MOST_THREADS = 1024, NO_AXIS = -1, STREAM_SIZES = 3, MEASURED_NEEDS = 2 };
 
 /* Makes room, without keeping the content. A size that has overflowed is negative. */
@@ -145,12 +136,12 @@ typedef struct NAMED(model) {
     int64_t sizes[MOST_SIZES + 1];
     uint64_t draws[2]; /* random bits, and the number of the run */
     Slot heap[MOST_HEAP_SLOTS];
-    Slot weights, arena, seats;
+    Slot weights, arena;
     Output outputs[OUTPUT_COUNT];
     Store store;
     Slot supplied[SUPPLY_COUNT + 1];
     int64_t supplied_shapes[SUPPLY_COUNT + 1][2];
-    Pool pool;
+    void *pool_memory;
     Thread *threads;
     int started_threads, turn;
     bool lacked_memory;
@@ -265,23 +256,6 @@ static int wait_for_work(Thread *thread, int64_t microseconds, int is_interrupti
     return thread->is_dismissed ? DISMISSED : 1;
 }
 
-static tw_status start_pool(Model *model, int threads, tw_error *error) {
-    model->threads = calloc((size_t)threads, sizeof(Thread));
-    if (!model->threads || !reserve(&model->seats, threads * (int64_t)sizeof(Seat)))
-        return out_of_memory(error, "the threads");
-    model->pool = (Pool){.wait = wait_for_work, .wake = wake, .nap = give_way};
-    model->pool.seats = model->seats.memory;
-    for (int number = 0; number < threads; number++) {
-        Thread *thread = &model->threads[number];
-        thread->seat = &model->pool.seats[number];
-        model->pool.seats[number] = (Seat){.thread = thread, .pool = &model->pool, .number = number};
-        if (number && !start_thread(thread)) /* the caller has the first seat */
-            return fail(error, TW_OUT_OF_MEMORY, "The system allows only %d threads.", number);
-        model->started_threads = number;
-    }
-    return TW_OK;
-}
-
 static void set_up_context(Model *model, void *pool, int64_t threads) {
     static const int64_t never_due = 0;
     model->context = (Context){
@@ -289,9 +263,25 @@ static void set_up_context(Model *model, void *pool, int64_t threads) {
         .grow = grow, .alarm = &never_due};
 }
 
+static tw_status start_pool(Model *model, int threads, tw_error *error) {
+    model->threads = calloc((size_t)threads, sizeof(Thread));
+    model->pool_memory = calloc(1, (size_t)NAMED(pool_bytes)(threads));
+    if (!model->threads || !model->pool_memory)
+        return out_of_memory(error, "the threads");
+    void *pool = NAMED(pool_create)(model->pool_memory, wait_for_work, wake, give_way, usable_cores());
+    set_up_context(model, pool, threads);
+    for (int number = 1; number < threads; number++) { /* the caller is the first */
+        Thread *thread = &model->threads[number];
+        thread->seat = NAMED(pool_add_seat)(pool, number, thread);
+        if (!start_thread(thread))
+            return fail(error, TW_OUT_OF_MEMORY, "The system allows only %d threads.", number);
+        model->started_threads = number;
+    }
+    return TW_OK;
+}
+
 static tw_status prepare(Model *model, const char *weights_path, int threads, tw_error *error) {
     model->weight_places = calloc(model->variant->weight_count + 1, sizeof(char *));
-    set_up_context(model, &model->pool, threads);
     if (!model->weight_places)
         return out_of_memory(error, "the model");
     tw_status status = load_weights(model, weights_path, error);
@@ -322,7 +312,7 @@ PUBLIC void NAMED(destroy)(Model *model) {
         join(&model->threads[number]);
     release_working_memory(model);
     release(model->weights.memory);
-    release(model->seats.memory);
+    free(model->pool_memory);
     free(model->threads);
     free(model->weight_places);
     free(model);
@@ -346,7 +336,7 @@ NAMED(create)(const char *weights_path, int threads, Model **result, tw_error *e
     if (!model)
         return out_of_memory(error, "the model");
     model->variant = variant;
-    int wanted = threads ? threads : usable_cpus();
+    int wanted = threads ? threads : usable_cores();
     tw_status status = prepare(model, weights_path, wanted < MOST_THREADS ? wanted : MOST_THREADS, error);
     if (status)
         NAMED(destroy)(model);

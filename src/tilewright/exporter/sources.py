@@ -121,7 +121,10 @@ def tables(name: str, variants: Sequence[Variant], weights: WeightsFile) -> str:
     lines = [
         f"#define NAMED(word) tw_{name}_##word",
         *(f"#define {key} {value}" for key, value in constants.items()),
-        "void NAMED(pool_parallel)(void), NAMED(pool_worker)(void *seat);",
+        *(
+            f'_Static_assert(offsetof(Context, {field}) == {offset}, "as in abi.py");'
+            for field, offset in abi.OFFSETS.items()
+        ),
         *(f"Entry {prefix}{abi.MEASURE}, {prefix}{abi.RUN};" for prefix in versions),
         f"static const char weights_header[] = {literal(weights.header)};",
         f"static const tw_info input_infos[] = {_braced(map(_info, program.inputs))};",

@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <stdarg.h>
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -27,7 +28,25 @@ static void *allocate(size_t bytes) { return _aligned_malloc(bytes ? bytes : 1, 
 static void release(void *memory) { _aligned_free(memory); }
 static bool seek(FILE *file, int64_t offset, int origin) { return !_fseeki64(file, offset, origin); }
 static int64_t tell(FILE *file) { return _ftelli64(file); }
-static int usable_cpus(void) { return (int)GetActiveProcessorCount(ALL_PROCESSOR_GROUPS); }
+
+static int usable_cores(void) {
+    DWORD_PTR allowed, all;
+    /* A mask covers only one group of CPUs. */
+    if (GetActiveProcessorGroupCount() > 1 || !GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all))
+        allowed = ~(DWORD_PTR)0;
+    DWORD bytes = 0;
+    GetLogicalProcessorInformationEx(RelationProcessorCore, NULL, &bytes);
+    char *records = malloc(bytes);
+    int count = 0;
+    if (records && GetLogicalProcessorInformationEx(RelationProcessorCore, (void *)records, &bytes))
+        for (DWORD place = 0; place < bytes;) {
+            SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX *core = (void *)(records + place);
+            count += (core->Processor.GroupMask[0].Mask & allowed) != 0;
+            place += core->Size;
+        }
+    free(records);
+    return count ? count : 1;
+}
 
 static uint64_t nanoseconds(void) {
     FILETIME now;
@@ -121,21 +140,50 @@ static FILE *open_file(const char *path) { return fopen(path, "rb"); }
 static bool seek(FILE *file, int64_t offset, int origin) { return !fseeko(file, offset, origin); }
 static int64_t tell(FILE *file) { return ftello(file); }
 
-static int usable_cpus(void) {
-    long count = sysconf(_SC_NPROCESSORS_ONLN);
 #ifdef __linux__
+/* How many of the two numbers the file has. */
+static int read_numbers(const char *path, long *first, long *second) {
+    FILE *file = fopen(path, "r");
+    if (!file)
+        return 0;
+    int count = fscanf(file, "%ld %ld", first, second);
+    fclose(file);
+    return count;
+}
+
+/* A core goes by the number of its first CPU. */
+static long cores_of(const cpu_set_t *cpus) {
+    cpu_set_t cores;
+    CPU_ZERO(&cores);
+    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)
+        if (CPU_ISSET(cpu, cpus)) {
+            char path[80];
+            long core = cpu, unused;
+            snprintf(path, sizeof path, "/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list", cpu);
+            read_numbers(path, &core, &unused);
+            CPU_SET(core, &cores);
+        }
+    return CPU_COUNT(&cores);
+}
+
+static int usable_cores(void) {
     cpu_set_t allowed;
-    if (!sched_getaffinity(0, sizeof allowed, &allowed))
-        count = CPU_COUNT(&allowed);
-    FILE *limit = fopen("/sys/fs/cgroup/cpu.max", "r"); /* a container's quota */
-    long quota, period;
-    if (limit && fscanf(limit, "%ld %ld", &quota, &period) == 2 && period && quota / period < count)
+    bool has_mask = !sched_getaffinity(0, sizeof allowed, &allowed);
+    long count = has_mask ? cores_of(&allowed) : sysconf(_SC_NPROCESSORS_ONLN);
+    long quota, period; /* of a container */
+    if (read_numbers("/sys/fs/cgroup/cpu.max", &quota, &period) == 2 && period && quota / period < count)
         count = quota / period;
-    if (limit)
-        fclose(limit);
-#endif
     return count > 1 ? (int)count : 1;
 }
+#else
+#include <sys/sysctl.h>
+
+static int usable_cores(void) {
+    int count = 1;
+    sysctlbyname("hw.physicalcpu", &count, &(size_t){sizeof count}, NULL, 0);
+    return count;
+}
+#endif
 
 static void *enter(void *thread) {
     work(thread);

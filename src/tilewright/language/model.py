@@ -31,7 +31,7 @@ class LanguageModel:
         source: A folder from optimum or ONNX Runtime GenAI's builder, an ONNX file in one, a
             folder of transformers' files, or the name of any of these on the Hugging Face hub.
         weights: "int8" or "int4" quantises a float model.
-        threads: The default is one for each CPU the process may use.
+        threads: The default is one for each physical core that the process may use.
         target: As for `compile`.
         device: Which GPU, by its number or a part of its name.
     """

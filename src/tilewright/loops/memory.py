@@ -63,4 +63,6 @@ def place_temporaries(function: Function) -> Function:
 
     body = visit(function.body, Memory.SHARED, 0)
     shared, thread = (index.plain(reduce(index.maximum, sizes)) for sizes in peaks.values())
+    if thread != 0:  # cores fetch lines in pairs, so an unused one lies between two threads'
+        thread = index.plain(thread + CACHE_LINE)
     return replace(function, body=body, shared_scratch=shared, thread_scratch=thread)

@@ -8,8 +8,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
+from functools import cache
 from typing import Any
 
+from tilewright.hardware.cores import usable_cores, usable_cpus
 from tilewright.target import Machine
 
 VERSION = 1
@@ -59,11 +61,19 @@ class Hardware:
         return cls(machine.gpu_name, f"sm_{gpu.architecture}" if gpu.architecture else opencl, 0)
 
     def serves(self, wanted: Hardware) -> bool:
-        return wanted in (self, replace(self, processor=""))
+        threads = _former_default(wanted.threads) if self.threads > wanted.threads else None
+        own = replace(self, threads=wanted.threads) if self.threads == threads else self
+        return wanted in (own, replace(own, processor=""))
 
     def __str__(self) -> str:
         threads = f" on {self.threads} thread{'s' * (self.threads > 1)}" if self.threads else ""
         return f"{self.processor or 'a GPU'} ({self.instructions}){threads}"
+
+
+@cache
+def _former_default(threads: int) -> int | None:
+    """The default was once a thread for each CPU. Its records serve today's, one for each core."""
+    return usable_cpus() if threads == usable_cores() else None
 
 
 class Fault(StrEnum):

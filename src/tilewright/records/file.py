@@ -34,10 +34,11 @@ class Records:
         return [e for e in self.entries if isinstance(e, Trial) and e.hardware == hardware]
 
     def choices(self, hardware: Hardware) -> dict[str, Config | None]:
-        """The latest verdict on each task."""
+        """The latest verdict on each task. Those for the very number of threads come first."""
         verdicts = (e for e in self.entries if isinstance(e, Verdict))
         fitting = (verdict for verdict in verdicts if verdict.hardware.serves(hardware))
-        return {task: config for verdict in fitting for task, config in verdict.choices.items()}
+        ranked = sorted(fitting, key=lambda verdict: verdict.hardware.threads == hardware.threads)
+        return {task: config for verdict in ranked for task, config in verdict.choices.items()}
 
     def announce(self, hardware: Hardware, outcome: str) -> None:
         """Say what the records did for a build, and why some of them did not apply."""

@@ -1,11 +1,7 @@
-"""Facts about the machine that this process runs on."""
+"""Which code this process can run: its system, its architecture and its instructions."""
 
 import ctypes
-import math
-import os
-import re
 from functools import cache
-from pathlib import Path, PurePosixPath
 
 from tilewright.errors import Error
 from tilewright.runtime import llvm
@@ -59,33 +55,3 @@ def check_can_run(platform: Platform) -> None:
         raise Error(f"The model was compiled for {wanted}, but this is {here}. {advice}")
     if missing := sorted(set(platform.features) - features()):
         raise Error(f"The model needs {', '.join(missing)}, which this CPU lacks. {advice}")
-
-
-def usable_cpus(root: Path = Path("/")) -> int:
-    """How many CPUs the affinity mask and the container's quota leave to this process."""
-    has_affinity = hasattr(os, "sched_getaffinity")
-    count = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    return max(1, math.floor(min([count, *_quotas(root)])))
-
-
-def _quotas(root: Path) -> list[float]:
-    """The CPU limits of the process's control groups and of their ancestors."""
-    quotas = []
-    for entry in _text(root / "proc/self/cgroup").splitlines():
-        if not (fields := re.fullmatch(r"\d+:([^:]*):(/.*)", entry)):
-            continue
-        controllers, path = fields.groups()
-        for group in (PurePosixPath(path), *PurePosixPath(path).parents):
-            folder = root / "sys/fs/cgroup" / controllers / group.relative_to("/")
-            names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")  # version 2, version 1
-            numbers = " ".join(_text(folder / name) for name in names).split()
-            if len(numbers) == 2 and all(n.isdigit() and int(n) for n in numbers):
-                quotas.append(int(numbers[0]) / int(numbers[1]))
-    return quotas
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8", errors="replace")
-    except OSError:
-        return ""

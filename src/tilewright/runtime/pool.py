@@ -1,4 +1,4 @@
-"""The process's one pool of native threads. pool.ll holds its logic."""
+"""The process's one pool of native threads. pool.ll holds its logic and its layout."""
 
 import ctypes
 from ctypes import c_int64, c_void_p
@@ -9,101 +9,97 @@ from string import Template
 from typing import Any
 
 from tilewright.errors import Error
+from tilewright.hardware.cores import usable_cores
 from tilewright.locks import after_fork, new_lock
-from tilewright.runtime import host, interpreter
-from tilewright.runtime.abi import Context
+from tilewright.runtime import abi, host, interpreter
 
 MOST_THREADS = 1024
+# A thread claims this part of what is left of a share. So claims are few, the last pieces are
+# single tasks, and the first leaves enough for others to even out a slow core or uneven tasks.
 PIECES = 8
-BRANCHES = 8
+# Of the trees for waking and counting. A node's branches take turns, and so do the levels: for 64
+# threads that is 12 turns, as with 2 branches, which give a small team more levels. 8 take 16.
+BRANCHES = 4
 # About half a millisecond: long enough to bridge two kernels, or two calls in a loop.
 _SPINS = 12_000
 _RELAX = {
     "x86_64": "call void @llvm.x86.sse2.pause()",
     "aarch64": "call void @llvm.aarch64.isb(i32 15)",
 }
-_SEAT_BYTES = 128
-
-
-class _Seat(ctypes.Structure):
-    _fields_ = (
-        ("share_and_state", c_int64 * 3),
-        ("semaphore", c_void_p),
-        ("pool", c_void_p),
-        ("number", c_int64),
-    )
-
-
-class _Header(ctypes.Structure):
-    _fields_ = (
-        ("is_busy", c_int64),
-        ("wait", c_void_p),
-        ("wake", c_void_p),
-        ("seats", c_void_p),
-        ("loop", c_int64 * 5),
-        ("nap", c_void_p),
-    )
+# The result and the parameters of each function that Python calls.
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "bytes": (c_int64, c_int64),
+    "create": (c_void_p, c_void_p, c_void_p, c_void_p, c_void_p, c_int64),
+    "add_seat": (c_void_p, c_void_p, c_int64, c_void_p),
+    "most_callers": (c_int64, c_void_p),
+}
 
 
 def source(triple: str, prefix: str = "") -> str:
-    """The LLVM IR of the functions `parallel` and `worker`, with a prefix to their names."""
+    """The pool's LLVM IR, with a prefix to the names of its public functions."""
     text = resources.files(__package__).joinpath("pool.ll").read_text(encoding="utf-8")
     relax = _RELAX[host.architecture(triple)]
-    return Template(text).substitute(SPINS=_SPINS, RELAX=relax, PREFIX=prefix)
+    return Template(text).substitute(
+        abi.OFFSETS, PIECES=PIECES, BRANCHES=BRANCHES, SPINS=_SPINS, RELAX=relax, PREFIX=prefix
+    )
 
 
 @cache
 def _code() -> Any:
-    return interpreter.link_for_ever(source(host.triple()), ["parallel", "worker"])
+    return interpreter.link_for_ever(source(host.triple()), ["parallel", "worker", *_SIGNATURES])
+
+
+@cache
+def _function(name: str) -> Any:
+    return ctypes.PYFUNCTYPE(*_SIGNATURES[name])(_code()[name])
 
 
 class _Pool:
     def __init__(self) -> None:
-        self.size = 0
-        memory = interpreter.allocate_for_ever(MOST_THREADS + 2, _SEAT_BYTES)
-        self.address = memory + -memory % _SEAT_BYTES
-        self._lock = new_lock()
+        self._cores, self._workers, self._lock = thread_count(None), 0, new_lock()
+        memory = interpreter.allocate_for_ever(1, _function("bytes")(MOST_THREADS))
+        services = interpreter.wait, interpreter.wake, interpreter.code()["nap"]
+        self.address = _function("create")(memory, *services, self._cores)
 
-    def grow(self, threads: int) -> None:
-        worker, nap = _code()["worker"], interpreter.code()["nap"]
+    def provide(self, threads: int) -> None:
+        """Has workers for one caller, and for as many as there have been at once if cores allow."""
+        helpers, callers = threads - 1, _function("most_callers")(self.address)
+        if self._workers < helpers and not self._grow(helpers):
+            raise Error(f"The system allows only {self._workers + 1} threads. Ask for fewer.")
+        if self._workers < (wanted := min(callers * helpers, self._cores - 1)):
+            self._grow(wanted)
+
+    def _grow(self, workers: int) -> bool:
+        worker, add_seat = _code()["worker"], _function("add_seat")
         with self._lock:
-            header = _Header.from_address(self.address)
-            header.wait = ctypes.cast(interpreter.wait, c_void_p)
-            header.wake = ctypes.cast(interpreter.wake, c_void_p)
-            header.seats, header.nap = self.address + _SEAT_BYTES, nap
-            while (number := self.size) < threads:
-                address = header.seats + number * _SEAT_BYTES
-                seat = _Seat.from_address(address)
-                seat.semaphore = interpreter.new_semaphore()
-                seat.pool, seat.number = self.address, number
+            while self._workers < workers:
+                seat = add_seat(self.address, self._workers + 1, interpreter.new_semaphore())
                 # Counted first: after an interrupt, an empty seat does no harm, but two in one do.
-                self.size += 1
-                if number and not interpreter.start_thread(worker, address):
-                    self.size -= 1
-                    raise Error(f"The system allows only {number} threads. Ask for fewer.")
+                self._workers += 1
+                if not interpreter.start_thread(worker, seat):
+                    self._workers -= 1
+                    return False
+        return True
 
 
-_pool = _Pool()
-
-
-def _forget_workers() -> None:
-    global _pool  # a forked child has none of its parent's threads
-    _pool = _Pool()
-
-
-after_fork(_forget_workers)
+# Of one. Threads that race to make it keep the first, and a forked child, which has none of its
+# parent's threads, starts afresh.
+_pools: list[_Pool] = []
+after_fork(_pools.clear)
 
 
 def thread_count(threads: int | None) -> int:
     if threads is None:
-        return min(host.usable_cpus(), MOST_THREADS)
+        return min(usable_cores(), MOST_THREADS)
     if not isinstance(threads, Integral) or not 1 <= threads <= MOST_THREADS:
         raise Error(f"threads must be an integer from 1 to {MOST_THREADS}, not {threads!r}.")
     return int(threads)
 
 
-def attach(context: Context, threads: int) -> None:
+def attach(context: abi.Context, threads: int) -> None:
     """Let code that runs with `context` use this many threads."""
-    if _pool.size < threads:
-        _pool.grow(threads)
-    context.parallel, context.pool, context.threads = _code()["parallel"], _pool.address, threads
+    if not _pools:
+        _pools.append(_Pool())
+    pool = _pools[0]
+    pool.provide(threads)
+    context.parallel, context.pool, context.threads = _code()["parallel"], pool.address, threads

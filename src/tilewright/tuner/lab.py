@@ -13,8 +13,8 @@ from queue import LifoQueue
 from typing import Any, Protocol, TypeVar
 
 from tilewright.compiler.options import Options
+from tilewright.hardware.cores import usable_cpus
 from tilewright.records.entries import Config, Failure, Hardware, Timing, Trial
-from tilewright.runtime.host import usable_cpus
 from tilewright.tuner import bench
 from tilewright.tuner.bench import Effort
 from tilewright.tuner.tasks import Candidate, Task
