@@ -1,9 +1,10 @@
 """What runtime/pool.ll would do with a loop whose tasks' times are known."""
 
 import heapq
+import math
 from collections import defaultdict
 
-from tilewright.runtime.pool import BRANCHES, PIECES
+from tilewright.runtime.pool import BRANCHES, FINEST, PIECES
 
 # The pool's own time goes in moving cache lines between cores. A worker starts after two moves, of
 # the board to the caller and back. Its first claim is a third, and its report takes two more.
@@ -55,10 +56,11 @@ class _Team:
 
     def _take(self, share, rank):
         count, end = 0, self._boundary(share + 1)
+        least = (end - self._boundary(share)) // FINEST
         if share != rank:
             yield self._move
         while (begin := self._next[share]) < end:
-            piece = -((begin - end) // PIECES)
+            piece = min(max(math.ceil((end - begin) / PIECES), least), end - begin)
             claim = self._move * (self._claimers[share] != rank)
             self._next[share], self._claimers[share] = begin + piece, rank
             count += piece

@@ -138,6 +138,8 @@ entry:
   %following = add i64 %share, 1
   %first = call i64 @boundary(ptr %part, i64 %share)
   %end = call i64 @boundary(ptr %part, i64 %following)
+  %length = sub i64 %end, %first
+  %least = udiv i64 %length, $FINEST
   %next = getelementptr %Pool, ptr %pool, i64 0, i32 9, i64 %share, i32 5, i64 %board, i32 0
   ; A worker also wakes the children of one that is late. The caller would end up waking them all.
   %is_worker = icmp ne i64 %rank, 0
@@ -154,7 +156,9 @@ look:
 claim:
   %others = sub i64 %left, 1
   %extra = udiv i64 %others, $PIECES
-  %piece = add i64 %extra, 1
+  %fraction = add i64 %extra, 1
+  %full_piece = call i64 @llvm.smax.i64(i64 %fraction, i64 %least)
+  %piece = call i64 @llvm.smin.i64(i64 %full_piece, i64 %left)
   %stop = add i64 %begin, %piece
   %claiming = cmpxchg ptr %next, i64 %seen, i64 %stop monotonic monotonic
   %is_claimed = extractvalue { i64, i1 } %claiming, 1

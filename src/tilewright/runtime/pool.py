@@ -15,8 +15,10 @@ from tilewright.runtime import abi, host, interpreter
 
 MOST_THREADS = 1024
 # A thread claims this part of what is left of a share. So claims are few, the last pieces are
-# single tasks, and the first leaves enough for others to even out a slow core or uneven tasks.
+# small, and the first leaves enough for others to even out a slow core or uneven tasks.
 PIECES = 8
+# But no less than this part of the whole share, which keeps the claims of any share to about 30.
+FINEST = 128
 # Of the trees for waking and counting. A node's branches take turns, and so do the levels: for 64
 # threads that is 12 turns, as with 2 branches, which give a small team more levels. 8 take 16.
 BRANCHES = 4
@@ -38,10 +40,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 def source(triple: str, prefix: str = "") -> str:
     """The pool's LLVM IR, with a prefix to the names of its public functions."""
     text = resources.files(__package__).joinpath("pool.ll").read_text(encoding="utf-8")
+    numbers = {"PIECES": PIECES, "FINEST": FINEST, "BRANCHES": BRANCHES, "SPINS": _SPINS}
     relax = _RELAX[host.architecture(triple)]
-    return Template(text).substitute(
-        abi.OFFSETS, PIECES=PIECES, BRANCHES=BRANCHES, SPINS=_SPINS, RELAX=relax, PREFIX=prefix
-    )
+    return Template(text).substitute(abi.OFFSETS | numbers, RELAX=relax, PREFIX=prefix)
 
 
 @cache
