@@ -61,8 +61,9 @@ class Hardware:
         return cls(machine.gpu_name, f"sm_{gpu.architecture}" if gpu.architecture else opencl, 0)
 
     def serves(self, wanted: Hardware) -> bool:
-        threads = _former_default(wanted.threads) if self.threads > wanted.threads else None
-        own = replace(self, threads=wanted.threads) if self.threads == threads else self
+        # The default was once a thread for each CPU, and is now one for each core.
+        is_former_default = (self.threads, wanted.threads) == _cpus_and_cores()
+        own = replace(self, threads=wanted.threads) if is_former_default else self
         return wanted in (own, replace(own, processor=""))
 
     def __str__(self) -> str:
@@ -71,9 +72,8 @@ class Hardware:
 
 
 @cache
-def _former_default(threads: int) -> int | None:
-    """The default was once a thread for each CPU. Its records serve today's, one for each core."""
-    return usable_cpus() if threads == usable_cores() else None
+def _cpus_and_cores() -> tuple[int, int]:
+    return usable_cpus(), usable_cores()
 
 
 class Fault(StrEnum):

@@ -34,7 +34,7 @@ class Records:
         return [e for e in self.entries if isinstance(e, Trial) and e.hardware == hardware]
 
     def choices(self, hardware: Hardware) -> dict[str, Config | None]:
-        """The latest verdict on each task. Those for the very number of threads come first."""
+        """The latest verdict on each task. One for the very number of threads outranks others."""
         verdicts = (e for e in self.entries if isinstance(e, Verdict))
         fitting = (verdict for verdict in verdicts if verdict.hardware.serves(hardware))
         ranked = sorted(fitting, key=lambda verdict: verdict.hardware.threads == hardware.threads)
