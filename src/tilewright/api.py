@@ -52,7 +52,7 @@ def compile(
         opt_level: From 0, one kernel for each operator, to 3, every optimisation.
         precision: "bf16" on a CPU, or "fp16" on CUDA, rounds the factors of float32 products.
         records: A file that `tune` wrote.
-        threads: How many threads a run uses. The default is one for each physical core at hand.
+        threads: How many threads a run uses. The default is one for each usable physical core.
         device: Which GPU, by its number or a part of its name.
         portable: On x86, compile for both AVX-512 and AVX2, so that `load` can choose.
     """

@@ -6,8 +6,8 @@ from models import assert_same, reference, steps
 from tuning_cases import small_network
 
 import tilewright as tw
-from tilewright.records.entries import Failure, TaskEntry, Timing, Trial, Verdict, to_json
-from tilewright.records.file import logging_to, read_records
+from tilewright.records.entries import Failure, Hardware, TaskEntry, Timing, Trial, Verdict, to_json
+from tilewright.records.file import Records, logging_to, read_records
 
 # Written by the first release that tuned. It must never change.
 FORMAT_1 = Path(__file__).parent / "format_1.jsonl"
@@ -82,3 +82,13 @@ def test_a_config_that_is_no_candidate_is_not_applied(tmp_path, capfd):
     module = tw.compile(model, records=records, target="llvm -mcpu=generic", threads=1)
     assert "and changed 0" in capfd.readouterr().err
     assert_same(module.run(net.feed), reference(model, net.feed))
+
+
+def test_records_of_a_thread_for_each_cpu_serve_a_thread_for_each_core(monkeypatch):
+    monkeypatch.setattr("tilewright.records.entries._cpus_and_cores", lambda: (16, 8))
+    on = {threads: Hardware("znver3", "AVX2", threads) for threads in (4, 8, 16)}
+    verdicts = [Verdict(on[8], {"a": "own"}), Verdict(on[16], {"a": "former", "b": "former"})]
+    records = Records("records", verdicts)
+    assert records.choices(on[8]) == {"a": "own", "b": "former"}
+    assert records.choices(on[16]) == {"a": "former", "b": "former"}
+    assert records.choices(on[4]) == {}

@@ -68,7 +68,8 @@ class _Pool:
         if self._workers < helpers and not self._grow(helpers):
             raise Error(f"The system allows only {self._workers + 1} threads. Ask for fewer.")
         if self._workers < (wanted := min(callers * helpers, self._cores - 1)):
-            self._grow(wanted)
+            if not self._grow(wanted):
+                self._cores = self._workers + 1  # so that later runs do not try again
 
     def _grow(self, workers: int) -> bool:
         worker, add_seat = _code()["worker"], _function("add_seat")
