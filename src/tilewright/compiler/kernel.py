@@ -210,5 +210,7 @@ def symbol_for(group: Group) -> tuple[str, list[Var]]:
     """A name that two groups share exactly when one kernel serves both, and the open sizes, which
     in two such groups correspond."""
     description, sizes = describe(group)
+    if group.pitches:
+        description["pitches"] = list(map(group.pitches.get, [*group.inputs, group.result]))
     digest = hashlib.sha256(json.dumps(description).encode()).hexdigest()
     return f"{(group.anchor or group.result).operator}_{digest[:16]}", sizes

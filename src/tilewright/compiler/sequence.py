@@ -32,6 +32,7 @@ from tilewright.graph.ir import (
     labelled,
 )
 from tilewright.graph.memory import assign_slots, plan_memory
+from tilewright.graph.parts import Home, share_memory
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Load, Size, Var
 from tilewright.loops.stmt import Define, HeapBuffer, If, Service, Stmt, While, block
@@ -74,15 +75,21 @@ class Sequencer:
         self._folding_room = graph.folding_room
         self._options.dump("graph", lambda: self._text(graph, title))
         groups, owners, results = _arrange(graph, "fusion" in self._options.optimisations)
+        groups, homes = self._without_copies(graph, groups, owners, results)
+        wholes = {node: home.whole for node, home in homes.items()}
+        wholes |= {view: wholes.get(owner, owner) for view, owner in owners.items()}
         places = dict(zip([*graph.inputs, *results], [*inputs, *outputs], strict=True))
         places |= {n: places[n.inputs[0]] for n in graph.nodes if n.operator in IN_PLACE}
-        places |= self._temporaries(graph, groups, owners, places)
+        places |= self._temporaries(graph, groups, wholes, places)
         uses = self._compile(
             [g for g in groups if g.result.operator.kind is not Kind.CONTROL and g.result.size != 0]
         )
 
         def locate(node: Node) -> Load:
             node = owners.get(node, node)
+            if home := homes.get(node):
+                start, width = places[home.whole], dtypes.byte_width(node.dtype)
+                return place(start.buffer, start.operands[0] + home.offset * width)
             if node.operator is RESULT:
                 return place(controls[node.inputs[0]][node.attributes["number"]])
             return place(self.weights.plain(node)) if node.is_constant else places[node]
@@ -97,6 +104,7 @@ class Sequencer:
                 statement, controls[node] = emit(node, locate)
                 statements.append(statement)
             elif group in uses:
+                statements += _room_for(wholes.get(node, node), locate)
                 statements.append(self._call(group, uses[group], locate))
             statements += sizes.after(node, locate)
         return block(statements)
@@ -105,23 +113,39 @@ class Sequencer:
         text = str(replace(graph, labels=self._labels))
         return f"{title}:\n{indent(text, '    ')}" if title else text
 
+    def _without_copies(
+        self, graph: Graph, groups: list[Group], owners: Mapping[Node, Node], results: list[Node]
+    ) -> tuple[list[Group], dict[Node, Home]]:
+        if self._options.machine.gpu or "fusion" not in self._options.optimisations:
+            return groups, {}
+        # A size is defined after the kernel that computes its source, so that kernel must stay.
+        sources = {owners.get(d.source, d.source) for d in graph.definitions if d.source}
+
+        def may_share(node: Node) -> bool:
+            """A part is written early, when sizes that come from data may still be unknown."""
+            sizes = (*node.shape, *node.attributes.get("starts", ()))
+            return node not in sources and self.entries.is_measurable(*sizes)
+
+        return share_memory(groups, owners, set(results), may_share)
+
     def _temporaries(
         self,
         graph: Graph,
         groups: Sequence[Group],
-        owners: Mapping[Node, Node],
+        wholes: Mapping[Node, Node],
         given: Mapping[Node, Load],
     ) -> dict[Node, Load]:
-        reads = [[owners.get(node, node) for node in group.inputs] for group in groups]
+        reads = [[wholes.get(node, node) for node in group.inputs] for group in groups]
         # A size may have to wait for an earlier one, so what it is read from lasts to the end.
-        kept = [owners.get(d.source, d.source) for d in graph.definitions if d.source]
+        kept = [wholes.get(d.source, d.source) for d in graph.definitions if d.source]
+        results = [wholes.get(group.result, group.result) for group in groups]
 
         def steps(is_measurable: bool) -> list[tuple[list[Node], Node | None]]:
             def needs_place(node: Node) -> bool:
                 is_temporary = node not in given and node.operator.kind is not Kind.CONTROL
                 return is_temporary and self.entries.is_measurable(node.size) == is_measurable
 
-            writes = [group.result if needs_place(group.result) else None for group in groups]
+            writes = [node if needs_place(node) else None for node in results]
             return [*zip(reads, writes, strict=True), (kept, None)]
 
         plan, start = plan_memory(steps(True)), self.arena_bytes
@@ -163,12 +187,7 @@ class Sequencer:
         gpu = self._options.machine.gpu
         processor = gpu.kind if gpu and isinstance(compiled.kernel, GpuKernel) else "cpu"
         self.steps.append(Step(use.symbol, compiled.template, operators, names, shape, processor))
-        destination = locate(group.result)
-        call = self.entries.invoke(compiled.kernel, [*operands, destination], use.sizes)
-        if not isinstance(destination.buffer, HeapBuffer):
-            return call
-        end = destination.operands[0] + _bytes(group.result)
-        return block([request(Service.RESERVE, destination.buffer.slot, end), call])
+        return self.entries.invoke(compiled.kernel, [*operands, locate(group.result)], use.sizes)
 
     def _captured(self, node: Node, locate: Locate) -> tuple[list[Graph], list[Load]]:
         """The node's graphs, and the places of what they read from outside."""
@@ -258,6 +277,13 @@ def _define_from(size: Var, entries: Entries, start: Load, position: Size) -> St
     fetch, number = entries.readable(start, position, "int64")
     value = index.minimum(index.maximum(arithmetic.cast(number, INDEX), -SIZE_LIMIT), SIZE_LIMIT)
     return block([fetch, Define(size, value)])
+
+
+def _room_for(node: Node, locate: Locate) -> list[Stmt]:
+    start = locate(node)
+    if not isinstance(start.buffer, HeapBuffer):
+        return []
+    return [request(Service.RESERVE, start.buffer.slot, start.operands[0] + _bytes(node))]
 
 
 def _bytes(node: Node) -> Size:

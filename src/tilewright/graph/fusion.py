@@ -24,13 +24,15 @@ MOST_OPERANDS = 32
 # A node is written out once for each path that leads to it, and each reshape that merges axes nests
 # the divisions in its indices once more. Either could double a kernel's size every few nodes.
 _MOST_PATHS, _MOST_MERGES = 16, 2
-_SOLITARY = (Kind.ROUTINE, Kind.CONTROL)
+SOLITARY = (Kind.ROUTINE, Kind.CONTROL)
 
 
 @dataclass(eq=False)
 class Group:
     nodes: list[Node] = field(default_factory=list)  # each after its inputs; the result is last
     anchor: Node | None = None
+    # Of the inputs and the result that have gaps between their rows: elements from row to row.
+    pitches: dict[Node, int] = field(default_factory=dict)
 
     @property
     def result(self) -> Node:
@@ -70,7 +72,7 @@ def fuse(graph: Graph, most_nodes: int = MOST_FUSED_NODES) -> list[Group]:
         hosts = {membership.get(user) for user in graph.users[node]}
         if len(hosts) > 1 or (group := hosts.pop()) is None:
             return None
-        if group.result.operator.kind in _SOLITARY or len(group.nodes) >= most_nodes:
+        if group.result.operator.kind in SOLITARY or len(group.nodes) >= most_nodes:
             return None
         users = list(filter(None, graph.users[node]))
         ways = (_reading_through(user, readings[user], node) for user in users)
@@ -133,7 +135,7 @@ def _may_join(node: Node, reading: _Reading, group: Group) -> bool:
             return group.anchor is None and reading is _Reading.IN_STEP
         case Kind.VIEW | Kind.MOVEMENT:
             return True
-        case kind if kind in _SOLITARY:
+        case kind if kind in SOLITARY:
             return False
     if group.anchor and node.dtype in BYTES and any(dtypes.is_float(x.dtype) for x in node.inputs):
         return False  # another kernel's result must cross to this one, and is smallest here

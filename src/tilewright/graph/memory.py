@@ -9,7 +9,7 @@ from tilewright.loops import index
 from tilewright.loops.expr import Size
 from tilewright.loops.memory import aligned_bytes
 
-# Each step reads some tensors, and writes one that needs a place or None.
+# Each step reads some tensors, and writes all or part of one that needs a place, or None.
 Steps = Sequence[tuple[Sequence[Node], Node | None]]
 
 # Older free slots have left the caches, and searching them all would take quadratic time.
@@ -28,7 +28,7 @@ def assign_slots(steps: Steps) -> dict[Node, int]:
     tenants: list[dict[Size, None]] = []  # the byte sizes that each slot has to hold
     free: list[int] = []
     for number, (reads, result) in enumerate(steps):
-        if result is not None:
+        if result is not None and result not in slot_of:
             size = aligned_bytes(result.size, result.dtype)
             recent = free[: -_MOST_CANDIDATES - 1 : -1]
             fitting = (s for s in recent if any(_holds(other, size) for other in tenants[s]))

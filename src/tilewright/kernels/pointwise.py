@@ -26,7 +26,7 @@ def schedule_pointwise(stage: Stage, machine: Machine, expand: Callable[[Expr], 
     if not axes:
         return
     stage.reorder(*[axis for axis in op.axis if axis.size == 1], *axes, *op.reduce_axis)
-    indices = _indices_in(expand(op.body))
+    indices = [op.tensor.offset(op.axis), *_indices_in(expand(op.body))]
     run = [axes.pop()]
     while axes and all(_continues(position, axes[-1], run[0]) for position in indices):
         run.insert(0, axes.pop())

@@ -41,6 +41,7 @@ class Workload:
         self._packed_in_each_run: list[Tensor] = []
         self._inlined: set[Tensor] = set()
         self._made: dict[Hashable, Any] = {}
+        self._group = group
         self._tensors = {
             node: self._source(node, number) for number, node in enumerate(group.inputs)
         }
@@ -92,9 +93,14 @@ class Workload:
         tensor = placeholder(
             node.shape, node.dtype, f"{'weight' if node.is_constant else 'x'}{number}"
         )
-        self.inputs[tensor] = number
+        self.inputs[self._spaced(tensor, node)] = number
         if node.is_constant:
             self._constants.add(tensor)
+        return tensor
+
+    def _spaced(self, tensor: Tensor, node: Node) -> Tensor:
+        if pitch := self._group.pitches.get(node):
+            tensor.space_rows(node.shape[-1], pitch)
         return tensor
 
     def expanded(self, value: Expr) -> Expr:
@@ -102,7 +108,8 @@ class Workload:
         return inline(value, self._inlined.__contains__)
 
     def output(self, shape: Iterable[Size], anchor: Callable[..., Expr]) -> Tensor:
-        """The kernel's result, given a way to compute the anchor under any shape of its size."""
+        """The kernel's result, given a way to compute the anchor under another shape. That may
+        split the anchor's last axis, but not merge it with others, since rows may have gaps."""
         sizes = tuple(shape)
 
         def element(*i: Expr) -> Expr:
@@ -114,7 +121,7 @@ class Workload:
                 epilogue
             )
 
-        return compute(sizes, element, "output")
+        return self._spaced(compute(sizes, element, "output"), self._group.result)
 
     def is_constant(self, tensor: Tensor) -> bool:
         sources = {source for source in in_dependency_order([tensor]) if source.is_placeholder}

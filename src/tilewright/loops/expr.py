@@ -254,11 +254,20 @@ class Buffer:
     def __init__(self, name: str, shape: Shape, dtype: str, strides: Shape | None = None) -> None:
         self.name, self.shape, self.dtype = name, shape, dtype
         self.strides = index.dense_strides(shape) if strides is None else strides
+        self._last_gap: Size = 0
+
+    def space_rows(self, width: Size, pitch: int) -> None:
+        """Puts its rows `pitch` apart. A row is the last axes, which hold `width` elements."""
+        count = len(self.shape)
+        first = next(n for n in range(count) if index.product(self.shape[n:]) == width)
+        outer = index.dense_strides((*self.shape[:first], pitch))[:-1]
+        self.strides = (*outer, *index.dense_strides(self.shape[first:]))
+        self._last_gap = pitch - width if outer else 0
 
     @property
     def length(self) -> Size:
         """How many elements it spans, with any gaps between rows."""
-        return index.plain(self.shape[0] * self.strides[0]) if self.shape else 1
+        return index.plain(self.shape[0] * self.strides[0] - self._last_gap) if self.shape else 1
 
     def offset(self, indices: Sequence[Size]) -> Expr:
         return index.total(
