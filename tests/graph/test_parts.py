@@ -2,14 +2,14 @@
 
 import numpy as np
 import pytest
-from models import Net, assert_same, reference
-from onnx import helper
+from models import Net, assert_same, reference, steps
+from onnx import TensorProto, helper
 
 import tilewright as tw
 
 
 def kernels(module):
-    return ["+".join(step.operators) for step in module._compiled.program.steps]
+    return ["+".join(step.operators) for step in steps(module)]
 
 
 def copies(module):
@@ -57,7 +57,12 @@ def test_a_skip_connection_of_open_sizes_is_computed_in_place():
 
 @pytest.mark.parametrize(
     "dtype, shape, axis",
-    [("float32", (3, 17), 1), ("uint8", (2, 65), 1), ("int64", (3, 9), 0), ("float16", (1, 2, 33), 1)],
+    [
+        ("float32", (3, 17), 1),
+        ("uint8", (2, 65), 1),
+        ("int64", (3, 9), 0),
+        ("float16", (1, 2, 33), 1),
+    ],
 )
 def test_only_the_parts_that_have_another_home_are_copied(dtype, shape, axis):
     net = Net()
@@ -88,12 +93,29 @@ def test_routines_and_reshapes_see_no_gaps():
     assert copies(module) == ["cast", "cast"]
 
 
+@pytest.mark.parametrize("width", [3, 512])
+def test_rows_that_would_waste_the_cache_are_copied(width):
+    net = Net()
+    x = net.input(net.normal(2, width))
+    assert copies(net.check(net.Concat(net.Relu(x), net.Neg(x), axis=1))) == ["concatenate"]
+
+
+def test_the_levels_of_a_detector_are_joined_before_they_are_transposed():
+    net = Net()
+    images = [net.input(net.normal(1, 2, n, 3), [1, 2, f"h{n}", 3]) for n in (2, 5)]
+    levels = [net.Reshape(convolved(net, x, 2, 5), np.array([1, 5, -1])) for x in images]
+    module = net.check(net.Sigmoid(net.Concat(*levels, axis=2)))
+    assert kernels(module)[-1].count("transpose") == 1
+
+
 def test_a_loop_makes_room_for_the_whole_before_a_part_is_written():
     net, body = Net(), Net()
     for value, name in (np.int64(0), "i"), (True, "goes"), (net.normal(3, 500), "state"):
         body.input(value, name=name)
     row = body.Concat(body.Neg("state"), body.Relu("state"), axis=1)
     graph = body.model(body.Identity("goes"), body.Sin("state"), row).graph
-    graph.output[0].CopyFrom(helper.make_tensor_value_info(graph.output[0].name, 9, []))
+    graph.output[0].CopyFrom(
+        helper.make_tensor_value_info(graph.output[0].name, TensorProto.BOOL, [])
+    )
     start = net.input(net.normal(3, 500))
     net.check(*net.Loop(np.array(5), np.array(True), start, body=graph, outputs=2))

@@ -117,3 +117,14 @@ def test_gelu(spelling, name):
 def test_nearly_gelu(spelling):
     net = Net()
     assert not operators(net, spelling(net, net.input(net.normal(3, 37)))) & {"gelu", "gelu_tanh"}
+
+
+@pytest.mark.parametrize("shows_weights", [False, True])
+def test_attention_whose_features_come_before_its_positions(shows_weights):
+    net = Net()
+    x = net.input(net.normal(1, 2, 19, 11), [1, 2, 19, "positions"])
+    queries, keys, values = net.Split(x, np.array([5, 5, 9]), axis=2, outputs=3)
+    weights = net.Softmax(net.MatMul(net.Transpose(queries, perm=[0, 1, 3, 2]), keys))
+    flipped = net.Transpose(weights, perm=[0, 1, 3, 2])
+    found = operators(net, net.MatMul(values, flipped), *[flipped] * shows_weights)
+    assert ("attention" in found) != shows_weights

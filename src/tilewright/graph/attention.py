@@ -4,7 +4,7 @@ import math
 from itertools import pairwise
 
 from tilewright import dtypes
-from tilewright.graph.ir import Node
+from tilewright.graph.ir import Node, apply
 from tilewright.graph.moves import Moves
 from tilewright.graph.rewrite import Rewriter
 from tilewright.operators import elementwise, movement, reductions
@@ -56,6 +56,19 @@ def recognise_attention(node: Node, rewriter: Rewriter) -> Node | None:
         # Tuning records are found by their attributes, so the usual case does not name this one.
         **({"has_sink": True} if sinks else {}),
     )
+
+
+def recognise_transposed_attention(node: Node, rewriter: Rewriter) -> Node | None:
+    """V @ transpose(weights), as networks write it whose features come before their positions."""
+    if node.operator is not reductions.matmul or node.inputs[1].operator is not movement.transpose:
+        return None
+    values, flipped = node.inputs
+    is_flip = flipped.attributes["order"] == last_two_swapped(flipped.rank)
+    if not is_flip or not rewriter.is_private(flipped):
+        return None
+    rows = apply(movement.transpose, values, order=last_two_swapped(values.rank))
+    result = recognise_attention(apply(reductions.matmul, *flipped.inputs, rows), rewriter)
+    return result and _flipped(result, rewriter)
 
 
 def transpose_inside_attention(node: Node, rewriter: Rewriter) -> Node | None:

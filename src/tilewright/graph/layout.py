@@ -13,7 +13,7 @@ from tilewright.graph.fold import fold_constant
 from tilewright.graph.ir import Graph, Node, apply
 from tilewright.graph.rewrite import Rewriter, rewrite
 from tilewright.graph.simplify import SIMPLIFICATIONS
-from tilewright.operators.movement import inverse_order, reshape, transpose
+from tilewright.operators.movement import concatenate, inverse_order, reshape, transpose
 from tilewright.operators.operator import Attributes, Kind
 
 
@@ -48,6 +48,26 @@ def sink_transpose(may_cancel: Set[Node | None], node: Node, rewriter: Rewriter)
     return rewriter.apply(transpose, moved, order=order)
 
 
+def join_flattened_images(node: Node, rewriter: Rewriter) -> Node | None:
+    """Images whose pixels are flattened and joined, as in a detector, keep their channels last."""
+    if node.operator is not concatenate or not all(map(_is_flattened_image, node.inputs)):
+        return None
+
+    def flattened_first(part: Node) -> Node:
+        (batch, channels, pixels), (image,) = part.shape, part.inputs[0].inputs
+        flat = rewriter.apply(reshape, image, shape=(batch, pixels, channels))
+        return rewriter.apply(transpose, flat, order=(0, 2, 1))
+
+    return rewriter.apply(concatenate, *map(flattened_first, node.inputs), **node.attributes)
+
+
+def _is_flattened_image(node: Node) -> bool:
+    if node.operator is not reshape or (image := node.inputs[0]).operator is not transpose:
+        return False
+    channels_first = (0, image.rank - 1, *range(1, image.rank - 1))
+    return image.attributes["order"] == channels_first and node.shape[:-1] == image.shape[:2]
+
+
 def _untransposed(node: Node, order: tuple[int, ...], rewriter: Rewriter) -> Node:
     if node.size == 1:
         return node
@@ -71,4 +91,10 @@ def choose_layouts(graph: Graph) -> Graph:
         leads_on = _suits_any_layout(node) and not may_cancel.isdisjoint(graph.users[node])
         if leads_on or node.operator is transpose:
             may_cancel.add(node)
-    return rewrite(graph, fold_constant, *SIMPLIFICATIONS, partial(sink_transpose, may_cancel))
+    return rewrite(
+        graph,
+        fold_constant,
+        *SIMPLIFICATIONS,
+        partial(sink_transpose, may_cancel),
+        join_flattened_images,
+    )

@@ -8,6 +8,7 @@ This follows fusion and changes no group that computes, so tuning records apply 
 
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, groupby
 
 from tilewright import dtypes
@@ -15,7 +16,7 @@ from tilewright.graph.fusion import SOLITARY, Group
 from tilewright.graph.ir import Node, apply
 from tilewright.loops import index
 from tilewright.loops.expr import Shape, Size
-from tilewright.loops.memory import CACHE_LINE
+from tilewright.loops.memory import CACHE_LINE, CACHE_WAY_BYTES
 from tilewright.operators.elementwise import cast
 from tilewright.operators.movement import assume_shape, concatenate, reshape, slice_, transpose
 from tilewright.operators.operator import replace_at
@@ -65,12 +66,12 @@ class _Planner:
     def joined(self, group: Group) -> list[Group]:
         """What is left of a group once the parts of its concatenation are computed in place."""
         whole = group.result
-        if whole.operator is not concatenate or not all(map(self._may_share, [whole, *whole.inputs])):
+        if whole.operator is not concatenate or not self._may_share(whole):
             return [group]
         axis = whole.attributes["axis"]
         parts = list(_with_splits_undone(whole.inputs, axis))
-        homes = [self._inside(whole, at, p) for p, at in zip(parts, _corners(parts, axis), strict=True)]
-        if not all(homes):
+        homes = list(map(partial(self._inside, whole), _corners(parts, axis), parts))
+        if not all(homes) or not all(map(self._may_share, parts)):
             return [group]
         copies = {}
         for part, home in zip(parts, filter(None, homes), strict=True):
@@ -133,16 +134,20 @@ class _Planner:
         return part
 
     def _moves(self, node: Node, home: Home) -> bool:
-        """Gives the tensor that home, if it may have it."""
+        """Gives the tensor that home, if it may have it and gains by it."""
         is_free = node in self._computed and node not in self._outputs and node not in self.homes
-        if not is_free or not self._may_share(node) or (home.pitch and node in self._gapless):
-            return False
-        # Shorter stretches would waste most of each cache line and vector that a kernel touches.
-        stretch = node.shape[-1] if home.pitch else node.size
-        if index.of(stretch).high * dtypes.byte_width(node.dtype) < CACHE_LINE:
-            return False
-        self.homes[node] = home
-        return True
+        fits = self._may_share(node) and not (home.pitch and node in self._gapless)
+        if moves := is_free and fits and _suits_caches(node, home):
+            self.homes[node] = home
+        return moves
+
+
+def _suits_caches(node: Node, home: Home) -> bool:
+    """Stretches shorter than a line would waste most of each one that a kernel touches."""
+    width = dtypes.byte_width(node.dtype)
+    if home.pitch and home.pitch * width % CACHE_WAY_BYTES == 0:
+        return False
+    return index.of(node.shape[-1] if home.pitch else node.size).high * width >= CACHE_LINE
 
 
 def _gapless_in(group: Group) -> list[Node]:

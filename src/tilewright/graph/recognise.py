@@ -5,7 +5,11 @@ from collections import defaultdict
 from itertools import product
 
 from tilewright import dtypes
-from tilewright.graph.attention import recognise_attention, transpose_inside_attention
+from tilewright.graph.attention import (
+    recognise_attention,
+    recognise_transposed_attention,
+    transpose_inside_attention,
+)
 from tilewright.graph.fold import fold_constant
 from tilewright.graph.ir import Graph, Node
 from tilewright.graph.rewrite import Rewriter, rewrite
@@ -159,5 +163,6 @@ def recognise_layers(graph: Graph) -> Graph:
         recognise_layer_norm,
         recognise_gelu,
         recognise_attention,
+        recognise_transposed_attention,
         transpose_inside_attention,
     )

@@ -96,7 +96,9 @@ class Attention(Template):
         # Words of bfloat16 cannot be scaled, so then their products are.
         scale, is_narrow = workload.attributes["scale"], multiplier.instruction is not None
         queries, keys = workload.words(queries, -1), workload.words(keys, -1)
-        values = workload.prepared(multiplier.words(values, -2)) if is_narrow else values
+        if is_narrow:
+            values = workload.prepared(multiplier.words(values, -2))
+        values = workload.in_order(values)
         depth = keys.shape[-1]
 
         def scaled(*i: Expr) -> Expr:

@@ -15,6 +15,7 @@ from tilewright.kernels.pointwise import is_at_most
 from tilewright.kernels.workload import Traits, Workload
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Call, Expr, Shape, Size
+from tilewright.loops.memory import CACHE_WAY_BYTES
 from tilewright.loops.rewrite import subexpressions, substitute
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import Stage
@@ -35,8 +36,7 @@ _ADDRESS_CYCLES = 25
 # A part of a panel this deep stays in the level 1 cache.
 DEPTH_STEP = 128
 _LONG_FUNCTIONS = ("erf", "exp", "gelu", "log", "pow", "tanh")
-# Rows that lie a multiple of one way apart compete for the same few lines of the level 1 cache.
-_CACHE_WAY_BYTES, _CACHE_WAYS = 4096, 8
+_CACHE_WAYS = 8  # of the level 1 cache
 
 
 def typical(size: Size) -> int:
@@ -78,7 +78,7 @@ def best_register_tile(
     The multiply-add itself takes `spare` registers. Tiles of a height do its `share` of the terms.
     """
     unit, vectors = machine.vector_unit, -(-typical(columns) // lanes)
-    shares_sets = stride * unit.vector_bytes // lanes % _CACHE_WAY_BYTES == 0
+    shares_sets = stride * unit.vector_bytes // lanes % CACHE_WAY_BYTES == 0
     most_rows = min(typical(rows), _CACHE_WAYS - 1 if shares_sets else _MOST_ROWS)
     heights = [*range(1, most_rows + 1)]
     if run and most_rows < run <= _MOST_TRIED_ROWS and share(run) < 1 and not shares_sets:

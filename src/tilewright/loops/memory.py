@@ -19,6 +19,8 @@ from tilewright.loops.stmt import (
 )
 
 CACHE_LINE = 64
+# Rows that lie a multiple of one way apart compete for the same few lines of the level 1 cache.
+CACHE_WAY_BYTES = 4096
 # Enough for any register tile, and small beside the least stack that a thread is given.
 _MOST_STACK_BYTES = 4096
 
