@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from models import Net, assert_same, reference, steps
-from onnx import TensorProto, helper
 
 import tilewright as tw
 
@@ -114,7 +113,7 @@ def test_a_loop_makes_room_for_the_whole_before_a_part_is_written():
         body.input(value, name=name)
     row = body.Concat(body.Neg("state"), body.Relu("state"), axis=1)
     graph = body.model(body.Identity("goes"), body.Sin("state"), row).graph
-    graph.output[0].CopyFrom(
+    graph.output[0].type.CopyFrom(graph.input[1].type)
         helper.make_tensor_value_info(graph.output[0].name, TensorProto.BOOL, [])
     )
     start = net.input(net.normal(3, 500))
