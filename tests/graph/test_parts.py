@@ -37,6 +37,18 @@ def test_a_block_of_a_detector_copies_nothing(is_open, tmp_path):
         assert_same(module.run(feed), reference(model, feed))
 
 
+def test_narrow_products_read_and_write_rows_with_gaps():
+    net = Net()
+
+    def layer(x, inputs, outputs):
+        weight = net.random.integers(-2, 3, (outputs, inputs, 1, 1), np.int8)
+        codes = 1.0, np.uint8(100)
+        return net.QLinearConv(x, *codes, weight, 1.0, np.int8(0), *codes)
+
+    first = layer(net.input(net.random.integers(98, 103, (1, 3, 2, 3), np.uint8)), 3, 68)
+    assert not copies(net.check(layer(net.Concat(layer(first, 68, 65), first, axis=1), 133, 4)))
+
+
 def test_concatenations_nest():
     net = Net()
     x = net.Relu(net.input(net.normal(3, 16)))
@@ -114,7 +126,5 @@ def test_a_loop_makes_room_for_the_whole_before_a_part_is_written():
     row = body.Concat(body.Neg("state"), body.Relu("state"), axis=1)
     graph = body.model(body.Identity("goes"), body.Sin("state"), row).graph
     graph.output[0].type.CopyFrom(graph.input[1].type)
-        helper.make_tensor_value_info(graph.output[0].name, TensorProto.BOOL, [])
-    )
     start = net.input(net.normal(3, 500))
     net.check(*net.Loop(np.array(5), np.array(True), start, body=graph, outputs=2))

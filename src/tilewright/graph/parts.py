@@ -116,8 +116,9 @@ class _Planner:
 
         if fits(part.shape[-1]):
             return Home(home.whole, offset)
-        is_fixed = isinstance(part.shape[-1], int) and isinstance(pitch, int)
-        return Home(home.whole, offset, pitch) if is_fixed and fits(pitch) else None
+        if isinstance(part.shape[-1], int) and isinstance(pitch, int) and fits(pitch):
+            return Home(home.whole, offset, pitch)
+        return None
 
     def _behind(self, part: Node) -> Node:
         """The earliest tensor from which views, and transposes that cancel, lead to the part."""
