@@ -17,6 +17,8 @@ from tilewright.tensors.tensor import Axis
 
 # Four for each of 64 threads, so that the last round leaves few of them idle.
 MOST_TASKS = 256
+# Where each task repeats some work, such as reading all weights, two for each of 16 threads.
+COSTLY_TASKS = 32
 # Less work than this takes longer to hand to another core, with its data, than to do.
 LEAST_CYCLES = 2048
 # Each task of a product brings its panel into the level 1 cache. That costs about 1% with the first

@@ -1,4 +1,4 @@
-"""The three transforms of Winograd's F(m, 3), derived by polynomial interpolation.
+"""The three transforms of Winograd's F(m, r), derived by polynomial interpolation.
 
 output = OUTPUT @ ((WEIGHT @ taps) * (INPUT @ data))
 """
@@ -8,20 +8,20 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tilewright.loops.arithmetic import multiply_add
 from tilewright.loops.expr import Expr
 
-TAPS = 3
 # Small points in opposite pairs keep the rounding error low, and let rows share their halves.
-_POINTS = (0, 1, -1, 2, -2)
+_POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
 
 Matrix = list[list[float]]
 
 
 @dataclass(frozen=True)
 class Transforms:
-    points: tuple[int, ...]  # and infinity, which gives each matrix its last row or column
+    points: tuple[float, ...]  # and infinity, which gives each matrix its last row or column
     input: Matrix
     weight: Matrix
 
@@ -37,7 +37,7 @@ class Transforms:
     def of_products(self, values: Sequence[Expr]) -> list[Expr]:
         """Output i is the sum of p ** i times each point's value, taken in opposite pairs."""
         at = dict(zip(self.points, values[:-1], strict=True))
-        count = len(values) - TAPS + 1
+        count = len(values) - len(self.weight[0]) + 1
         results = []
         for power in range(count):
             terms: list[tuple[float, Expr]] = [(1, values[-1])] if power == count - 1 else []
@@ -51,15 +51,19 @@ class Transforms:
 
 
 @cache
-def transforms(outputs: int) -> Transforms:
-    points = _POINTS[: outputs + TAPS - 2]
+def transforms(outputs: int, taps: int) -> Transforms:
+    points = _POINTS[: outputs + taps - 2]
     rows, weights = [], []
     for point in points:
-        basis = np.poly([other for other in points if other != point])
+        basis = _with_roots([other for other in points if other != point])
         rows.append([*basis[::-1].tolist(), 0.0])
-        weights.append([point**power / float(np.polyval(basis, point)) for power in range(TAPS)])
-    rows.append(np.poly(points)[::-1].tolist())
-    return Transforms(points, rows, [*weights, [0.0, 0.0, 1.0]])
+        weights.append([point**power / float(np.polyval(basis, point)) for power in range(taps)])
+    rows.append(_with_roots(points)[::-1].tolist())
+    return Transforms(points, rows, [*weights, [0.0] * (taps - 1) + [1.0]])
+
+
+def _with_roots(roots: Sequence[float]) -> NDArray[np.float64]:
+    return np.atleast_1d(np.poly(roots))
 
 
 def _scaled_sum(terms: Sequence[tuple[float, Expr]]) -> tuple[float, Expr]:
