@@ -15,7 +15,7 @@ from tilewright.loops.expr import Expr, Shape, Size
 from tilewright.operators.operator import broadcast_indices
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import Stage
-from tilewright.tensors.tensor import Axis, Reduction, Tensor, compute, reduce, reduce_axis
+from tilewright.tensors.tensor import Axis, Reduction, compute, reduce, reduce_axis
 
 _EXPONENT_BITS = 0x7F800000
 

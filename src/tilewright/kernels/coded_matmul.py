@@ -17,9 +17,10 @@ from dataclasses import dataclass
 from tilewright.hardware.instructions import WORD
 from tilewright.kernels.grouped_matmul import chosen_groups
 from tilewright.kernels.pointwise import is_at_most
-from tilewright.kernels.tasks import even_step
+from tilewright.kernels.tasks import Cut, even_step, share, share_panels
 from tilewright.kernels.tiles import (
-    in_blocks_of_rows,
+    RegisterTile,
+    in_tiles,
     pack_panels,
     schedule_tiles,
 )
@@ -115,7 +116,7 @@ class CodedMatmul(Template):
         row, column = output.op.axis
         panel, column = stage.split(column, width)
         stage.reorder(panel, row)
-        stage.parallel(panel)
+        share(stage, panel)
         around = panel
         if not is_at_most(rows, self.tile_rows):
             around, row = stage.split(row, self.tile_rows)
@@ -155,7 +156,8 @@ class CodedMatmul(Template):
         output = workload.output(sums.shape, sums)
         schedule = workload.schedule(output)
         stage = schedule[output]
-        task, _, row, column = in_blocks_of_rows(stage, _DECODED_ROWS, height, width)
+        tile, panel, row, column = in_tiles(stage, RegisterTile(height, width))
+        task, _ = share_panels(stage, tile, panel, Cut(-(-_DECODED_ROWS // height), 1))
         schedule_tiles(schedule, output, sums, row, column, height)
         decoding = schedule[weights]
         decoding.compute_at(stage, task)

@@ -10,11 +10,10 @@ from itertools import product
 from tilewright import dtypes
 from tilewright.kernels.padding import share_of_taps, skipping_axes, tests_for_data
 from tilewright.kernels.pointwise import is_at_most
+from tilewright.kernels.product import Product
 from tilewright.kernels.stacking import gains_by_stacking, stacked_rows
-from tilewright.kernels.tasks import even_step
+from tilewright.kernels.tasks import COSTLY_TASKS, Cut, even_step, share
 from tilewright.kernels.tiles import (
-    TYPICAL_BATCH,
-    WANTED_TASKS,
     RegisterTile,
     best_register_tile,
     depth_step_for,
@@ -26,11 +25,16 @@ from tilewright.kernels.tiles import (
 )
 from tilewright.kernels.workload import Template, Traits, Workload
 from tilewright.loops import index
-from tilewright.loops.expr import Expr, Size
+from tilewright.loops.expr import Expr, Shape, Size
 from tilewright.operators.movement import transpose
 from tilewright.operators.windows import Window
 from tilewright.schedule.schedule import Schedule
-from tilewright.tensors.tensor import Reduction, compute, reduce_axis
+from tilewright.tensors.tensor import Axis, Reduction, compute, reduce_axis
+
+# Enough for several register tiles, so that a band's remainder counts for little.
+_LEAST_BAND_PIXELS = 48
+# A band of a 1-D convolution. With its padding and any usual number of channels, it stays cached.
+_MOST_BAND_PIXELS = 192
 
 
 @dataclass(frozen=True)
@@ -38,36 +42,26 @@ class DirectConvolution(Template):
     tile_ic: int | None  # input channels summed in registers at a time; None is all
     tile_oc: int  # output channels in a register tile
     tile_ow: int  # pixels in a register tile, which may run on into the next row
-    tile_oh: int  # output rows in a task's band
+    tile_oh: int  # output rows in a task's band; a 1-D convolution's bands follow from its size
     unroll_kw: bool
     is_panel_major: bool  # whether neighbouring tasks share weights, or else pixels
 
     @classmethod
     def default(cls, workload: Workload) -> DirectConvolution:
-        batch, *sizes, channels = workload.anchor.shape
-        *layers, height, width = 1, *sizes
+        *_, width = _rows_of_pixels(workload)
+        *outer, height, pixels = map(workload.typical, _rows_of_pixels(workload))
         groups, window = workload.attributes["groups"], workload.attributes["window"]
-        outputs, inputs = workload.typical(channels) // groups, _input_words(workload)
-        is_open = isinstance(batch, Expr)
-        planes = TYPICAL_BATCH if is_open else workload.typical(index.product([batch, *layers]))
-        is_panel_major = outputs > workload.typical(index.product([planes, height, width]))
+        outputs, inputs = _group_channels(workload)
+        is_panel_major = outputs > math.prod(outer) * height * pixels
         rows = 1
         if isinstance(width, int):
-            panels = -(-outputs // (4 * workload.lanes))
-            for_balance = (
-                workload.typical(height)
-                * planes
-                * groups
-                * (panels if is_panel_major else 1)
-                // WANTED_TASKS
-            )
-            rows = even_step(
-                workload.typical(height), max(for_balance, -(-48 // workload.typical(width)))
-            )
-        run, depth = workload.typical(width) if rows > 1 else None, inputs * math.prod(window.shape)
+            panels = -(-outputs // (4 * workload.lanes)) if is_panel_major else 1
+            for_balance = height * math.prod(outer) * panels // COSTLY_TASKS
+            rows = even_step(height, max(for_balance, -(-_LEAST_BAND_PIXELS // pixels)))
+        run, depth = pixels if min(rows, pixels) > 1 else None, inputs * math.prod(window.shape)
         stride = groups * inputs * window.strides[-1]
         tile = best_register_tile(
-            rows * workload.typical(width),
+            rows * pixels,
             outputs,
             workload.lanes,
             workload.machine,
@@ -80,13 +74,14 @@ class DirectConvolution(Template):
         unroll_kw = inputs * window.shape[-1] <= 32
         panel_bytes = depth * tile.columns * dtypes.byte_width(workload.anchor.dtype)
         step = depth_step_for(panel_bytes, workload.machine) if is_panel_major else None
+        rows = rows if len(window.shape) > 1 else 1
         return cls(step, tile.columns, tile.rows, rows, unroll_kw, is_panel_major)
 
     @classmethod
     def candidates(cls, workload: Workload) -> Iterator[DirectConvolution]:
-        *_, height, width, channels = 1, *workload.anchor.shape[1:]
-        groups, window = workload.attributes["groups"], workload.attributes["window"]
-        outputs, inputs = workload.typical(channels) // groups, _input_words(workload)
+        *_, height, width, _ = 1, *workload.anchor.shape[1:]
+        window = workload.attributes["window"]
+        outputs, inputs = _group_channels(workload)
         steps = (None, 128) if inputs > 128 else (None,)
         unrolling = (False, True) if inputs * window.shape[-1] <= 96 else (False,)
         for rows in (
@@ -100,9 +95,10 @@ class DirectConvolution(Template):
 
     def traits(self, workload: Workload) -> Traits:
         batch, *sizes, channels = map(workload.typical, workload.anchor.shape)
-        outputs, inputs = channels // workload.attributes["groups"], _input_words(workload)
+        outputs, inputs = _group_channels(workload)
         depth = inputs * math.prod(workload.attributes["window"].shape)
-        rows, band = batch * math.prod(sizes), self.tile_oh * sizes[-1]
+        rows = batch * math.prod(sizes)
+        band = self._band_rows(workload) * workload.typical(_rows_of_pixels(workload)[-1])
         tasks = -(-rows // band) * (-(-channels // self.tile_oc) if self.is_panel_major else 1)
         tile = RegisterTile(self.tile_ow, self.tile_oc)
         traits = product_traits(tile, (rows, depth, max(outputs, 1)), band, tasks, workload)
@@ -113,99 +109,131 @@ class DirectConvolution(Template):
         }
 
     def schedule(self, workload: Workload) -> Schedule:
-        (source, weight), multiplier = workload.operands, workload.multiplier
-        window: Window = workload.attributes["window"]
-        # A few channels, as in an image, are copied plane by plane, so that the copy is vectorised.
-        is_planar = is_at_most(source.shape[-1], workload.lanes // 2)
         skipped = skipping_axes(workload, self.tile_ow, self.tile_oh)
-        if is_planar and gains_by_stacking(workload):
-            (source, weight, window), skipped = stacked_rows(workload), 0
-        groups, rank = workload.attributes["groups"], len(window.shape)
-        data, weight = workload.words(source, -1, groups), workload.words(weight, 1)
-        batch, *sizes, channels = workload.anchor.shape
-        # A 1-D convolution has a single row, and a 3-D one has layers of rows.
-        *layers, height, width = [1] * (rank == 1) + sizes
-        outputs, inputs = index.plain(channels // groups), weight.shape[1]
-        band_rows, panel_width = self.tile_oh, self.tile_oc
-
-        panels = workload.prepared(
-            pack_panels(
-                (groups,),
-                (*window.shape, inputs),
-                outputs,
-                panel_width,
-                lambda group, *i: weight[(group * outputs + i[-1], i[-2], *i[:-2])],
-            )
-        )
-        padded = window.padded(data, multiplier.repeated(workload.attributes.get("fill", 0)))
-        order = (0, rank + 1, *range(1, rank + 1)) if is_planar else tuple(range(rank + 2))
-        staged = transpose.formula(padded, order=order)
-        taps, channel = window.taps(), reduce_axis(inputs, "ic")
-
-        def tapped(*i: Expr) -> list[Size]:
-            *layer, band, _, pixel, _ = i
-            row, x = index.unravel(pixel, (band_rows, width))
-            return window.source([*layer, band * band_rows + row, x][-rank:], taps)
-
-        def element(image: Expr, *i: Expr) -> Reduction:
-            *_, group, _, column = i
-            place = (image, *tapped(*i), group * inputs + channel)
-            factor = panels[(group, column // panel_width, *taps, channel, column % panel_width)]
-            return multiplier.sum(staged[[place[axis] for axis in order]], factor, [*taps, channel])
-
-        bands = index.ceil_divide(height, band_rows)
-        sums = compute((batch, *layers, bands, groups, band_rows * width, outputs), element, "sums")
-
-        def result(*i: Expr) -> Expr:
-            *outer, y, x, group, column = i
-            return sums[(*outer, y // band_rows, group, y % band_rows * width + x, column)]
-
-        output = workload.output((batch, *layers, height, width, groups, outputs), result)
-        schedule = workload.schedule(output)
-        stage = schedule[output]
-        *outer, y, x, group, column = output.op.axis
-        band, y = stage.split(y, band_rows)
-        panel, column = stage.split(column, panel_width)
+        sums = _Sums(workload, self._band_rows(workload), self.tile_oc)
+        skipped = 0 if sums.is_stacked else skipped
+        schedule = workload.schedule(sums.output)
+        stage = schedule[sums.output]
+        *outer, y, x, group, column = sums.output.op.axis
+        band, y = stage.split(y, sums.band_rows)
+        panel, column = stage.split(column, self.tile_oc)
         pixels, weights = [*outer, band], [group, panel]
-        stage.reorder(
-            *(weights + pixels if self.is_panel_major else pixels + weights), y, x, column
-        )
-        band_count = workload.typical(index.product(axis.size for axis in pixels))
-        stages_each_band = not self.is_panel_major and band_count >= WANTED_TASKS // 2
-        if stages_each_band:
-            task = stage.fuse(*pixels)
-        else:
-            task = stage.fuse(*stage.leaves[: len(pixels) + 2])
-        stage.parallel(task)
+        loops = weights + pixels if self.is_panel_major else pixels + weights
+        stage.reorder(*loops, y, x, column)
+        bands = workload.typical(index.product(axis.size for axis in pixels))
+        # Then a task copies its own band, with the padding, and takes it through all panels.
+        owns_band = not self.is_panel_major and bands >= COSTLY_TASKS // 2
+        task = share(stage, *(pixels if owns_band else loops))
+        *_, tap, _ = sums.total.op.reduce_axis[: len(sums.window.shape) + 1]
         schedule_tiles(
             schedule,
-            output,
-            sums,
+            sums.output,
+            sums.total,
             stage.fuse(y, x),
             column,
             self.tile_ow,
-            multiplier=multiplier,
+            multiplier=workload.multiplier,
             depth_step=self.tile_ic,
-            panels=panels if self.is_panel_major else None,
+            panels=sums.panels if self.is_panel_major else None,
             panel_loop=task,
-            unrolled=[taps[-1]] if self.unroll_kw or skipped == rank else [],
+            unrolled=[tap] if self.unroll_kw or skipped == len(sums.window.shape) else [],
         )
-        schedule[sums].needed_where(*tests_for_data(workload, tapped(*sums.op.axis[1:])[:skipped]))
-
-        schedule[padded].compute_inline()
-        copy = schedule[staged]
-        is_in_place = source.is_placeholder and workload.has_whole_words(source, groups)
-        if is_in_place and not window.is_padded:
-            copy.compute_inline()
-        elif stages_each_band:
-            copy.compute_at(stage, task)
-            copy.vectorize(staged.op.axis[-1])
-        else:
-            copy.parallel(copy.fuse(*staged.op.axis[:2]))
-            copy.vectorize(staged.op.axis[-1])
+        place = sums.tapped(*sums.total.op.axis[1:])
+        schedule[sums.total].needed_where(*tests_for_data(workload, place[:skipped]))
+        sums.arrange_input(schedule, task if owns_band else None)
         return schedule
 
+    def _band_rows(self, workload: Workload) -> int:
+        if len(workload.attributes["window"].shape) > 1:
+            return self.tile_oh
+        batch, length, channels = map(workload.typical, workload.anchor.shape)
+        tiles, most = (-(-count // self.tile_ow) for count in (length, _MOST_BAND_PIXELS))
+        across = batch * (-(-channels // self.tile_oc) if self.is_panel_major else 1)
+        return (
+            self.tile_ow * Cut.of(tiles, most, across, Product.of(workload).cycles(workload)).tiles
+        )
 
-def _input_words(workload: Workload) -> int:
-    """In one group, at one tap."""
-    return -(-workload.typical(workload.operands[1].shape[1]) // workload.multiplier.depth)
+
+class _Sums:
+    """`total` is [image, *layers, band, group, pixel, output channel]."""
+
+    def __init__(self, workload: Workload, band_rows: int, panel_width: int) -> None:
+        (source, weight), multiplier = workload.operands, workload.multiplier
+        window, groups = workload.attributes["window"], workload.attributes["groups"]
+        # A few channels, as in an image, are copied plane by plane, so that the copy is vectorised.
+        is_planar = is_at_most(source.shape[-1], workload.lanes // 2)
+        self.is_stacked = is_planar and gains_by_stacking(workload)
+        if self.is_stacked:
+            source, weight, window = stacked_rows(workload)
+        self.window: Window = window
+        self.band_rows, self._taps, rank = band_rows, window.taps(), len(window.shape)
+        self._is_in_place = (
+            source.is_placeholder
+            and workload.has_whole_words(source, groups)
+            and not window.is_padded
+        )
+        data, weight = workload.words(source, -1, groups), workload.words(weight, 1)
+        *outer, height, self._width = _rows_of_pixels(workload)
+        outputs, inputs = index.plain(workload.anchor.shape[-1] // groups), weight.shape[1]
+
+        def factor(group: Expr, *i: Expr) -> Expr:
+            return weight[(group * outputs + i[-1], i[-2], *i[:-2])]
+
+        layout = (*window.shape, inputs)
+        self.panels = workload.prepared(
+            pack_panels((groups,), layout, outputs, panel_width, factor)
+        )
+        fill = multiplier.repeated(workload.attributes.get("fill", 0))
+        order = (0, rank + 1, *range(1, rank + 1)) if is_planar else tuple(range(rank + 2))
+        self._staged = transpose.formula(workload.inlined(window.padded(data, fill)), order=order)
+        channel = reduce_axis(inputs, "ic")
+
+        def element(image: Expr, *i: Expr) -> Reduction:
+            *_, group, _, column = i
+            place = (image, *self.tapped(*i), group * inputs + channel)
+            terms = [*self._taps, channel]
+            factor = self.panels[(group, column // panel_width, *terms, column % panel_width)]
+            return multiplier.sum(self._staged[[place[axis] for axis in order]], factor, terms)
+
+        def result(*i: Expr) -> Expr:
+            *outer, y, x, group, column = i
+            return self.total[
+                (*outer, y // band_rows, group, y % band_rows * self._width + x, column)
+            ]
+
+        bands = index.ceil_divide(height, band_rows)
+        self.total = compute(
+            (*outer, bands, groups, band_rows * self._width, outputs), element, "sums"
+        )
+        self.output = workload.output((*outer, height, self._width, groups, outputs), result)
+
+    def tapped(self, *i: Expr) -> list[Size]:
+        """Where an element of `total`, given without its image, reads the padded input."""
+        *layers, band, _, pixel, _ = i
+        row, x = index.unravel(pixel, (self.band_rows, self._width))
+        position = [*layers, band * self.band_rows + row, x]
+        return self.window.source(position[: len(self._taps)], self._taps)
+
+    def arrange_input(self, schedule: Schedule, band: Axis | None) -> None:
+        """It is padded for each `band`, or else beforehand."""
+        copy = schedule[self._staged]
+        if self._is_in_place:
+            copy.compute_inline()
+            return
+        if band is None:
+            share(copy, *copy.op.axis[:2])
+        else:
+            copy.compute_at(schedule[self.output], band)
+        copy.vectorize(copy.op.axis[-1])
+
+
+def _rows_of_pixels(workload: Workload) -> Shape:
+    """(image, *layers, row, pixel). A 1-D convolution has rows of one pixel."""
+    *sizes, _ = workload.anchor.shape
+    return (*sizes, 1) if len(sizes) == 2 else tuple(sizes)
+
+
+def _group_channels(workload: Workload) -> tuple[int, int]:
+    """The outputs of one group, and its words of input at one tap."""
+    outputs, inputs = map(workload.typical, workload.operands[1].shape[:2])
+    return outputs // workload.attributes["groups"], -(-inputs // workload.multiplier.depth)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tilewright.kernels.tasks import share
 from tilewright.kernels.tiles import pack_panels
 from tilewright.kernels.workload import Template, Workload
 from tilewright.loops import index
@@ -36,8 +37,7 @@ class GroupedMatmul(Template):
         row, column = output.op.axis
         panel, column = stage.split(column, width)
         stage.reorder(panel, row)
-        task = stage.fuse(panel, row)
-        stage.parallel(task)
+        task = share(stage, panel, row)
         stage.vectorize(column)
         schedule[sums].compute_at(stage, task)
         schedule[sums].reorder(k, sums.op.axis[-1])

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from tilewright import dtypes
 from tilewright.kernels.product import Product
-from tilewright.kernels.tasks import even_step
+from tilewright.kernels.tasks import even_step, share_panels
 from tilewright.kernels.tiles import (
     DEPTH_STEP,
-    WANTED_TASKS,
     RegisterTile,
     best_register_tile,
     depth_step_for,
     even_steps,
+    in_tiles,
     pack_panels,
     product_traits,
     register_tiles,
@@ -33,13 +33,13 @@ class Matmul(Template):
     tile_rows: int
     tile_columns: int
     tile_depth: int | None  # None sums the whole depth in registers
-    block_rows: int  # a task is this many rows of one panel
-    is_panel_major: bool  # whether neighbouring tasks share a panel, or else their rows
+    block_rows: int  # these rows stay in the cache while the panels go by
+    is_panel_major: bool  # whether neighbouring tasks share a panel, or else their block
 
     @classmethod
     def default(cls, workload: Workload) -> Matmul:
         product, machine = Product.of(workload), workload.machine
-        rows, depth, columns = map(workload.typical, (product.rows, product.depth, product.columns))
+        rows, depth, columns = product.sizes(workload)
         tile = best_register_tile(
             rows,
             columns,
@@ -53,11 +53,16 @@ class Matmul(Template):
         # What neighbouring tasks do not share is read again and again, so it should be the smaller.
         # But if the cache holds all panels, a thread does better to stay on the rows that it wrote.
         stays_on_rows = weight_bytes <= 0.6 * machine.level2_bytes and rows > 2 * tile.rows
-        is_panel_major = columns > rows and not stays_on_rows
-        tasks_across = -(-columns // tile.columns) * workload.typical(index.product(product.batch))
-        most_rows = machine.level2_bytes // 2 // (depth * element)
-        for_balance = max(rows * tasks_across // WANTED_TASKS, 4 * tile.rows)
-        block_rows, step = even_step(rows, min(most_rows, for_balance), tile.rows), None
+        # Open rows may be many. If they are few, they make one block, and the order is the same.
+        is_panel_major = isinstance(product.rows, int) and columns > rows and not stays_on_rows
+        block_rows, step = machine.level2_bytes // 2 // (depth * element), None
+        if stays_on_rows:
+            block_rows = product.cut(workload, tile, block_rows).tiles * tile.rows
+        block_rows = (
+            even_step(rows, block_rows, tile.rows)
+            if isinstance(product.rows, int)
+            else max(1, block_rows // tile.rows) * tile.rows
+        )
         if is_panel_major:
             step = depth_step_for(panel_bytes, machine)
         elif weight_bytes <= machine.level2_bytes // 8:
@@ -69,7 +74,7 @@ class Matmul(Template):
     @classmethod
     def candidates(cls, workload: Workload) -> Iterator[Matmul]:
         product = Product.of(workload)
-        rows, depth, columns = map(workload.typical, (product.rows, product.depth, product.columns))
+        rows, depth, columns = product.sizes(workload)
         for tile in register_tiles(rows, columns, workload.lanes, workload.machine):
             for step in (None, *(step for step in (128, 256) if step < depth)):
                 for block_rows in even_steps(rows, tile.rows, most=32):
@@ -78,9 +83,10 @@ class Matmul(Template):
 
     def traits(self, workload: Workload) -> Traits:
         product = Product.of(workload)
-        rows, depth, columns = map(workload.typical, (product.rows, product.depth, product.columns))
-        tasks = -(-rows // self.block_rows) * -(-columns // self.tile_columns)
+        rows, depth, columns = product.sizes(workload)
         tile = RegisterTile(self.tile_rows, self.tile_columns)
+        slice_rows = product.cut(workload, tile, self.block_rows).tiles * tile.rows
+        tasks = -(-rows // slice_rows) * -(-columns // tile.columns)
         traits = product_traits(tile, (rows, depth, columns), self.block_rows, tasks, workload)
         cycles = traits["cycles"] * workload.typical(index.product(product.batch))
         return traits | {"cycles": cycles, "depth_step": self.tile_depth or depth}
@@ -104,31 +110,27 @@ class Matmul(Template):
         sums = compute((*product.batch, product.rows, product.columns), element, "sums")
         output = workload.output(sums.shape, sums)
         schedule = workload.schedule(output)
-        stage = schedule[output]
-        *batch, row, column = output.op.axis
+        stage, tile = schedule[output], RegisterTile(self.tile_rows, width)
+        cut = product.cut(workload, tile, self.block_rows)
         if self.tile_depth is None:
-            # A masked last block shares its code with the others.
-            tile, row = stage.split(row, self.tile_rows)
-            tiles = -(-self.block_rows // self.tile_rows)
-            block, tile = stage.split(tile, tiles, tail="mask")
-            rows = [tile, row]
+            rows, panel, row, column = in_tiles(stage, tile)
+            share_panels(stage, rows, panel, cut, is_panel_major=self.is_panel_major)
         else:
-            block, *rows = stage.split(row, self.block_rows)
-        panel, column = stage.split(column, width)
-        tasks = [*batch, panel, block] if self.is_panel_major else [*batch, block, panel]
-        stage.reorder(*tasks, *rows, column)
-        task = stage.fuse(*tasks)
-        stage.parallel(task)
+            *_, row, column = output.op.axis
+            panel, column = stage.split(column, width)
+            _, row = share_panels(
+                stage, row, panel, cut, tile.rows, is_panel_major=self.is_panel_major
+            )
         schedule_tiles(
             schedule,
             output,
             sums,
-            rows[-1],
+            row,
             column,
-            self.tile_rows,
+            tile.rows,
             multiplier=workload.multiplier,
             depth_step=self.tile_depth,
-            panels=panels if self.is_panel_major or self.block_rows > self.tile_rows else None,
-            panel_loop=task,
+            panels=panels if self.is_panel_major or self.block_rows > tile.rows else None,
+            panel_loop=panel,
         )
         return schedule

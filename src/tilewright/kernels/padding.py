@@ -24,7 +24,7 @@ def skipping_axes(workload: Workload, tile_pixels: int, band_rows: int) -> int:
     window: Window = workload.attributes["window"]
     width, rank = workload.anchor.shape[-2], len(window.shape)
     straddles_rows = band_rows > 1 and not index.divides(tile_pixels, width)
-    if straddles_rows or workload.attributes.get("fill", 0):
+    if rank == 1 or straddles_rows or workload.attributes.get("fill", 0):
         return 0
     is_whole_row = tile_pixels == width and window.shape[-1] <= _MOST_UNROLLED_TAPS
     axes = rank if is_whole_row and window.padding[-1] != (0, 0) else rank - 1

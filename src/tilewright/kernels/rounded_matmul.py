@@ -16,8 +16,8 @@ from tilewright.hardware.instructions import WORD, DotProduct
 from tilewright.kernels.coded_matmul import row_count, sum_block_by_block
 from tilewright.kernels.general import reduce_across_lanes
 from tilewright.kernels.multiplier import Multiplier
-from tilewright.kernels.tasks import even_step
-from tilewright.kernels.tiles import in_blocks_of_rows, pack_panels
+from tilewright.kernels.tasks import Cut, even_step, share, share_panels
+from tilewright.kernels.tiles import RegisterTile, in_tiles, pack_panels
 from tilewright.kernels.workload import Template, Workload
 from tilewright.loops import arithmetic, index
 from tilewright.loops.arithmetic import bitwise, cast, choose, select
@@ -100,7 +100,8 @@ class RoundedMatmul(Template):
         schedule = workload.schedule(output)
         inputs.arrange(schedule, workload.lanes)
         stage = schedule[output]
-        _, tile, _, column = in_blocks_of_rows(stage, _BLOCK_ROWS, self.tile_rows, width)
+        tile, panel, _, column = in_tiles(stage, RegisterTile(self.tile_rows, width))
+        _, tile = share_panels(stage, tile, panel, Cut(-(-_BLOCK_ROWS // self.tile_rows), 1))
         stage.vectorize(column)
         schedule[sums].compute_at(stage, tile)
         sum_block_by_block(schedule, sums, partial)
@@ -144,7 +145,7 @@ class _RoundedRows:
 
     def arrange(self, schedule: Schedule, lanes: int) -> None:
         for tensor in (self.steps, self.integers, self.totals):
-            schedule[tensor].parallel(tensor.op.axis[0])
+            share(schedule[tensor], tensor.op.axis[0])
         schedule[self.integers].vectorize(self.integers.op.axis[-1])
         for reduction, reader in ((self._peaks, self.steps), (self._sums, self.totals)):
             reduce_across_lanes(schedule, reduction, lanes, schedule[reader], reader.op.axis[1])

@@ -4,6 +4,7 @@ from tilewright.kernels.attention import Attention
 from tilewright.kernels.channelwise import Channelwise
 from tilewright.kernels.coded_matmul import CodedMatmul
 from tilewright.kernels.convolution import DirectConvolution
+from tilewright.kernels.fast_matmul import FastMatmul
 from tilewright.kernels.general import Pointwise, Reduce, Rows, Stages
 from tilewright.kernels.grouped_matmul import GroupedMatmul
 from tilewright.kernels.matmul import Matmul
@@ -12,6 +13,11 @@ from tilewright.kernels.winograd import Winograd
 from tilewright.kernels.workload import Template, Workload
 from tilewright.operators import attention, experts, quantisation, reductions, windows
 from tilewright.operators.operator import Kind
+
+_WITH_FEWER_MULTIPLICATIONS: dict[type[Template], type[Template]] = {
+    DirectConvolution: Winograd,
+    Matmul: FastMatmul,
+}
 
 
 def default_template(workload: Workload, *, allow_winograd: bool) -> Template:
@@ -23,7 +29,7 @@ def default_template(workload: Workload, *, allow_winograd: bool) -> Template:
         case windows.pool:
             return Channelwise.default(workload)
         case reductions.matmul:
-            return Matmul.default(workload)
+            return _for_product(workload, allow_winograd)
         case quantisation.coded_matmul if workload.attributes.get("may_round"):
             return RoundedMatmul.default(workload)
         case quantisation.coded_matmul | experts.grouped_coded_matmul:
@@ -44,13 +50,18 @@ def default_template(workload: Workload, *, allow_winograd: bool) -> Template:
     return Stages()
 
 
+def _for_product(workload: Workload, allow_winograd: bool) -> Template:
+    fast = FastMatmul.default(workload) if allow_winograd else None
+    return fast or Matmul.default(workload)
+
+
 def _for_convolution(workload: Workload, allow_winograd: bool) -> Template:
     data, weight = workload.operands
     window, groups = workload.attributes["window"], workload.attributes["groups"]
     if windows.is_depthwise(weight.shape, groups):
         return Channelwise.default(workload)
     if groups == 1 and set(window.shape) == {1} and not window.is_padded and data.is_placeholder:
-        return Matmul.default(workload)
+        return _for_product(workload, allow_winograd)
     winograd = Winograd.default(workload) if allow_winograd else None
     return winograd or DirectConvolution.default(workload)
 
@@ -58,5 +69,5 @@ def _for_convolution(workload: Workload, allow_winograd: bool) -> Template:
 def candidate_templates(workload: Workload, *, allow_winograd: bool) -> list[Template]:
     """What the tuner may try: the settings of each method that can do the work."""
     method = type(default_template(workload, allow_winograd=False))
-    others = Winograd.candidates(workload) if method is DirectConvolution and allow_winograd else ()
-    return [*method.candidates(workload), *others]
+    faster = _WITH_FEWER_MULTIPLICATIONS.get(method) if allow_winograd else None
+    return [*method.candidates(workload), *(faster.candidates(workload) if faster else ())]

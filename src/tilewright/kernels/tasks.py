@@ -23,7 +23,7 @@ COSTLY_TASKS = 32
 LEAST_CYCLES = 2048
 # Each task of a product brings its panel into the level 1 cache. That costs about 1% with the first
 # number of register tiles and 3% with the second, which is worth paying only if tasks are few.
-_FULL_SPEED_TILES, _LEAST_TILES, _FEW_TASKS = 8, 4, 48
+FULL_SPEED_TILES, _LEAST_TILES, _FEW_TASKS = 8, 4, 48
 
 
 def wanted_tasks(cycles: Size) -> Size:
@@ -56,7 +56,7 @@ class Cut(NamedTuple):
     def of(cls, tiles: int, block_tiles: int, across: int, cycles: int) -> "Cut":
         """`across` counts the panels of the whole batch. The cache holds `block_tiles`."""
         least = (
-            _FULL_SPEED_TILES if tiles * across >= _FEW_TASKS * _FULL_SPEED_TILES else _LEAST_TILES
+            FULL_SPEED_TILES if tiles * across >= _FEW_TASKS * FULL_SPEED_TILES else _LEAST_TILES
         )
         size = block_size(tiles, cycles, most=block_tiles, least=least, across=across)
         return cls(size, -(-block_tiles // size))
@@ -98,8 +98,9 @@ def share_panels(
     batch = stage.leaves[: stage.position(rows, "share_panels")]
     # Whole tiles are masked, so that the last slice shares its code with the others.
     part, rows = stage.split(rows, cut.tiles * height, tail="mask" if height == 1 else "peel")
-    slices = _step(part.size, index.maximum(index.ceil_divide(part.size, cut.slices), 1))
-    block, part = stage.split(part, slices, tail="mask")
+    blocks = index.maximum(index.ceil_divide(part.size, cut.slices), 1)
+    slices = index.plain(index.minimum(_step(part.size, blocks), cut.slices))
+    block, part = stage.split(part, slices if cut.slices > 1 else 1, tail="mask")
     loops = [*batch, *([panel, block] if is_panel_major else [block, panel]), part, rows]
     stage.reorder(*loops, *(x for x in stage.leaves if not any(x is loop for loop in loops)))
     return share(stage, *loops[:-1]), rows

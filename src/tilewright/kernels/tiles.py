@@ -23,9 +23,6 @@ from tilewright.schedule.stage import Stage
 from tilewright.target import Machine
 from tilewright.tensors.tensor import Axis, Tensor, compute
 
-TYPICAL_BATCH = 4
-# Enough tasks to keep 16 threads of unequal speed busy.
-WANTED_TASKS = 32
 # Vector multiply-adds that a core can do while one vector of weights arrives from memory.
 STEPS_PER_WEIGHT = 20
 # Each row of a tile takes a general register for its address.
@@ -176,18 +173,12 @@ def pack_panels(
     return compute((*outer, index.ceil_divide(columns, width), *depth, width), packed, "panels")
 
 
-def in_blocks_of_rows(
-    stage: Stage, block_rows: int, height: int, width: int
-) -> tuple[Axis, Axis, Axis, Axis]:
-    """Makes a task of each block of rows in each panel of a matrix. Gives the loops over tasks,
-    over a task's tiles, and over a tile's rows and columns."""
-    row, column = stage.op.axis
-    tile, row = stage.split(row, height)
-    block, tile = stage.split(tile, -(-block_rows // height), tail="mask")
-    panel, column = stage.split(column, width)
-    stage.reorder(block, panel, tile, row, column)
-    stage.parallel(task := stage.fuse(block, panel))
-    return task, tile, row, column
+def in_tiles(stage: Stage, tile: RegisterTile, tail: str = "peel") -> tuple[Axis, Axis, Axis, Axis]:
+    """Splits a matrix. Gives the loops over tiles and panels, and a tile's rows and columns."""
+    *_, row, column = stage.op.axis
+    number, row = stage.split(row, tile.rows, tail=tail)
+    panel, column = stage.split(column, tile.columns)
+    return number, panel, row, column
 
 
 def has_long_epilogue(stage: Stage) -> bool:

@@ -18,6 +18,7 @@ from tilewright.kernels.tiles import (
 from tilewright.kernels.winograd_axes import tile_sizes, tiled_axes
 from tilewright.kernels.winograd_sums import WinogradSums
 from tilewright.kernels.workload import Template, Traits, Workload
+from tilewright.loops import index
 from tilewright.schedule.schedule import Schedule
 
 # What transforming one point of one vector along one axis costs, in vector multiply-adds.
@@ -73,7 +74,9 @@ class Winograd(Template):
 
     def schedule(self, workload: Workload) -> Schedule:
         axes = list(tiled_axes(workload.attributes["window"], self.tile_size))
-        sums = WinogradSums(workload, axes, RegisterTile(self.tile_rows, self.tile_oc), self.block_tiles)
+        sums = WinogradSums(
+            workload, axes, RegisterTile(self.tile_rows, self.tile_oc), self.block_tiles
+        )
         schedule = workload.schedule(sums.output)
         sums.arrange(schedule)
         return schedule
@@ -103,7 +106,9 @@ class _Plan:
 
     def cost(self) -> float:
         """In multiply-adds."""
-        products = self.products * self.groups * self.inputs * self.outputs
+        products = (
+            self.products * self.groups * self.inputs * index.round_up(self.outputs, self._lanes)
+        )
         idle = self.points * self.segments * (-self.inputs * self.groups % self._lanes)
         transforms = (self.values + idle) * self._transformed_axes * _STEPS_PER_POINT
         return products * max(self.tiles, STEPS_PER_WEIGHT) + self.tiles * transforms
@@ -118,7 +123,8 @@ def winograd_gain(workload: Workload) -> float:
     """How many times as fast as the direct method it is expected to be."""
     *pixels, _ = map(workload.typical, workload.anchor.shape)
     pixels[0] = pixels[0] if isinstance(workload.anchor.shape[0], int) else 1
-    weights = math.prod(map(workload.typical, workload.operands[1].shape))
+    outputs, *taps = map(workload.typical, workload.operands[1].shape)
+    weights = index.round_up(outputs, workload.lanes) * math.prod(taps)
     direct = weights * max(math.prod(pixels), STEPS_PER_WEIGHT)
     return direct / min((plan.cost() for plan in _plans(workload)), default=math.inf)
 

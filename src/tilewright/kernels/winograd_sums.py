@@ -30,7 +30,9 @@ class WinogradSums:
     of its own, and the tasks of the product divide the weights.
     """
 
-    def __init__(self, workload: Workload, axes: Sequence[TiledAxis], tile: RegisterTile, block: int | None) -> None:
+    def __init__(
+        self, workload: Workload, axes: Sequence[TiledAxis], tile: RegisterTile, block: int | None
+    ) -> None:
         self._axes, self._tile, self._block, self._lanes = axes, tile, block, workload.lanes
         batch, *sizes, outputs = workload.anchor.shape
         # Images share register tiles, unless their number is open: then each is a slab of its own.

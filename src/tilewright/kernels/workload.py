@@ -95,6 +95,8 @@ class Workload:
             total, instruction if instruction and instruction.total == total else None
         )
 
+    has_uneven_weights = False
+
     def words(self, tensor: Tensor, axis: int, groups: int = 1) -> Tensor:
         """A factor as the multiplier takes it, given the axis that it is summed over."""
         if self.multiplier.instruction is None:
