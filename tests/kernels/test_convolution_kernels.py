@@ -1,5 +1,6 @@
 """Every convolution template, at random shapes and with random knobs, against ONNX Runtime."""
 
+import math
 import random
 from dataclasses import replace
 
@@ -25,7 +26,10 @@ def check(net, y, **options):
     of whole sums. With normal factors, those reach 5 times the root of their number of terms."""
     model = net.model(y)
     module = tw.compile(model, **options)
-    scale = 5 * (9 * net.feed["x0"].shape[1]) ** 0.5 if uses_winograd(module) else 0
+    terms = max(
+        9 * net.feed["x0"].shape[1], *(math.prod(w.dims[1:]) for w in model.graph.initializer), 1
+    )
+    scale = 5 * terms**0.5 if uses_winograd(module) else 0
     assert_same(module.run(net.feed), reference(model, net.feed), scale=scale)
     return module
 
@@ -125,6 +129,43 @@ def winograd_layer(seed):
     x = net.input(net.normal(choose.choice((1, 2)), inputs, *choose.choices(range(13, 30), k=2)))
     y = net.Conv(x, net.normal(outputs, inputs, 3, 3), pads=choose.choices((0, 1, 1, 2), k=4))
     return net, with_epilogue(net, y, outputs, 2, choose)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(14), *(pytest.param(n, marks=pytest.mark.full) for n in range(14, 250))]
+)
+def test_winograd_takes_any_filter_stride_dilation_and_group(seed, monkeypatch):
+    choose, net = random.Random(seed), Net(seed=seed)
+    rank, groups = 1 + seed % 2, choose.choice((1, 1, 3))
+    steps = choose.choices([(1, 1), (1, 1), (2, 1), (3, 1), (1, 2), (1, 5)], k=rank)
+    strides, dilations = map(list, zip(*steps, strict=True))
+    taps = [choose.choice((1, 2, 3, 5, 7)) for _ in range(rank - 1)]
+    taps.insert(choose.randrange(rank), choose.choice((4, 5, 7, 11)))
+    inputs, outputs = choose.choice(CHANNELS[1:]), choose.choice(CHANNELS) if groups == 1 else 16
+
+    def image():
+        reaches = ((count - 1) * step for count, step in zip(taps, dilations, strict=True))
+        sizes = [reach + choose.randint(1, 200 if rank == 1 else 20) for reach in reaches]
+        return net.normal(choose.choice((1, 2)), groups * inputs, *sizes)
+
+    def any_candidate(workload, **options):
+        if workload.operator.name != "convolution":
+            return default_template(workload, **options)
+        return choose.choice(list(Winograd.candidates(workload)))
+
+    default_template = choices.default_template
+    monkeypatch.setattr(choices, "default_template", any_candidate)
+    is_open = seed % 4 < 2
+    x = net.input(image(), ("batch", groups * inputs, *"xy"[:rank]) if is_open else None)
+    weights = net.normal(groups * outputs, inputs, *taps)
+    pads = choose.choices((0, 1, 4), k=2 * rank)
+    y = net.Conv(x, weights, group=groups, strides=strides, dilations=dilations, pads=pads)
+    module = check(net, y)
+    assert uses_winograd(module)
+    for feed in [{x: image()} for _ in range(3 * is_open)]:
+        assert_same(
+            module.run(feed), reference(net.model(y), feed), scale=5 * weights[0].size ** 0.5
+        )
 
 
 @pytest.mark.parametrize("opt_level", [2, 3])

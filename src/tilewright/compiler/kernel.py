@@ -17,6 +17,7 @@ from tilewright.errors import Error, ScheduleError
 from tilewright.graph.description import describe
 from tilewright.graph.fusion import Group
 from tilewright.hardware.instructions import DotProduct, extensions_for
+from tilewright.kernels.evenness import has_even_weights
 from tilewright.kernels.workload import Alternative, Template, Workload
 from tilewright.loops.arithmetic import TRUE
 from tilewright.loops.expr import Expr, Load, Size, Var
@@ -214,5 +215,6 @@ def symbol_for(group: Group) -> tuple[str, list[Var]]:
     description, sizes = describe(group)
     if group.pitches:
         description["pitches"] = list(map(group.pitches.get, [*group.inputs, group.result]))
+    description["has_even_weights"] = has_even_weights(group)
     digest = hashlib.sha256(json.dumps(description).encode()).hexdigest()
     return f"{(group.anchor or group.result).operator}_{digest[:16]}", sizes

@@ -13,7 +13,6 @@ from tilewright.kernels.strassen import FEW_ROWS, STRASSEN, WHOLE, Scheme
 from tilewright.kernels.tasks import (
     FULL_SPEED_TILES,
     MOST_TASKS,
-    even_step,
     share_panels,
     share_rows,
 )
@@ -41,6 +40,9 @@ _PAIRED_SHARE = 0.88
 _ROW_COLUMNS, _RESULT_TERMS = (18, 30), (7, 17)
 # The estimate is rough, and a tie should go to the plain method, which is more accurate.
 _MOST_SHARE = 0.96
+# Rows are read in order, so a block need not fit the level 2 cache. One of this many slices reads
+# the weights seldom enough.
+_BLOCK_SLICES = 4
 # A paired step holds two factors of a row and two sums of factors, beside two rows of the panel.
 _PAIRED_VECTORS, _PAIRED_SPARE = 2, 5
 
@@ -64,18 +66,12 @@ class FastMatmul(Template):
         if min(choices.values(), default=1) > _MOST_SHARE:
             return None
         tile, is_strassen = min(choices, key=choices.__getitem__)
-        product, scheme = Product.of(workload), _scheme(is_strassen)
-        (rows, depth, columns), height = product.sizes(workload), scheme.down * tile.rows
-        growth = scheme.products / (scheme.down * scheme.across)
-        cached = int(workload.machine.level2_bytes / (4 * depth * growth))
-        # Rows that a task prepares for itself stay in its cache, but it reads all the weights.
-        owns_rows = rows >= MOST_TASKS * FULL_SPEED_TILES * height // 2
-        # Rows are read in order, so a block that overflows the cache costs less than a short one.
-        block_rows = max(cached // 2, FULL_SPEED_TILES * height) // height * height
-        if owns_rows:
-            block_rows = FULL_SPEED_TILES * height
-        elif isinstance(product.rows, int):
-            block_rows = even_step(rows, block_rows, height)
+        rows = Product.of(workload).sizes(workload)[0]
+        height = _scheme(is_strassen).down * tile.rows
+        slice_rows = FULL_SPEED_TILES * height
+        # Rows that a task prepares for itself stay in its cache, but there must be many of them.
+        owns_rows = rows >= slice_rows * MOST_TASKS // 2
+        block_rows = slice_rows * (1 if owns_rows else _BLOCK_SLICES)
         return cls(tile.rows, tile.columns, block_rows, owns_rows, is_strassen)
 
     @classmethod
@@ -134,18 +130,15 @@ def _scheme(is_strassen: bool) -> Scheme:
 
 def _methods(workload: Workload) -> list[bool]:
     """Whether it may be done without Strassen's method, and with it."""
-    product, weights = Product.of(workload), workload.operands[1]
-    if weights.dtype != "float32" or not workload.is_constant(weights):
+    if not workload.has_even_weights:
         return []
-    if product.has_rows_first and product.batch or workload.has_uneven_weights:
-        return []
-    rows, depth, columns = product.sizes(workload)
+    rows, depth, columns = Product.of(workload).sizes(workload)
     is_fit = rows >= _LEAST_STRASSEN_ROWS and depth * columns <= _MOST_STRASSEN_WEIGHTS
     return [False] * workload.machine.can_pair_products + [True] * is_fit
 
 
 def _tiles(workload: Workload) -> list[RegisterTile]:
-    """Tallest first. There is no code for a shorter last tile, so the height should fit the rows."""
+    """Tallest first. A last tile is filled up, so the height should fit the rows."""
     machine, lanes = workload.machine, workload.lanes
     if not machine.can_pair_products:
         rows, _, columns = Product.of(workload).sizes(workload)

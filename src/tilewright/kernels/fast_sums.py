@@ -140,7 +140,7 @@ class FastSums:
         stage.compute_at(result, around)
         *_, number, tile, row, column = stage.op.axis
         chunk, quad, step = stage.op.reduce_axis
-        parts = []
+        parts: list[Axis] = []
         if self._weights.parts > 1:
             *parts, chunk = stage.split(chunk, nparts=self._weights.parts)
         stage.reorder(number, *parts, tile, chunk, quad, step, row, column)

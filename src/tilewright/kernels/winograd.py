@@ -18,7 +18,6 @@ from tilewright.kernels.tiles import (
 from tilewright.kernels.winograd_axes import tile_sizes, tiled_axes
 from tilewright.kernels.winograd_sums import WinogradSums
 from tilewright.kernels.workload import Template, Traits, Workload
-from tilewright.loops import index
 from tilewright.schedule.schedule import Schedule
 
 # What transforming one point of one vector along one axis costs, in vector multiply-adds.
@@ -107,7 +106,7 @@ class _Plan:
     def cost(self) -> float:
         """In multiply-adds."""
         products = (
-            self.products * self.groups * self.inputs * index.round_up(self.outputs, self._lanes)
+            self.products * self.groups * self.inputs * (self.outputs + -self.outputs % self._lanes)
         )
         idle = self.points * self.segments * (-self.inputs * self.groups % self._lanes)
         transforms = (self.values + idle) * self._transformed_axes * _STEPS_PER_POINT
@@ -124,7 +123,7 @@ def winograd_gain(workload: Workload) -> float:
     *pixels, _ = map(workload.typical, workload.anchor.shape)
     pixels[0] = pixels[0] if isinstance(workload.anchor.shape[0], int) else 1
     outputs, *taps = map(workload.typical, workload.operands[1].shape)
-    weights = index.round_up(outputs, workload.lanes) * math.prod(taps)
+    weights = (outputs + -outputs % workload.lanes) * math.prod(taps)
     direct = weights * max(math.prod(pixels), STEPS_PER_WEIGHT)
     return direct / min((plan.cost() for plan in _plans(workload)), default=math.inf)
 

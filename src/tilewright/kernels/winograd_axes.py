@@ -40,7 +40,7 @@ class TiledAxis:
 
     @property
     def segments(self) -> int:
-        return sum(first < self.taps for first in map(self.tap, range(self.taps)))
+        return len([n for n in range(self.taps) if self.tap(n) < self.taps])
 
     @property
     def products(self) -> int:
@@ -58,7 +58,7 @@ class TiledAxis:
     def tiles(self, size: Size) -> Size:
         return index.product([index.ceil_divide(size, self.outputs * self.dilation), self.dilation])
 
-    def source(self, tile: Size, segment: Size, place: int) -> Size:
+    def source(self, tile: Size, segment: Size, place: Size) -> Size:
         """Where a tile reads the padded input."""
         first = tile // self.dilation * self.outputs * self.dilation + tile % self.dilation
         return first * self.stride + self.tap(segment, place) * self.dilation

@@ -145,7 +145,8 @@ class WinogradSums:
         """Gives the loop over tiles."""
         stage = schedule[self.output]
         _, image, *positions, channel = stage.op.axis
-        tiles, places = [image], []
+        tiles = [image]
+        places: list[Axis] = []
         for axis, position in zip(self._axes, positions, strict=True):
             tile, position = stage.split(position, axis.outputs * axis.dilation, tail="pad")
             place, phase = stage.split(position, axis.dilation)

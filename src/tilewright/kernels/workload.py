@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from tilewright.graph.fusion import Group
 from tilewright.graph.ir import Node
+from tilewright.kernels.evenness import has_even_weights
 from tilewright.kernels.gpu.binding import schedule_threads
 from tilewright.kernels.multiplier import Multiplier
 from tilewright.kernels.pointwise import schedule_pointwise
@@ -95,7 +96,9 @@ class Workload:
             total, instruction if instruction and instruction.total == total else None
         )
 
-    has_uneven_weights = False
+    @cached_property
+    def has_even_weights(self) -> bool:
+        return has_even_weights(self._group)
 
     def words(self, tensor: Tensor, axis: int, groups: int = 1) -> Tensor:
         """A factor as the multiplier takes it, given the axis that it is summed over."""

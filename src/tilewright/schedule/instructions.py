@@ -49,7 +49,7 @@ QUAD = 4
 
 
 def paired_step(step: Expr, x: Sequence[Expr], w: Sequence[Expr]) -> Expr:
-    """Four terms in three steps, of which the first is a pair. `kernels/fast_sums.py` explains it."""
+    """Four terms in three steps, of which the first is a pair: see `kernels/fast_sums.py`."""
     return choose(step, [x[0] + w[1], x[2], x[3]]) * choose(step, [x[1] + w[0], w[2], w[3]])
 
 

@@ -11,6 +11,7 @@ The tensorized loop stands for the formula's first reduction axis, and the inner
 other axes, of which one of open size fits any loop. Loops between them stay, around the intrinsic.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar, cast
@@ -124,7 +125,7 @@ def _match(
     """Reads the fragments off the store, and then checks that the formula makes it from them."""
     loops: dict[Var, Var] = dict(zip(intrinsic.axes, variables, strict=True))
     for axis, variable in loops.items():
-        if isinstance(axis.size, int) and variable.extent is not axis.extent:
+        if math.isfinite(axis.high) and variable.extent is not axis.extent:
             raise _Mismatch(f"{variable} must have the extent {axis.extent}. Split it")
     total, step = intrinsic.total, substitute(intrinsic.step.value, loops)
     spatial = tuple(loops[axis] for axis in total.op.axis)

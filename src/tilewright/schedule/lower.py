@@ -215,8 +215,10 @@ class _Builder:
         def loop(count: Size, split: Split | None = None) -> Stmt:
             if count == 0:
                 return NOTHING
-            # An intrinsic finds its operands by their loops, so it needs even those of one lane.
-            is_kept = count != 1 or (kind is LoopKind.VECTOR and stage.intrinsics)
+            # An intrinsic finds its operands by their loops, so it needs even those of one step.
+            is_kept = count != 1 or (
+                kind in (LoopKind.VECTOR, LoopKind.UNROLLED) and stage.intrinsics
+            )
             position = Var(axis.name, count) if is_kept else 0
             inner = nest.opened(position).in_full_tile(split) if split else nest.opened(position)
             body = self.enter(inner, inside(position), initialising)

@@ -60,28 +60,26 @@ def _vpmaddubsw_in_halves(writer: Writer, total: Value, *words: Value) -> Value:
     return writer.let(f"bitcast {halves} to {total.type}", total.dtype, total.lanes)
 
 
-def _in_order(text: str, temporaries: int) -> _Spelling:
+def _in_order(text: str, temporaries: int = 0) -> _Spelling:
     """As x86 assembly, which LLVM leaves in its place. It would reorder plain arithmetic until the
     tile's sums spill. The operands are the total, the temporaries, the total again and the rest."""
 
     def spell(writer: Writer, total: Value, *factors: Value) -> Value:
         constraints = ",".join(["=v", *["=&v"] * temporaries, "0", *["v"] * len(factors)])
-        results = (
-            f"{{{', '.join([total.type] * (1 + temporaries))}}}" if temporaries else total.type
-        )
+        results = ", ".join([total.type] * (1 + temporaries))
         operands = ", ".join(map(str, (total, *factors)))
-        call = f'call {results} asm sideeffect inteldialect "{text}", "{constraints}"({operands}) nounwind'
-        result = writer.let(call, total.dtype, total.lanes)
-        if temporaries:
-            return writer.let(f"extractvalue {results} {result.name}, 0", total.dtype, total.lanes)
-        return result
+        call = f'asm sideeffect inteldialect "{text}", "{constraints}"({operands}) nounwind'
+        if not temporaries:
+            return writer.let(f"call {results} {call}", total.dtype, total.lanes)
+        every = writer.let(f"call {{{results}}} {call}", total.dtype)
+        return writer.let(f"extractvalue {{{results}}} {every.name}, 0", total.dtype, total.lanes)
 
     return spell
 
 
 SPELLINGS: dict[str, _Spelling] = {
     PAIRED_FMA: _in_order(r"vaddps $1, $4, $5\0Avaddps $2, $6, $7\0Avfmadd231ps $0, $1, $2", 2),
-    ORDERED_FMA: _in_order("vfmadd231ps $0, $2, $3", 0),
+    ORDERED_FMA: _in_order("vfmadd231ps $0, $2, $3"),
     "vpdpbusd": _accumulating("x86.avx512.vpdpbusd.{bits}"),
     "vpdpwssd": _accumulating("x86.avx512.vpdpwssd.{bits}"),
     "vdpbf16ps": _accumulating("x86.avx512bf16.dpbf16ps.{bits}", "bfloat", 2),

@@ -56,7 +56,9 @@ class ExpressionWriter(Writer):
         self.stack_slots: list[str] = []
         self.on_stack: set[Buffer] = set()
         self.lane: Var | None = None
-        self.is_in_assembly = False
+        # Whether to hide from LLVM how a loop's addresses advance. It would give each load an index
+        # register, which costs a loop that fills every slot of the core 4%.
+        self.wants_plain_addresses = False
         # Values that depend on memory last until a store to it, or the end of straight-line code.
         self.loaded: dict[tuple[Expr, Expr], Value] = {}
         self.loaded_from: dict[Buffer, list[tuple[Expr, Expr]]] = {}
@@ -140,7 +142,7 @@ class ExpressionWriter(Writer):
             result = self.element_pointer(pointer, (yield self._value(offset, guard)), dtype)
             return self.let(f'call ptr asm "", "=r,0"({result})', "ptr") if is_opaque else result
 
-        walk, is_opaque = advance(), self.is_in_assembly and depth == len(self.levels) - 1
+        walk, is_opaque = advance(), self.wants_plain_addresses and depth == len(self.levels) - 1
         return walked(self._hoisted((pointer, offset), depth, walk) if offset.is_movable else walk)
 
     def _depth(self, expression: Expr) -> int:
@@ -175,10 +177,10 @@ class ExpressionWriter(Writer):
             return self._load([e for e in expression.operands if isinstance(e, Load)], guard)
         if mask := self._lane_comparison(expression, guard):
             return mask
-        was = self.is_in_assembly
-        self.is_in_assembly |= expression.function in (PAIRED_FMA, ORDERED_FMA)
+        outer = self.wants_plain_addresses
+        self.wants_plain_addresses |= expression.function in (PAIRED_FMA, ORDERED_FMA)
         given = yield from each(self._value(operand, guard) for operand in expression.operands)
-        self.is_in_assembly = was
+        self.wants_plain_addresses = outer
         operands = self._uniform(given)
         if expression.function in SPELLINGS:
             return translate_dot(self, expression.function, operands, self.machine.lanes(WORD))
