@@ -77,7 +77,8 @@ def test_the_share_of_taps_is_that_of_a_convolution_of_ones(seed, monkeypatch):
 
     monkeypatch.setattr(choices, "default_template", noting_share)
     net.check(y)
-    assert shares == [pytest.approx(counts.mean() / np.prod(taps))]
+    # A 1-D convolution is long, so it skips nothing.
+    assert shares == [pytest.approx(counts.mean() / np.prod(taps) if taps[1:] else 1)]
 
 
 @pytest.mark.parametrize(("size", "loops"), [(7, [12, 14, 12]), (14, [26, 28, 26])])
