@@ -6,11 +6,12 @@ This pass moves transposes downstream, where they meet and cancel:
     conv -> transpose -> relu -> transpose -> conv   becomes   conv -> relu -> conv
 """
 
-from collections.abc import Set
+from collections.abc import Callable, Set
 from functools import partial
 
 from tilewright.graph.fold import fold_constant
 from tilewright.graph.ir import Graph, Node, apply
+from tilewright.graph.norms import normalise_channels_last, normalise_in_place, restore_pixels
 from tilewright.graph.rewrite import Rewriter, rewrite
 from tilewright.graph.simplify import SIMPLIFICATIONS
 from tilewright.operators.movement import inverse_order, reshape, transpose
@@ -65,10 +66,28 @@ def _untransposed_attributes(node: Node, order: tuple[int, ...]) -> Attributes:
     return attributes
 
 
-def choose_layouts(graph: Graph) -> Graph:
-    may_cancel: set[Node | None] = set()  # transposes, and the nodes that lead on to one
+def _leading_to_transposes(graph: Graph, through: Callable[[Node], bool]) -> set[Node | None]:
+    """Transposes, and the nodes that lead on to one."""
+    found: set[Node | None] = set()
     for node in reversed(graph.nodes):
-        leads_on = _suits_any_layout(node) and not may_cancel.isdisjoint(graph.users[node])
-        if leads_on or node.operator is transpose:
-            may_cancel.add(node)
-    return rewrite(graph, fold_constant, *SIMPLIFICATIONS, partial(sink_transpose, may_cancel))
+        if node.operator is transpose or (
+            through(node) and not found.isdisjoint(graph.users[node])
+        ):
+            found.add(node)
+    return found
+
+
+def choose_layouts(graph: Graph) -> Graph:
+    may_cancel = _leading_to_transposes(graph, _suits_any_layout)
+    leads_on = _leading_to_transposes(
+        graph, lambda n: n.operator is reshape or _suits_any_layout(n)
+    )
+    return rewrite(
+        graph,
+        fold_constant,
+        *SIMPLIFICATIONS,
+        partial(sink_transpose, may_cancel),
+        partial(normalise_channels_last, leads_on),
+        restore_pixels,
+        normalise_in_place,
+    )

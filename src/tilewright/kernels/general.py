@@ -10,9 +10,9 @@ from tilewright.kernels.workload import Template, Workload
 from tilewright.loops import index
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import Stage
-from tilewright.tensors.tensor import Axis, Tensor, in_dependency_order
+from tilewright.tensors.tensor import Axis, Tensor
 
-_VECTOR_COUNTS = (1, 2, 4, 8)
+VECTOR_COUNTS = (1, 2, 4, 8)
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Reduce(Template):
 
     @classmethod
     def candidates(cls, workload: Workload) -> Iterator[Reduce]:
-        return map(cls, _VECTOR_COUNTS)
+        return map(cls, VECTOR_COUNTS)
 
     def schedule(self, workload: Workload) -> Schedule:
         totals, source = workload.anchor, workload.operands[0]
@@ -72,44 +72,6 @@ class Reduce(Template):
         return schedule
 
 
-def in_rows(workload: Workload) -> tuple[Schedule, Stage, Axis, Axis]:
-    """A schedule, its output's stage, and that stage's two loops: over rows, and along one."""
-    result = workload.anchor
-    # The leading axis gives even a single row a loop to be computed in.
-    output = workload.output((1, *result.shape), lambda _, *i: result.op.at(i))
-    schedule = workload.schedule(output)
-    stage = schedule[output]
-    *rows, column = output.op.axis
-    return schedule, stage, stage.fuse(*rows), column
-
-
-@dataclass(frozen=True)
-class Rows(Template):
-    """Softmax and the norms: every stage of the formula runs on one row while that is in cache."""
-
-    vectors: int = 4
-
-    @classmethod
-    def candidates(cls, workload: Workload) -> Iterator[Rows]:
-        return map(cls, _VECTOR_COUNTS)
-
-    def schedule(self, workload: Workload) -> Schedule:
-        result, (source,) = workload.anchor, workload.operands
-        schedule, stage, row, column = in_rows(workload)
-        stage.vectorize(column)
-        if not is_at_most(index.product(source.shape), 2 * TASK_ELEMENTS):
-            stage.parallel(row)
-        before = set(in_dependency_order([source]))
-        for tensor in in_dependency_order([result])[:-1]:
-            if tensor.op.reducer is not None:
-                reduce_across_lanes(schedule, tensor, self.vectors * workload.lanes, stage, row)
-            elif tensor not in before:
-                schedule[tensor].compute_at(stage, row)
-                if tensor.ndim == result.ndim:
-                    schedule[tensor].vectorize(tensor.op.axis[-1])
-        return schedule
-
-
 def reduce_across_lanes(
     schedule: Schedule, totals: Tensor, width: int, parent: Stage, loop: Axis
 ) -> None:
@@ -119,6 +81,7 @@ def reduce_across_lanes(
     partial = schedule.rfactor(totals, lane, factor_axis=-1)
     producer = schedule[partial]
     producer.reorder(*partial.op.reduce_axis, partial.op.axis[-1])
+    producer.partition(partial.op.reduce_axis[-1])
     producer.vectorize(partial.op.axis[-1])
     producer.compute_at(parent, loop)
     # Halving the width at each step takes a few vector operations, not a chain of scalar ones.

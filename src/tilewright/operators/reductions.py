@@ -139,3 +139,6 @@ def layer_norm(x: Tensor, *, epsilon: float) -> Tensor:
 @operator(Kind.ANCHOR)
 def rms_norm(x: Tensor, *, epsilon: float) -> Tensor:
     return _scaled_to_unit_power(x, x, epsilon, "rms_norm")
+
+
+NORMS = (softmax, log_softmax, layer_norm, rms_norm)

@@ -38,6 +38,7 @@ from tilewright.loops.stmt import (
     branch,
 )
 from tilewright.schedule.check import check_arguments, check_device, check_placement, is_inside
+from tilewright.schedule.interior import with_interior
 from tilewright.schedule.nest import Nest, Position
 from tilewright.schedule.prefetch import Stream
 from tilewright.schedule.regions import Access, Box, covering_box, whole
@@ -245,7 +246,10 @@ class _Builder:
             is_full = Position(nest).relative(split.outer) < nest.full_tiles(split)
             full = self.peel(nest.in_tested_full_tile(split), scope, initialising)
             return branch(is_full, full, self.last_tile(nest, split, scope, initialising))
-        return self.loops(nest, scope, True) if initialising else self.with_producers(nest, scope)
+        if initialising:
+            return self.loops(nest, scope, True)
+        stage, body = nest.tree.stage, self.with_producers(nest, scope)
+        return with_interior(body) if stage.leaves[nest.depth - 1] in stage.partitioned else body
 
     def with_producers(self, nest: Nest, scope: _Scope) -> Stmt:
         stage = nest.tree.stage

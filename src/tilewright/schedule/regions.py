@@ -77,7 +77,7 @@ def _covering_span(accesses: Sequence[Access], dimension: int, limits: tuple[Spa
         extent = index.maximum(extent, high - start + 1)
     if all(are_affine) and all(_reaches_both_ends(access, dimension) for access in accesses):
         return Span(start, index.plain(extent))
-    if index.is_nonnegative(extent - everything.extent):
+    if any(index.is_nonnegative(high - start + 1 - everything.extent) for high in highs):
         return everything
     return Span(start, index.plain(extent), limits)
 

@@ -74,6 +74,7 @@ class Stage:
         self.steps: list[Split | Fuse] = []
         self.kinds: dict[Axis, LoopKind] = {}
         self.dot_products: dict[Axis, DotProduct] = {}
+        self.partitioned: set[Axis] = set()
         self.prefetches: list[PrefetchRequest] = []
         self.alignments: dict[int, tuple[int, int]] = {}
         # Tests of the formula's axes. A term that fails one adds nothing, and is skipped.
@@ -261,6 +262,11 @@ class Stage:
         self.prefetches.append(
             PrefetchRequest(tensor, var, offset, var if spread is None else spread)
         )
+
+    def partition(self, var: Axis) -> None:
+        """Give the iterations that meet no padding a copy of the loop's body that tests for none."""
+        self.position(var, f"partition({var})")
+        self.partitioned.add(var)
 
     def storage_align(self, axis: Axis, factor: int, offset: int) -> None:
         """Pad the buffer so that `axis` has a stride of `offset` modulo `factor` elements."""

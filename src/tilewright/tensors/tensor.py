@@ -190,6 +190,12 @@ def in_dependency_order(outputs: Iterable[Tensor]) -> list[Tensor]:
     return list(ordered)
 
 
+def between(inputs: Iterable[Tensor], result: Tensor) -> list[Tensor]:
+    """The tensors that lead from `inputs` to `result`, in order, and without either."""
+    given = set(in_dependency_order(inputs))
+    return [tensor for tensor in in_dependency_order([result])[:-1] if tensor not in given]
+
+
 def size_variables(tensors: Iterable[Tensor]) -> list[Var]:
     """The run-time sizes that these tensors' shapes and formulas mention, oldest first."""
     found: set[Var] = set()
@@ -202,9 +208,8 @@ def size_variables(tensors: Iterable[Tensor]) -> list[Var]:
 
 def operation_count(result: Tensor, inputs: Iterable[Tensor]) -> Size:
     """How many terms lead from `inputs` to `result`, with multiply-adds counted twice."""
-    given = set(in_dependency_order(inputs))
     counts = []
-    for op in (tensor.op for tensor in in_dependency_order([result]) if tensor not in given):
+    for op in (tensor.op for tensor in (*between(inputs, result), result)):
         is_product = op.reducer and isinstance(op.body, Call) and op.body.function == "mul"
         if op.reducer or op.tensor is result:
             sizes = [axis.size for axis in (*op.axis, *op.reduce_axis)]

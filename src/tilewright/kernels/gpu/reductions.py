@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tilewright.kernels.general import in_rows
 from tilewright.kernels.gpu.binding import (
     BLOCK_X,
     THREAD,
@@ -18,6 +17,7 @@ from tilewright.kernels.gpu.binding import (
 )
 from tilewright.kernels.gpu.codes import PANEL, is_coded, sums_by_words
 from tilewright.kernels.gpu.general import inline_movement
+from tilewright.kernels.norms import in_rows
 from tilewright.kernels.product import Product
 from tilewright.kernels.tiles import typical
 from tilewright.kernels.workload import Template, Workload
@@ -32,8 +32,8 @@ from tilewright.tensors.tensor import (
     Axis,
     Reduction,
     Tensor,
+    between,
     compute,
-    in_dependency_order,
     reduce,
     reduce_axis,
 )
@@ -169,18 +169,16 @@ class Rows(Template):
         return map(cls, block_sizes(workload.gpu))
 
     def schedule(self, workload: Workload) -> Schedule:
-        result, (source,) = workload.anchor, workload.operands
         schedule, stage, row, column = in_rows(workload)
         _, thread = stage.split(column, self.threads, tail="mask")
         stage.bind(row, BLOCK_X)
         stage.bind(thread, THREAD)
-        before = set(in_dependency_order([source]))
-        for tensor in in_dependency_order([result])[:-1]:
+        for tensor in between(workload.operands, workload.anchor):
             if tensor.op.reducer is not None:
                 _reduce_in_block(schedule, tensor, self.threads, self.threads, stage, row, True)
                 schedule[tensor].set_scope("shared")
                 schedule[tensor].compute_at(stage, row)
-            elif tensor not in before:
+            else:
                 schedule[tensor].compute_inline()
         return schedule
 

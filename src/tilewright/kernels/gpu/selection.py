@@ -49,12 +49,7 @@ def _for_anchor(workload: Workload, in_halves: bool) -> Template | None:
             return Attention.default(workload)
         case reductions.reduce | reductions.locate if workload.anchor.op.reducer:
             return Reduce.default(workload)
-        case (
-            reductions.softmax
-            | reductions.log_softmax
-            | reductions.layer_norm
-            | reductions.rms_norm
-        ):
+        case norm if norm in reductions.NORMS:
             return Rows.default(workload)
     return None
 

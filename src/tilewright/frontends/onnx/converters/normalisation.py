@@ -182,11 +182,18 @@ def _scaled_per_channel(build: Builder, x: Node, scale: Node, bias: Node) -> Nod
     return build(add, scaled, _per_channel(build, bias, x))
 
 
+def _is_filled_with(x: Node, value: float) -> bool:
+    return x.data is not None and bool((x.data == value).all())
+
+
 @converts("InstanceNormalization")
 def _instance_norm(
     build: Builder, x: Node, scale: Node, bias: Node, *, epsilon: float = 1e-5
 ) -> Node:
     normal = _over_trailing_axes(reductions.layer_norm, build, x, 2, epsilon=epsilon)
+    # PyTorch writes a group norm so, between two reshapes that nothing else should keep apart.
+    if _is_filled_with(scale, 1) and _is_filled_with(bias, 0):
+        return normal
     return _scaled_per_channel(build, normal, scale, bias)
 
 
