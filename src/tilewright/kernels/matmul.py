@@ -6,20 +6,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright import dtypes
+from tilewright.kernels.paired import PairedSums
 from tilewright.kernels.product import Product
+from tilewright.kernels.tasks import even_step, share_panels, share_rows
 from tilewright.kernels.tiles import (
     DEPTH_STEP,
     WANTED_TASKS,
     RegisterTile,
     best_register_tile,
     depth_step_for,
-    even_step,
     even_steps,
     pack_panels,
     product_traits,
     register_tiles,
     schedule_tiles,
-    typical,
 )
 from tilewright.kernels.workload import Template, Traits, Workload
 from tilewright.loops import index
@@ -40,10 +40,10 @@ class Matmul(Template):
     @classmethod
     def default(cls, workload: Workload) -> Matmul:
         product, machine = Product.of(workload), workload.machine
-        rows, depth, columns = map(typical, (product.rows, product.depth, product.columns))
+        rows, depth, columns = map(workload.typical, (product.rows, product.depth, product.columns))
         tile = best_register_tile(
-            product.rows,
-            product.columns,
+            rows,
+            columns,
             workload.lanes,
             machine,
             stride=depth,
@@ -55,7 +55,7 @@ class Matmul(Template):
         # But if the cache holds all panels, a thread does better to stay on the rows that it wrote.
         stays_on_rows = weight_bytes <= 0.6 * machine.level2_bytes and rows > 2 * tile.rows
         is_panel_major = columns > rows and not stays_on_rows
-        tasks_across = -(-columns // tile.columns) * typical(index.product(product.batch))
+        tasks_across = -(-columns // tile.columns) * workload.typical(index.product(product.batch))
         most_rows = machine.level2_bytes // 2 // (depth * element)
         for_balance = max(rows * tasks_across // WANTED_TASKS, 4 * tile.rows)
         block_rows, step = even_step(rows, min(most_rows, for_balance), tile.rows), None
@@ -70,7 +70,7 @@ class Matmul(Template):
     @classmethod
     def candidates(cls, workload: Workload) -> Iterator[Matmul]:
         product = Product.of(workload)
-        rows, depth, columns = map(typical, (product.rows, product.depth, product.columns))
+        rows, depth, columns = map(workload.typical, (product.rows, product.depth, product.columns))
         for tile in register_tiles(rows, columns, workload.lanes, workload.machine):
             for step in (None, *(step for step in (128, 256) if step < depth)):
                 for block_rows in even_steps(rows, tile.rows, most=32):
@@ -79,11 +79,11 @@ class Matmul(Template):
 
     def traits(self, workload: Workload) -> Traits:
         product = Product.of(workload)
-        rows, depth, columns = map(typical, (product.rows, product.depth, product.columns))
+        rows, depth, columns = map(workload.typical, (product.rows, product.depth, product.columns))
         tasks = -(-rows // self.block_rows) * -(-columns // self.tile_columns)
         tile = RegisterTile(self.tile_rows, self.tile_columns)
         traits = product_traits(tile, (rows, depth, columns), self.block_rows, tasks, workload)
-        cycles = traits["cycles"] * typical(index.product(product.batch))
+        cycles = traits["cycles"] * workload.typical(index.product(product.batch))
         return traits | {"cycles": cycles, "depth_step": self.tile_depth or depth}
 
     def schedule(self, workload: Workload) -> Schedule:
@@ -131,5 +131,31 @@ class Matmul(Template):
             depth_step=self.tile_depth,
             panels=panels if self.is_panel_major or self.block_rows > self.tile_rows else None,
             panel_loop=task,
+        )
+        return schedule
+
+
+@dataclass(frozen=True)
+class PairedMatmul(Template):
+    tile_rows: int
+    tile_columns: int
+    block_rows: int
+    owns_rows: bool  # whether a task takes its rows through all panels, or else through one
+
+    def schedule(self, workload: Workload) -> Schedule:
+        product = Product.of(workload)
+        sums = PairedSums(workload, product, RegisterTile(self.tile_rows, self.tile_columns))
+        output = workload.output((*product.batch, product.rows, product.columns), sums)
+        schedule = workload.schedule(output)
+        cycles = index.product([*product.batch, product.rows, product.depth, product.columns]) // 16
+        share = share_rows if self.owns_rows else share_panels
+        loops = share(schedule[output], self.tile_rows, self.tile_columns, self.block_rows, cycles)
+        sums.arrange(
+            schedule,
+            output,
+            loops.row,
+            loops.column,
+            loops.panel,
+            loops.task if self.owns_rows else None,
         )
         return schedule
