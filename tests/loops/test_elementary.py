@@ -11,8 +11,10 @@ from tilewright.runtime import host
 
 erf, erfc = (np.vectorize(function, otypes=[float]) for function in (math.erf, math.erfc))
 EXACT = {"exp": np.exp, "tanh": np.tanh, "erf": erf, "gelu": lambda x: x * erfc(-x / 2**0.5) / 2}
+EXACT |= {"sin": np.sin, "cos": np.cos, "atan": np.arctan, "log": np.log}
 # In units in the last place. GELU's is in those of max(|result|, 1), so absolute for small ones.
 BOUNDS = {"exp": 1.3, "tanh": 1.4, "erf": 2.5, "gelu": 1.0}
+BOUNDS |= {"sin": 3.0, "cos": 3.0, "atan": 2.5, "log": 1.3}
 TINY = np.finfo("float32").tiny
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -24,16 +26,17 @@ def target(request):
     return request.param
 
 
-def compiled(name, target="llvm", dtype="float32"):
-    x = te.placeholder((te.var(),), dtype)
-    y = te.compute(x.shape, lambda i: arithmetic.real_function(name, x[i]))
+def compiled(name, target="llvm", dtype="float32", arity=1):
+    length = te.var()
+    xs = [te.placeholder((length,), dtype) for _ in range(arity)]
+    y = te.compute((length,), lambda i: arithmetic.real_function(name, *(x[i] for x in xs)))
     schedule = te.create_schedule(y)
     schedule[y].vectorize(y.op.axis[0])
-    kernel = te.build(schedule, [x, y], target)
+    kernel = te.build(schedule, [*xs, y], target)
 
-    def apply(values):
-        result = np.empty_like(values)
-        kernel(values, result)
+    def apply(*values):
+        result = np.empty_like(values[0])
+        kernel(*values, result)
         return result
 
     return apply
@@ -44,8 +47,9 @@ def worst_error(name, target, step):
     x = np.concatenate([sizes, -sizes])
     actual, exact = compiled(name, target)(x), EXACT[name](x.astype(float))
     rounded = exact.astype("float32")
-    is_extreme = np.isinf(rounded) | ((name == "exp") & (exact < TINY))
-    assert np.array_equal(actual[is_extreme], np.where(np.isinf(rounded), np.inf, 0)[is_extreme])
+    is_flushed = (name == "exp") & (exact < TINY)
+    is_extreme = ~np.isfinite(rounded) | is_flushed
+    np.testing.assert_array_equal(actual[is_extreme], np.where(is_flushed, 0, rounded)[is_extreme])
     unit = np.spacing(np.maximum(np.abs(rounded), 1 if name == "gelu" else 0))
     return (np.abs(actual - exact) / unit)[~is_extreme].max()
 
@@ -63,6 +67,10 @@ def test_error_bound(name, target, step):
         ("tanh", [np.nan, 1, -1, 1, -1, 0]),
         ("erf", [np.nan, 1, -1, 1, -1, 0]),
         ("gelu", [np.nan, np.inf, 0, 1e30, 0, 0]),
+        ("sin", [np.nan, np.nan, np.nan, -0.79116344, 0.79116344, 0]),
+        ("cos", [np.nan, np.nan, np.nan, -0.61160481, -0.61160481, 1]),
+        ("atan", [np.nan, np.pi / 2, -np.pi / 2, np.pi / 2, -np.pi / 2, 0]),
+        ("log", [np.nan, np.inf, np.nan, 69.077553, np.nan, -np.inf]),
     ],
 )
 def test_limits(name, expected, target):
@@ -71,8 +79,27 @@ def test_limits(name, expected, target):
     np.testing.assert_allclose(actual, np.float32(expected), rtol=0, atol=slack)
 
 
-@pytest.mark.parametrize("name", [*EXACT, "log", "sin", "cos"])
+@pytest.mark.parametrize("name", EXACT)
 def test_float64_keeps_its_precision(name):
     x = np.linspace(0.01, 9, 37)
-    exact = EXACT.get(name) or getattr(np, name)
+    exact = EXACT[name]
     np.testing.assert_allclose(compiled(name, dtype="float64")(x), exact(x), rtol=1e-14)
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_sines_keep_their_bound_next_to_their_zeros(name, target):
+    x = np.float32(np.arange(30000) * (np.pi / 2))
+    exact = EXACT[name](x.astype(float))
+    errors = abs(compiled(name, target)(x) - exact) / np.spacing(abs(exact).astype("float32"))
+    assert errors.max() <= BOUNDS[name]
+
+
+def test_powers(target):
+    power, random = compiled("pow", target, arity=2), np.random.default_rng(0)
+    x = np.float32(2 ** (random.uniform(-1, 1, 100_000) * random.choice([0.5, 120], 100_000)))
+    y = np.float32(random.uniform(-125, 125, x.size) / np.log2(x))
+    exact = x.astype(float) ** y
+    assert (abs(power(x, y) - exact) / np.spacing(np.float32(exact))).max() <= 0.6
+    edges = np.float32([np.nan, np.inf, -np.inf, 0, -0.0, 1, -1, 2, -2, 2**-140, 200, -200])
+    x, y = (np.ravel(grid) for grid in np.meshgrid(edges, edges))
+    np.testing.assert_array_equal(power(x, y), np.float32(x.astype(float) ** y))

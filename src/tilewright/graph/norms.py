@@ -54,7 +54,7 @@ def restore_pixels(node: Node, rewriter: Rewriter) -> Node | None:
 
 
 def normalise_in_place(node: Node, rewriter: Rewriter) -> Node | None:
-    """transpose(norm(transpose(x))) -> down_columns(x), if the last axis of x ends up last again."""
+    """transpose(norm(transpose(x))) -> down_columns(x), if the last axis of x stays last."""
     if node.operator is not transpose or (norm := node.inputs[0]).operator not in reductions.NORMS:
         return None
     (rows,) = norm.inputs

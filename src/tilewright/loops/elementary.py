@@ -1,14 +1,17 @@
-"""float32 exp, tanh, erf and GELU as arithmetic, which vectorises where a C library call cannot.
+"""Elementary functions of float32 as arithmetic, which vectorises where a C library call cannot.
 
 The coefficients are weighted minimax fits. docs/accuracy.md states the error bounds.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 
 from tilewright.dtypes import HALVES, TINY
 from tilewright.loops.arithmetic import (
     absolute,
+    bitwise,
+    cast,
     constant,
     maximum,
     minimum,
@@ -38,7 +41,21 @@ _LOG2_ERFC_OVER_X = (
     -1.6279086, -0.9184164, -0.14848162, 0.02825368, -0.00077462953, -0.0014894416,
     0.00044550764, -4.5358596e-05,
 )  # fmt: skip
-_ERF_SATURATES = 4.0
+_ERF_SATURATES, _TANH_SATURATES = 4.0, 10.0
+_SIN_OVER_X = (1.0, -0.16666667, 0.008333331, -0.00019840861, 2.7525055e-06, -2.3882976e-08)
+_ATAN_OVER_X = (
+    1.0, -0.33333153, 0.19993773, -0.14211053, 0.10665996, -0.07552192, 0.043211572, -0.016367735,
+    0.00292064,
+)  # fmt: skip
+_LOG1P_OVER_X = (
+    1.0, -0.49999937, 0.33333197, -0.2500782, 0.2001117, -0.16415945, 0.13995792, -0.1538864,
+    0.14026439,
+)  # fmt: skip
+# They sum to pi. Each but the last has so few bits that its product with a number of half turns
+# is exact, with or without a fused multiply-add, for angles up to the limit.
+_PI_PARTS = (3.140625, 0.0009670257568359375, 6.2771141529083252e-07, 1.2154201256553421e-10)
+_MOST_REDUCED_ANGLE = 2.0**15
+_LEAST_NORMAL = 2.0**-126
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -48,23 +65,33 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return result
 
 
+def _shallow_polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """By pairs of terms. That takes one more step, but halves the chain that must wait in turn."""
+    pairs = [_polynomial(x, coefficients[n : n + 2]) for n in range(0, len(coefficients), 2)]
+    return reduce(lambda higher, pair: multiply_add(higher, x * x, pair), reversed(pairs))
+
+
 def _scale_by_power_of_two(value: Expr, rounded: Expr) -> Expr:
     exponent = reinterpret(rounded, "int32") * 2**23
     return reinterpret(reinterpret(value, "int32") + exponent, "float32")
 
 
-def _exp(x: Expr) -> Expr:
+def _normal_exp(x: Expr) -> Expr:
+    """Where the result is a normal number."""
     rounded = multiply_add(x, 1 / math.log(2), ROUNDER)
     whole = rounded - ROUNDER
     rest = multiply_add(whole, -_LOG_2_LOW, multiply_add(whole, -_LOG_2_HIGH, x))
-    value = _scale_by_power_of_two(_polynomial(rest, _EXP), rounded)
-    return select(x <= _EXP_MOST, select(x < _EXP_LEAST, 0.0, value), x + math.inf)
+    return _scale_by_power_of_two(_polynomial(rest, _EXP), rounded)
+
+
+def _exp(x: Expr) -> Expr:
+    return select(x <= _EXP_MOST, select(x < _EXP_LEAST, 0.0, _normal_exp(x)), x + math.inf)
 
 
 def _small_exp2(x: Expr) -> Expr:
     """2 ** x for x in [-100, 0]."""
     rounded = x + ROUNDER
-    return _scale_by_power_of_two(_polynomial(x - (rounded - ROUNDER), _EXP2), rounded)
+    return _scale_by_power_of_two(_shallow_polynomial(x - (rounded - ROUNDER), _EXP2), rounded)
 
 
 def _odd(x: Expr, limit: float, series: Sequence[float], beyond: Expr) -> Expr:
@@ -75,7 +102,8 @@ def _odd(x: Expr, limit: float, series: Sequence[float], beyond: Expr) -> Expr:
 
 
 def _tanh(x: Expr) -> Expr:
-    return _odd(x, 0.625, _TANH_OVER_X, 1 - 2 / (_exp(2 * absolute(x)) + 1))
+    growth = _normal_exp(2 * minimum(absolute(x), _TANH_SATURATES))
+    return _odd(x, 0.625, _TANH_OVER_X, 1 - 2 / (growth + 1))
 
 
 def _erf(x: Expr) -> Expr:
@@ -87,7 +115,69 @@ def _gelu(x: Expr) -> Expr:
     """max(x, 0) - |x| * erfc(|x| / sqrt 2) / 2, which needs no series near zero."""
     size = minimum(absolute(x), _ERF_SATURATES * math.sqrt(2))
     scaled = [c / math.sqrt(2) ** (power + 1) for power, c in enumerate(_LOG2_ERFC_OVER_X)]
-    return multiply_add(-size, _small_exp2(_polynomial(size, [-1.0, *scaled])), maximum(x, 0))
+    half_erfc = _small_exp2(_shallow_polynomial(size, [-1.0, *scaled]))
+    return multiply_add(-size, half_erfc, maximum(x, 0))
+
+
+def _unless(is_usual: Expr, estimate: Expr, function: str, *operands: Expr) -> Expr:
+    """The estimate, or in the rare lanes where that does not hold, the C library's result."""
+    return Call("usually", (is_usual, estimate, real_function(function, *operands)), "float32")
+
+
+def _sine(x: Expr, function: str) -> Expr:
+    """Either function, from the sine of the distance to the nearest zero."""
+    if function == "sin":
+        rounded = multiply_add(x, 1 / math.pi, ROUNDER)
+        half_turns = rounded - ROUNDER
+    else:
+        rounded = multiply_add(x, 1 / math.pi, 0.5) + ROUNDER
+        half_turns = rounded - ROUNDER - 0.5
+    rest = x
+    for part in _PI_PARTS:
+        rest = multiply_add(half_turns, -part, rest)
+    flip = bitwise("shift_left", reinterpret(rounded, "int32"), 31)
+    signed = reinterpret(bitwise("bit_xor", reinterpret(rest, "int32"), flip), "float32")
+    estimate = signed * _polynomial(rest * rest, _SIN_OVER_X)
+    estimate = maximum(minimum(estimate, 1), -1)
+    return _unless(absolute(x) < _MOST_REDUCED_ANGLE, estimate, function, x)
+
+
+def _atan(x: Expr) -> Expr:
+    is_steep = absolute(x) > 1
+    slope = select(is_steep, -1 / x, x)
+    angle = slope * _polynomial(slope * slope, _ATAN_OVER_X)
+    right = constant(math.pi / 2, x.dtype)
+    return select(is_steep, angle + select(x < 0, -right, right), angle)
+
+
+def _split(x: Expr) -> tuple[Expr, Expr, Expr]:
+    """Whether x is positive and normal, and the e and f of 2 ** e * (1 + f), with |f| <= 1/3."""
+    bits = reinterpret(x, "int32")
+    exponent = bitwise("shift_right", bits - reinterpret(constant(2 / 3, x.dtype), "int32"), 23)
+    fraction = reinterpret(bits - exponent * 2**23, x.dtype) - 1
+    return (x >= _LEAST_NORMAL) & (x < math.inf), cast(exponent, x.dtype), fraction
+
+
+def _log(x: Expr) -> Expr:
+    is_normal, exponent, f = _split(x)
+    near = multiply_add(f * f, _polynomial(f, _LOG1P_OVER_X[1:]), f)
+    estimate = multiply_add(exponent, _LOG_2_HIGH, multiply_add(exponent, _LOG_2_LOW, near))
+    return _unless(is_normal, estimate, "log", x)
+
+
+def _pow(x: Expr, y: Expr) -> Expr:
+    """2 ** (y log2 x). In float64, so that a result which float32 can hold comes out exactly."""
+    is_normal, exponent, fraction = _split(x)
+    f = cast(fraction, "float64")
+    ratio = f / (2 + f)  # log(1 + f) is 2 atanh(ratio), whose terms shrink by 25 or more
+    series = _polynomial(ratio * ratio, [2 / math.log(2) / n for n in range(1, 14, 2)])
+    power = multiply_add(ratio, series, cast(exponent, f.dtype)) * cast(y, f.dtype)
+    rounded = cast(power, x.dtype) + ROUNDER
+    whole = rounded - ROUNDER
+    taylor = [math.log(2) ** n / math.factorial(n) for n in range(9)]
+    rest = cast(_polynomial(power - cast(whole, f.dtype), taylor), x.dtype)
+    estimate = _scale_by_power_of_two(rest, rounded)
+    return _unless(is_normal & (absolute(whole) < 126), estimate, "pow", x, y)
 
 
 _APPROXIMATIONS: dict[str, Callable[[Expr], Expr]] = {
@@ -96,13 +186,26 @@ _APPROXIMATIONS: dict[str, Callable[[Expr], Expr]] = {
     "erf": _erf,
     "gelu": _gelu,
 }
+# A GPU has these itself.
+_CPU_APPROXIMATIONS = _APPROXIMATIONS | {
+    "sin": partial(_sine, function="sin"),
+    "cos": partial(_sine, function="cos"),
+    "atan": _atan,
+    "log": _log,
+    "pow": _pow,
+}
 
 
 def approximate_functions(
-    statement: Stmt, halves: Sequence[str] = HALVES, *, packs_bytes: bool = False
+    statement: Stmt,
+    halves: Sequence[str] = HALVES,
+    *,
+    on_gpu: bool = False,
+    packs_bytes: bool = False,
 ) -> Stmt:
     """Also spells out the conversions that the target lacks: those of the tiny types, those of
     `halves`, which are 16-bit floats, and unless it `packs_bytes`, `nearest_byte`."""
+    approximations = _APPROXIMATIONS if on_gpu else _CPU_APPROXIMATIONS
 
     def approximate(value: Expr) -> Expr:
         if isinstance(value, Call) and value.function == "cast":
@@ -115,7 +218,7 @@ def approximate_functions(
         if isinstance(value, Call) and value.function == "nearest_byte":
             return value if packs_bytes else nearest_code(*value.operands)
         if isinstance(value, Call) and value.dtype == "float32":
-            if approximation := _APPROXIMATIONS.get(value.function):
+            if approximation := approximations.get(value.function):
                 return approximation(*value.operands)
         elif isinstance(value, Call) and value.function == "gelu":
             (x,) = value.operands  # float64 uses the C library, which has no GELU

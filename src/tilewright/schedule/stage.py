@@ -277,7 +277,7 @@ class Stage:
         )
 
     def partition(self, var: Axis) -> None:
-        """Give the iterations that meet no padding a copy of the loop's body that tests for none."""
+        """Give iterations that meet no padding a copy of the loop's body that tests for none."""
         self.position(var, f"partition({var})")
         self.partitioned.add(var)
 

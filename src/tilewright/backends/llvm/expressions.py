@@ -36,6 +36,7 @@ from tilewright.target import Machine
 # A load that must not happen reads from here, which costs less than a branch or a mask.
 _ZEROS = "@zeros = private constant [512 x i8] zeroinitializer, align 64"
 _SINK = "%sink = alloca i64"
+RARELY = '!prof !{!"branch_weights", i32 1, i32 1000000}'
 CONTEXT = Value("%context", "ptr")
 
 
@@ -169,6 +170,8 @@ class ExpressionWriter(Writer):
             return (yield from self._select(expression, guard))
         if expression.function == "checked":
             return self._checked(expression, guard)
+        if expression.function == "usually":
+            return (yield from self._usually(expression, guard))
         if expression.function == "word":
             return self._load([e for e in expression.operands if isinstance(e, Load)], guard)
         if mask := self._lane_comparison(expression, guard):
@@ -190,6 +193,22 @@ class ExpressionWriter(Writer):
         error = self.element_pointer(CONTEXT, literal(Context.error.offset))
         self.do(f"store {self.value(code)}, {self.select(fails, error, self.sink())}")
         return self.value(arithmetic.select(is_outside, 0, position), guard)
+
+    def _usually(self, call: Call, guard: Expr) -> Walk[Value]:
+        """A select whose second side, a call, is made only if some lane wants it."""
+        is_usual, usual, rare = call.operands
+        assert isinstance(rare, Call)
+        parts = arithmetic.logical_not(is_usual), usual, *rare.operands
+        is_rare, value, *operands = self._uniform(
+            (yield from each(self._value(part, guard) for part in parts))
+        )
+        label, is_needed = self.fresh("rare"), self._any_lane(is_rare)
+        self.do(f"br label %{label}.test", f"{label}.test:")
+        self.do(f"br {is_needed}, label %{label}, label %{label}.end, {RARELY}", f"{label}:")
+        mended = self.select(is_rare, translate_call(self, rare, operands), value)
+        self.do(f"br label %{label}.end", f"{label}.end:")
+        sources = f"[{value.name}, %{label}.test], [{mended.name}, %{label}]"
+        return self.let(f"phi {value.type} {sources}", value.dtype, value.lanes)
 
     def _holds(self, guard: Expr) -> Value:
         tests = (self.value(*step) for step in guard_steps(guard))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tilewright import dtypes
-from tilewright.backends.llvm.expressions import CONTEXT, ExpressionWriter
+from tilewright.backends.llvm.expressions import CONTEXT, RARELY, ExpressionWriter
 from tilewright.backends.llvm.operations import intrinsic
 from tilewright.backends.llvm.text import ModuleText, Value, literal
 from tilewright.dtypes import INDEX
@@ -31,7 +31,6 @@ from tilewright.runtime.abi import Context
 from tilewright.target import Machine
 
 WORD = 8
-_RARELY = '!prof !{!"branch_weights", i32 1, i32 1000000}'
 
 
 def translate_kernel(
@@ -165,7 +164,7 @@ class FunctionWriter(ExpressionWriter):
         label, alarm = self.fresh("pause"), self.read(CONTEXT, Context.alarm.offset, "ptr")
         flag = self.let(f"load volatile i64, {alarm}", INDEX)
         is_due = self.binary("icmp ne", flag, literal(0))
-        self.do(f"br {is_due}, label %{label}, label %{label}.end, {_RARELY}", f"{label}:")
+        self.do(f"br {is_due}, label %{label}, label %{label}.end, {RARELY}", f"{label}:")
         attend = self.read(CONTEXT, Context.attend.offset, "ptr")
         self._leave_on(self.let(f"call i64 {attend.name}({CONTEXT})", INDEX), f"{label}.end")
 

@@ -131,7 +131,7 @@ def _thread_program(function: Function, gpu: Gpu) -> ThreadProgram:
         body = keep_in_registers(body, lane)
     if is_one_subgroup and gpu.kind == "opencl":
         body = read_in_blocks(body, lane)
-    body = approximate_functions(widen_accesses(insert_barriers(body)), halves=["bfloat16"])
+    body = approximate_functions(widen_accesses(insert_barriers(body)), ["bfloat16"], on_gpu=True)
     if gpu.kind == "cuda":
         body = use_tensor_cores(body, lane)
     used = buffers_in(body)
