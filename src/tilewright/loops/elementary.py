@@ -42,7 +42,8 @@ _LOG2_ERFC_OVER_X = (
     0.00044550764, -4.5358596e-05,
 )  # fmt: skip
 _ERF_SATURATES, _TANH_SATURATES = 4.0, 10.0
-_SIN_OVER_X = (1.0, -0.16666667, 0.008333331, -0.00019840861, 2.7525055e-06, -2.3882976e-08)
+# Its last term is rounded up, so that the peaks reach 1 with or without a fused multiply-add.
+_SIN_OVER_X = (1.0, -0.1666666, 0.008333062, -0.00019809275, 2.6058e-06)
 _ATAN_OVER_X = (
     1.0, -0.33333153, 0.19993773, -0.14211053, 0.10665996, -0.07552192, 0.043211572, -0.016367735,
     0.00292064,
