@@ -2,16 +2,37 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tilewright.kernels.pointwise import TASK_ELEMENTS, is_at_most, schedule_pointwise
+from tilewright.kernels.pointwise import (
+    TASK_ELEMENTS,
+    indices_in,
+    is_at_most,
+    last_run,
+    schedule_pointwise,
+    streaming_cycles,
+)
+from tilewright.kernels.tasks import MOST_TASKS, even_step, share
 from tilewright.kernels.workload import Template, Workload
 from tilewright.loops import index
+from tilewright.loops.arithmetic import select
+from tilewright.loops.rewrite import substitute
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import Stage
-from tilewright.tensors.tensor import Axis, Tensor
+from tilewright.tensors.tensor import (
+    Axis,
+    Tensor,
+    compute,
+    define,
+    identity_of,
+    reduce,
+    reduce_axis,
+)
 
+# A reduction stores nothing, so its task takes more elements than an elementwise one.
+_PART_TERMS = 2 * TASK_ELEMENTS
 VECTOR_COUNTS = (1, 2, 4, 8)
 
 
@@ -49,27 +70,80 @@ class Reduce(Template):
         return map(cls, VECTOR_COUNTS)
 
     def schedule(self, workload: Workload) -> Schedule:
-        totals, source = workload.anchor, workload.operands[0]
-        output = workload.output(totals.shape, totals)
-        schedule = workload.schedule(output)
-        stage = schedule[output]
+        source, totals = workload.operands[0], _with_merged_terms(workload)
+        is_along = _last_axis(source) in workload.attributes["axes"]
         width = self.vectors * workload.lanes
-        last = max((axis for axis, size in enumerate(source.shape) if size != 1), default=0)
-        if last in workload.attributes["axes"]:
-            task = stage.fuse(*output.op.axis)
-            reduce_across_lanes(schedule, totals, width, stage, task)
-        else:
-            *outer, column = output.op.axis[: last + 1]
-            block, column = stage.split(column, width)
-            task = stage.fuse(*outer, block)
-            stage.vectorize(column)
-            inner = schedule[totals]
-            inner.compute_at(stage, task)
-            inner.reorder(*totals.op.reduce_axis, totals.op.axis[last])
-            inner.vectorize(totals.op.axis[last])
-        if not is_at_most(index.product(source.shape), 2 * TASK_ELEMENTS):
-            stage.parallel(task)
+        together = 1 if is_along else min(width, workload.typical(totals.shape[_last_axis(totals)]))
+        parts = _in_parts(workload, totals, together)
+        if parts is None:
+            schedule = workload.schedule(output := workload.output(totals.shape, totals))
+            _reduce(schedule, totals, output, width, is_along)
+            return schedule
+        stored, part = compute(parts.shape, parts, "stored"), reduce_axis(parts.shape[0], "part")
+        kind = totals.op.reducer or "sum"
+        totals = compute(totals.shape, lambda *i: reduce(kind, stored[(part, *i)], part), kind)
+        schedule = workload.schedule(output := workload.output(totals.shape, totals))
+        schedule[stored].partition(_reduce(schedule, parts, stored, width, is_along))
+        _reduce(schedule, totals, output, width, is_along=False)
         return schedule
+
+
+def _last_axis(tensor: Tensor) -> int:
+    return max((axis for axis, size in enumerate(tensor.shape) if size != 1), default=0)
+
+
+def _with_merged_terms(workload: Workload) -> Tensor:
+    """The anchor, with one axis for those last reduced axes that run through memory as one."""
+    op = workload.anchor.op
+    assert op.body is not None and op.reducer is not None
+    run = last_run(list(op.reduce_axis), indices_in(workload.expanded(op.body)))
+    sizes = tuple(axis.size for axis in run)
+    merged = reduce_axis(index.product(sizes))
+    term = substitute(op.body, dict(zip(run, index.unravel(merged, sizes), strict=True)))
+    return define(
+        op.name, op.axis, reduce(op.reducer, term, [*op.reduce_axis[: -len(run)], merged])
+    )
+
+
+def _in_parts(workload: Workload, totals: Tensor, together: int) -> Tensor | None:
+    """[part, *result], where tasks of `together` results each would be too few and too long.
+
+    The parts follow from the sizes alone, so every number of threads gives the same sums.
+    """
+    op, results = totals.op, index.of(index.product(totals.shape))
+    assert op.body is not None and op.reducer is not None
+    longest = max(op.reduce_axis, key=lambda axis: workload.typical(axis.size))
+    others = index.product(axis.size for axis in op.reduce_axis if axis is not longest)
+    step = max(_PART_TERMS // (together * workload.typical(others)), 1)
+    if is_at_most(longest.size, step) or results.low >= together * MOST_TASKS:
+        return None
+    if isinstance(longest.size, int):
+        step = even_step(longest.size, step, math.gcd(step, max(VECTOR_COUNTS) * workload.lanes))
+    part = Axis("part", index.ceil_divide(longest.size, step))
+    within = reduce_axis(index.plain(index.minimum(step, longest.size)))
+    at = part * step + within
+    identity = identity_of(op.reducer, totals.dtype)
+    term = select(at < longest.size, substitute(op.body, {longest: at}), identity)
+    axes = [within if axis is longest else axis for axis in op.reduce_axis]
+    return define("parts", (part, *op.axis), reduce(op.reducer, term, axes))
+
+
+def _reduce(schedule: Schedule, totals: Tensor, reader: Tensor, width: int, is_along: bool) -> Axis:
+    """Gives the reader's loop. The lanes hold neighbouring terms if `is_along`, or else results."""
+    stage, inner, last = schedule[reader], schedule[totals], _last_axis(reader)
+    cycles = streaming_cycles(axis.size for axis in (*totals.op.axis, *totals.op.reduce_axis))
+    if is_along:
+        task = share(stage, *reader.op.axis, cycles=cycles)
+        reduce_across_lanes(schedule, totals, width, stage, task)
+        return task
+    *outer, column = reader.op.axis[: last + 1]
+    block, column = stage.split(column, width)
+    task = share(stage, *outer, block, cycles=cycles)
+    stage.vectorize(column)
+    inner.compute_at(stage, task)
+    inner.reorder(*totals.op.reduce_axis, totals.op.axis[last])
+    inner.vectorize(totals.op.axis[last])
+    return task
 
 
 def reduce_across_lanes(

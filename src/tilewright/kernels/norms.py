@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tilewright.kernels.general import VECTOR_COUNTS, reduce_across_lanes
-from tilewright.kernels.pointwise import TASK_ELEMENTS, is_at_most, schedule_pointwise
+from tilewright.kernels.pointwise import is_at_most, schedule_pointwise, streaming_cycles
+from tilewright.kernels.tasks import share
 from tilewright.kernels.workload import Template, Workload
 from tilewright.loops import index
+from tilewright.loops.expr import Size
 from tilewright.operators.columns import down_columns
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import Stage
@@ -42,8 +44,7 @@ class Rows(Template):
             return self._across_rows(workload)
         schedule, stage, row, column = in_rows(workload)
         stage.vectorize(column)
-        if not is_at_most(index.product(source.shape), 2 * TASK_ELEMENTS):
-            stage.parallel(row)
+        row = share(stage, row, cycles=_cycles(result))
         for tensor in between([source], result):
             if tensor.op.reducer is not None:
                 reduce_across_lanes(schedule, tensor, self.vectors * workload.lanes, stage, row)
@@ -104,7 +105,7 @@ def _down_columns(
     stage, (image, row, column) = schedule[schedule.outputs[0]], axes
     block, column = stage.split(column, width)
     stage.reorder(image, block, row, column)
-    stage.parallel(task := stage.fuse(image, block))
+    task = share(stage, image, block, cycles=_cycles(stage.op.tensor))
     stage.vectorize(column)
     for tensor in intermediates:
         if tensor.ndim == len(axes):
@@ -134,7 +135,7 @@ class Bands(Template):
         image, band, kind, column = moments.op.axis
         block, column = stage.split(column, self.vectors * workload.lanes)
         stage.reorder(block, kind, column)
-        stage.parallel(task := stage.fuse(image, band, block))
+        task = share(stage, image, band, block, cycles=streaming_cycles(result.shape))
         stage.partition(task)
         stage.unroll(kind)
         stage.vectorize(column)
@@ -144,6 +145,11 @@ class Bands(Template):
             elif tensor is not moments:
                 schedule_pointwise(schedule[tensor], workload.machine, workload.expanded)
         return schedule
+
+
+def _cycles(result: Tensor) -> Size:
+    """Of all the stages: two that measure, and one that applies."""
+    return streaming_cycles((3, *result.shape))
 
 
 def _by_columns(stage: Stage, parent: Stage, task: Axis) -> None:

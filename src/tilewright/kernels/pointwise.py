@@ -1,21 +1,30 @@
 """The schedule for a stage whose elements are independent and of about equal cost."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from tilewright.dtypes import INDEX
+from tilewright.kernels.tasks import LEAST_CYCLES, share
+from tilewright.kernels.typical import value_at
 from tilewright.loops import index
 from tilewright.loops.expr import Expr, Load, Size
+from tilewright.loops.memory import CACHE_LINE
 from tilewright.schedule.stage import Stage
 from tilewright.target import Machine
-from tilewright.tensors.tensor import Axis
+from tilewright.tensors.tensor import Axis, Operation
 
-# Elements in one task. Less work than this costs more to hand to a thread than to do.
-TASK_ELEMENTS = 4096
+# What a core reads and writes in a cycle, beyond its level 1 cache.
+_ELEMENTS_PER_CYCLE = 2
+TASK_ELEMENTS = LEAST_CYCLES * _ELEMENTS_PER_CYCLE
 _TRANSPOSED_RUN = 64
 
 
 def is_at_most(size: Size, limit: int) -> bool:
     return index.of(size).high <= limit
+
+
+def streaming_cycles(sizes: Iterable[Size]) -> Size:
+    """For one pass over a tensor of these sizes."""
+    return index.plain(index.product(sizes) // _ELEMENTS_PER_CYCLE)
 
 
 def schedule_pointwise(stage: Stage, machine: Machine, expand: Callable[[Expr], Expr]) -> None:
@@ -26,10 +35,9 @@ def schedule_pointwise(stage: Stage, machine: Machine, expand: Callable[[Expr], 
     if not axes:
         return
     stage.reorder(*[axis for axis in op.axis if axis.size == 1], *axes, *op.reduce_axis)
-    indices = _indices_in(expand(op.body))
-    run = [axes.pop()]
-    while axes and all(_continues(position, axes[-1], run[0]) for position in indices):
-        run.insert(0, axes.pop())
+    indices = indices_in(expand(op.body))
+    run = last_run(axes, indices)
+    del axes[-len(run) :]
     if axes and is_at_most(
         index.product(axis.size for axis in run), machine.lanes(op.tensor.dtype) // 4
     ):
@@ -43,18 +51,33 @@ def schedule_pointwise(stage: Stage, machine: Machine, expand: Callable[[Expr], 
         strips, inner = stage.split(inner, _TRANSPOSED_RUN)
         axes = [*(axis for axis in axes if axis is not across[-1]), strips]
         stage.reorder(*axes, across[-1], inner)
-    elif not is_at_most(inner.size, TASK_ELEMENTS):
-        tasks, inner = stage.split(inner, TASK_ELEMENTS)
+    elif not is_at_most(inner.size, most := _task_results(op)):
+        tasks, inner = stage.split(inner, most)
         axes.append(tasks)
     if op.reduce_axis:
         vectors, inner = stage.split(inner, machine.lanes(op.tensor.dtype))
         stage.reorder(vectors, *op.reduce_axis, inner)
     stage.vectorize(inner)
-    if axes and not is_at_most(index.product(op.tensor.shape), 2 * TASK_ELEMENTS):
-        stage.parallel(stage.fuse(*axes))
+    if axes:
+        share(stage, *axes, cycles=streaming_cycles(a.size for a in (*op.axis, *op.reduce_axis)))
 
 
-def _indices_in(formula: Expr) -> list[Expr]:
+def _task_results(op: Operation) -> int:
+    """A power of two, so that it holds whole vectors, and at least a cache line of them."""
+    terms = value_at(index.product(axis.size for axis in op.reduce_axis), {})
+    return max(TASK_ELEMENTS >> (terms - 1).bit_length(), CACHE_LINE)
+
+
+def last_run(axes: list[Axis], indices: list[Expr]) -> list[Axis]:
+    """As many of the last axes as leave all the indices linear when they are fused."""
+    *outer, last = axes
+    run = [last]
+    while outer and all(_continues(position, outer[-1], run[0]) for position in indices):
+        run.insert(0, outer.pop())
+    return run
+
+
+def indices_in(formula: Expr) -> list[Expr]:
     """The flat position of each load, and every other index that the formula uses."""
     found, seen, pending = [], set(), [formula]
     while pending:

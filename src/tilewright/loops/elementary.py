@@ -43,7 +43,7 @@ _LOG2_ERFC_OVER_X = (
 )  # fmt: skip
 _ERF_SATURATES, _TANH_SATURATES = 4.0, 10.0
 # Its last term is rounded up, so that the peaks reach 1 with or without a fused multiply-add.
-_SIN_OVER_X = (1.0, -0.1666666, 0.008333062, -0.00019809275, 2.6058e-06)
+_SIN_OVER_X = (1.0, -0.1666666, 0.008333062, -0.00019809275, 2.6054e-06)
 _ATAN_OVER_X = (
     1.0, -0.33333153, 0.19993773, -0.14211053, 0.10665996, -0.07552192, 0.043211572, -0.016367735,
     0.00292064,
