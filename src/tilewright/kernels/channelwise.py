@@ -7,20 +7,28 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright import dtypes
-from tilewright.kernels.tasks import even_step
+from tilewright.kernels.pointwise import is_at_most
+from tilewright.kernels.taps import Totals, pool_totals, window_output, window_totals
+from tilewright.kernels.tasks import block_size, even_step, share
 from tilewright.kernels.workload import Template, Workload
 from tilewright.loops import index
-from tilewright.loops.arithmetic import cast
-from tilewright.loops.expr import Expr
-from tilewright.loops.rounding import nearest_integer
+from tilewright.loops.expr import Size
 from tilewright.operators import windows
+from tilewright.operators.windows import Window
 from tilewright.schedule.schedule import Schedule
-from tilewright.tensors.tensor import Reduction, Tensor, compute, reduce
+from tilewright.schedule.stage import Stage
+from tilewright.tensors.tensor import Axis, compute
 
-_MOST_UNROLLED_TAPS = 9
+# Up to this many taps, a window waits for memory and not for arithmetic.
+_FEW_TAPS = 9
+# Unrolled taps share their loads. More than these would overflow the cache of decoded instructions.
+_MOST_UNROLLED_TAPS = 64
 _STREAMED_PIXELS = 4
-# float32 sums this many products of bytes exactly, and in half the instructions that int32 takes.
-_MOST_EXACT_TAPS = 2**22 // 255**2
+# A task reads at least two cache lines of each pixel, as the hardware fetches them in pairs.
+_LEAST_VECTORS = 4
+_LEAST_REACHES = 4
+# More pixels in a tile gain nothing, and each adds a copy of it for a row of open width.
+_MOST_PIXELS = 8
 
 
 @dataclass(frozen=True)
@@ -30,84 +38,124 @@ class Channelwise(Template):
 
     @classmethod
     def default(cls, workload: Workload) -> Channelwise:
-        window = workload.attributes["window"]
-        data, registers = workload.operands[0], workload.machine.vector_unit.registers
-        width, most = workload.typical(workload.anchor.shape[-2]), registers // 4
-        if (
-            workload.typical(data.length) * dtypes.byte_width(data.dtype)
-            > workload.machine.level2_bytes
-        ):
+        window, data = workload.attributes["window"], workload.operands[0]
+        # Each pixel takes a register for its sum and one for its input, and the weight takes one.
+        most = min((workload.machine.vector_unit.registers - 1) // 2, _MOST_PIXELS)
+        size = workload.typical(data.length) * dtypes.byte_width(data.dtype)
+        if size > workload.machine.level2_bytes and math.prod(window.shape) <= _FEW_TAPS:
             # A narrow tile reads nearly in order, which the hardware's prefetcher can follow.
             most = max(1, _STREAMED_PIXELS // window.strides[-1])
-        elif width <= registers // 2:
-            most = width  # in a whole row, which taps fall on the padding is known when compiling
+        width = workload.typical(workload.anchor.shape[-2])
         return cls(even_step(width, most), window.shape[-1] <= _MOST_UNROLLED_TAPS)
 
     @classmethod
     def candidates(cls, workload: Workload) -> Iterator[Channelwise]:
-        width, registers = (
-            workload.typical(workload.anchor.shape[-2]),
-            workload.machine.vector_unit.registers,
-        )
-        for tile_ow in sorted({even_step(width, most) for most in range(1, registers // 2 + 1)}):
+        width = workload.typical(workload.anchor.shape[-2])
+        limits = range(1, workload.machine.vector_unit.registers // 2 + 1)
+        for tile_ow in sorted({even_step(width, most) for most in limits}):
             yield cls(tile_ow, False)
             if workload.attributes["window"].shape[-1] <= _MOST_UNROLLED_TAPS:
                 yield cls(tile_ow, True)
 
     def schedule(self, workload: Workload) -> Schedule:
-        sums = window_totals(workload)
-        output = window_output(workload, sums)
-        schedule = workload.schedule(output)
-        schedule[sums.op.input_tensors[0]].compute_inline()
+        if halves := _split_window(workload):
+            return self._in_two_passes(workload, *halves)
+        totals = window_totals(workload, workload.lanes, skips_rows=True)
+        schedule = workload.schedule(window_output(workload, totals.tensor))
+        self._in_tasks(workload, schedule, totals, _terms(totals), least_tiles=1)
+        return schedule
 
-        stage = schedule[output]
-        *rows, x, channel = output.op.axis
-        tile, x = stage.split(x, self.tile_ow)
-        vector, channel = stage.split(channel, workload.lanes)
-        stage.reorder(*rows, tile, vector, x, channel)
-        stage.parallel(stage.fuse(*rows))
+    def _in_two_passes(self, workload: Workload, down: Window, along: Window) -> Schedule:
+        """A task pools the columns that it needs into a line, and then pools along that."""
+        columns = pool_totals(workload, workload.in_order(workload.operands[0]), down)
+        line = compute(columns.tensor.shape, columns.tensor, "line")
+        totals = pool_totals(workload, line, along)
+        schedule = workload.schedule(window_output(workload, totals.tensor))
+        # Neighbouring tasks share a window's reach of columns, which should be a small part.
+        least = -(-_LEAST_REACHES * along.reaches[-1] // self.tile_ow)
+        terms = index.plain(_terms(columns) + _terms(totals))
+        task = self._in_tasks(workload, schedule, totals, terms, least)
+        schedule[line].compute_at(schedule[schedule.outputs[0]], task)
+        _, vector = self._tiles(schedule[line], workload.lanes)
+        self._in_registers(schedule, columns, schedule[line], vector)
+        return schedule
+
+    def _in_tasks(
+        self, workload: Workload, schedule: Schedule, totals: Totals, terms: Size, least_tiles: int
+    ) -> Axis:
+        stage, lanes = schedule[schedule.outputs[0]], workload.lanes
+        cycles = index.plain(terms // lanes)  # about one for each vector
+        task, tile, vector = _share(
+            workload, stage, *self._tiles(stage, lanes), cycles, least_tiles
+        )
+        stage.partition(tile)
+        self._in_registers(schedule, totals, stage, vector)
+        return task
+
+    def _tiles(self, stage: Stage, lanes: int) -> tuple[Axis, Axis]:
+        """Gives the loops over tiles of pixels and over vectors of channels."""
+        *_, x, channel = stage.op.axis
+        tile, vector, x, channel = stage.tile(x, channel, self.tile_ow, lanes)
+        stage.unroll(x)
+        stage.vectorize(channel)
+        return tile, vector
+
+    def _in_registers(self, schedule: Schedule, totals: Totals, reader: Stage, loop: Axis) -> None:
+        stage = schedule[totals.tensor]
+        *rows, x, channel = stage.op.axis
+        taps = stage.op.reduce_axis
+        stage.compute_at(reader, loop)
+        stage.needed_where(*totals.needs)
+        stage.reorder(*rows, *taps, x, channel)
+        # A row of open width has a copy of the tile for each remainder.
+        most = _MOST_UNROLLED_TAPS if isinstance(x.size, int) else _FEW_TAPS
+        is_small = is_at_most(index.product(tap.size for tap in taps), most)
+        for tap in (taps if is_small else taps[-1:]) if self.unroll_kw else ():
+            stage.unroll(tap)
         stage.unroll(x)
         stage.vectorize(channel)
 
-        inner = schedule[sums]
-        *rows, x, channel = sums.op.axis
-        taps = sums.op.reduce_axis
-        inner.compute_at(stage, vector)
-        inner.reorder(*rows, *taps, x, channel)
-        is_small = workload.typical(index.product(tap.size for tap in taps)) <= _MOST_UNROLLED_TAPS
-        for tap in (taps if is_small else taps[-1:]) if self.unroll_kw else ():
-            inner.unroll(tap)
-        inner.unroll(x)
-        inner.vectorize(channel)
-        return schedule
+
+def _terms(totals: Totals) -> Size:
+    op = totals.tensor.op
+    return index.product(axis.size for axis in (*op.axis, *op.reduce_axis))
 
 
-def window_totals(workload: Workload) -> Tensor:
-    """The workload's anchor, with all that it reads in order along the channels."""
-    data = workload.in_order(workload.operands[0])
-    if workload.operator is not windows.convolution:
-        return workload.operator.formula(data, **workload.attributes)
-    weight, window = workload.operands[1], workload.attributes["window"]
-    outputs, dtype = weight.shape[0], workload.anchor.dtype
-    if workload.attributes.get("total") == "int32" and math.prod(window.shape) <= _MOST_EXACT_TAPS:
-        dtype = "float32"
+def _share(
+    workload: Workload, stage: Stage, tile: Axis, vector: Axis, cycles: Size, least_tiles: int
+) -> tuple[Axis, Axis, Axis]:
+    """Gives the loops over tasks, and over one task's tiles and vectors of channels.
 
-    def factor(*i: Expr) -> Expr:
-        return cast(weight[(i[-1], 0, *i[:-1])], dtype)
+    A task is a row of pixels or, if that gives too few, a part of one, and then some channels.
+    """
 
-    filters = workload.prepared(compute((*window.shape, outputs), factor, "filters"))
-    padded, taps = window.padded(data, workload.attributes.get("fill", 0)), window.taps()
-    copies = outputs // workload.attributes["groups"]
+    def split(loop: Axis, outer: list[Axis], least: int) -> tuple[Axis, Axis]:
+        across, extent, work = map(
+            workload.typical, (index.product(a.size for a in outer), loop.size, cycles)
+        )
+        size = block_size(extent, work, most=extent, least=least, across=across)
+        # An open extent may be longer than is typical, and its blocks must still be efficient.
+        return stage.split(loop, max(size, least), tail="mask")
 
-    def element(image: Expr, *i: Expr) -> Reduction:
-        *position, channel = i
-        tap = padded[(image, *window.source(position, taps), channel // copies)]
-        return reduce("sum", cast(tap, dtype) * filters[(*taps, channel)], taps)
+    rows = list(stage.op.axis[:-2])
+    part, tile = split(tile, rows, least_tiles)
+    block, vector = split(vector, [*rows, part], _LEAST_VECTORS)
+    stage.reorder(part, block, tile, vector)
+    # Grouping by open sizes would lengthen the indices in each of the tile's many copies.
+    task = share(stage, *rows, part, block, cycles=cycles if isinstance(cycles, int) else None)
+    return task, tile, vector
 
-    return compute(workload.anchor.shape, element, "sums")
 
-
-def window_output(workload: Workload, sums: Tensor) -> Tensor:
-    if sums.dtype == workload.anchor.dtype:
-        return workload.output(sums.shape, sums)
-    return workload.output(sums.shape, lambda *i: nearest_integer(sums[i]))
+def _split_window(workload: Workload) -> tuple[Window, Window] | None:
+    """For a pool, one window down the columns and one along a row, if that halves the terms."""
+    window: Window = workload.attributes["window"]
+    if workload.operator is not windows.pool:
+        return None
+    inputs, outputs = (
+        workload.typical(t.shape[-2]) for t in (workload.operands[0], workload.anchor)
+    )
+    height, width = math.prod(window.shape[:-1]), window.shape[-1]
+    if 2 * (inputs * height + outputs * width) > outputs * height * width:
+        return None
+    last = len(window.shape) - 1
+    return window.along(range(last)), window.along([last])

@@ -50,15 +50,27 @@ class Stages(Template):
     """For any formula: each of its tensors in turn, in parallel and vectorised."""
 
     def schedule(self, workload: Workload) -> Schedule:
-        result = workload.anchor
+        result = self._result(workload)
         output = workload.output(
             result.shape, result if result.op.reducer else lambda *i: result.op.at(i)
         )
         schedule = workload.schedule(output)
         for stage in schedule.stages:
-            if not stage.is_inlined:
+            if not (stage.is_inlined or stage.steps or stage.kinds):
                 schedule_pointwise(stage, workload.machine, workload.expanded)
         return schedule
+
+    def _result(self, workload: Workload) -> Tensor:
+        return workload.anchor
+
+
+@dataclass(frozen=True)
+class Sampling(Stages):
+    """Reads a point's channels as vectors, from a copy of the image if they lie apart."""
+
+    def _result(self, workload: Workload) -> Tensor:
+        image, *places = workload.operands
+        return workload.operator.formula(workload.in_order(image), *places, **workload.attributes)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ from tilewright.tensors.tensor import Axis, Operation
 _ELEMENTS_PER_CYCLE = 2
 TASK_ELEMENTS = LEAST_CYCLES * _ELEMENTS_PER_CYCLE
 _TRANSPOSED_RUN = 64
+# Vectors that are written out together work out a position from data once for all of them.
+_LOOKED_UP_VECTORS = 8
 
 
 def is_at_most(size: Size, limit: int) -> bool:
@@ -35,16 +37,15 @@ def schedule_pointwise(stage: Stage, machine: Machine, expand: Callable[[Expr], 
     if not axes:
         return
     stage.reorder(*[axis for axis in op.axis if axis.size == 1], *axes, *op.reduce_axis)
-    indices = indices_in(expand(op.body))
+    indices, lanes = indices_in(expand(op.body)), machine.lanes(op.tensor.dtype)
     run = last_run(axes, indices)
     del axes[-len(run) :]
-    if axes and is_at_most(
-        index.product(axis.size for axis in run), machine.lanes(op.tensor.dtype) // 4
-    ):
+    if axes and is_at_most(index.product(axis.size for axis in run), lanes // 4):
         # Too short for a vector, as with the three channels of an image.
         axes, run = [*axes[:-1], *run], [axes[-1]]
         stage.reorder(*axes, *run)
     across = [axis for axis in axes if any(_is_transposed(i, axis, run[-1]) for i in indices)]
+    is_looked_up = any(i.buffers and index.stride_of(i, run[-1]) == 1 for i in indices)
     inner = stage.fuse(*run)
     if across and not is_at_most(inner.size, _TRANSPOSED_RUN):
         # The cache lines that one short run touches are used up before the next run begins.
@@ -55,8 +56,10 @@ def schedule_pointwise(stage: Stage, machine: Machine, expand: Callable[[Expr], 
         tasks, inner = stage.split(inner, most)
         axes.append(tasks)
     if op.reduce_axis:
-        vectors, inner = stage.split(inner, machine.lanes(op.tensor.dtype))
+        vectors, inner = stage.split(inner, lanes)
         stage.reorder(vectors, *op.reduce_axis, inner)
+    elif is_looked_up and not is_at_most(inner.size, width := _LOOKED_UP_VECTORS * lanes):
+        _, inner = stage.split(inner, width)
     stage.vectorize(inner)
     if axes:
         share(stage, *axes, cycles=streaming_cycles(a.size for a in (*op.axis, *op.reduce_axis)))

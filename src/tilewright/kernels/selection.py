@@ -4,14 +4,22 @@ from tilewright.kernels.attention import Attention
 from tilewright.kernels.channelwise import Channelwise
 from tilewright.kernels.coded_matmul import CodedMatmul
 from tilewright.kernels.convolution import DirectConvolution
-from tilewright.kernels.general import Pointwise, Reduce, Stages
+from tilewright.kernels.general import Pointwise, Reduce, Sampling, Stages
 from tilewright.kernels.grouped_matmul import GroupedMatmul
 from tilewright.kernels.matmul import Matmul
 from tilewright.kernels.norms import Bands, Columns, Rows
 from tilewright.kernels.rounded_matmul import RoundedMatmul
 from tilewright.kernels.winograd import Winograd
 from tilewright.kernels.workload import Template, Workload
-from tilewright.operators import attention, columns, experts, quantisation, reductions, windows
+from tilewright.operators import (
+    attention,
+    columns,
+    experts,
+    quantisation,
+    reductions,
+    sampling,
+    windows,
+)
 from tilewright.operators.operator import Kind
 
 
@@ -35,6 +43,8 @@ def default_template(workload: Workload, *, allow_winograd: bool) -> Template:
             return Attention.default(workload)
         case reductions.reduce | reductions.locate:
             return Reduce()
+        case sampling.sample:
+            return Sampling()
         case columns.down_columns:
             return Columns()
         case columns.group_norm:

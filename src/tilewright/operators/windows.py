@@ -1,6 +1,6 @@
 """Convolution and pooling, over any number of spatial axes. Data has its channels last."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -34,6 +34,12 @@ class Window:
     @property
     def is_padded(self) -> bool:
         return any(amount != 0 for pair in self.padding for amount in pair)
+
+    def along(self, axes: Container[int]) -> "Window":
+        """The same along these axes, and a single pixel along the others."""
+        sides = zip(self.shape, self.strides, self.dilations, self.padding, strict=True)
+        kept = [side if axis in axes else (1, 1, 1, (0, 0)) for axis, side in enumerate(sides)]
+        return Window(*zip(*kept, strict=True))
 
     def padded(self, data: Tensor, fill: float = 0) -> Tensor:
         return pad.formula(data, padding=((0, 0), *self.padding, (0, 0)), fill=fill)
@@ -102,11 +108,15 @@ def is_depthwise(weight: Shape, groups: int) -> bool:
     return groups > 1 and weight[1] == 1
 
 
+def pool_fill(reducer: str, dtype: str) -> float:
+    return dtypes.value_range(dtype)[0] if reducer == "max" else 0
+
+
 @operator(Kind.ANCHOR)
 def pool(data: Tensor, *, window: Window, reducer: str) -> Tensor:
     """The "max" or the "sum" of each window. Padding counts for nothing."""
     batch, *sizes, channels = data.shape
-    padded = window.padded(data, dtypes.value_range(data.dtype)[0] if reducer == "max" else 0)
+    padded = window.padded(data, pool_fill(reducer, data.dtype))
     taps = window.taps()
 
     def element(n: Expr, *rest: Expr) -> Reduction:

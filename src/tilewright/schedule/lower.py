@@ -269,7 +269,8 @@ class _Builder:
         if initialising:
             return self.loops(nest, scope, True)
         stage, body = nest.tree.stage, self.with_producers(nest, scope)
-        return with_interior(body) if stage.leaves[nest.depth - 1] in stage.partitioned else body
+        is_marked = stage.leaves[nest.depth - 1] in stage.partitioned
+        return with_interior(body) if is_marked and not nest.is_in_last_tile else body
 
     def with_producers(self, nest: Nest, scope: _Scope) -> Stmt:
         stage = nest.tree.stage

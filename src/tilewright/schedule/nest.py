@@ -97,6 +97,11 @@ class Nest:
         values = {**self.values, split.outer: index.of(self.full_tiles(split))}
         return replace(self, values=values, tiles={**self.tiles, split.inner: extent})
 
+    @property
+    def is_in_last_tile(self) -> bool:
+        splits = (split for split in self.tree.splits if split.inner in self.tiles)
+        return any(self.tiles[split.inner] != self.step(split) for split in splits)
+
     def extent(self, axis: Axis) -> Size:
         step = self.tree.made_by.get(axis)
         if step is None:

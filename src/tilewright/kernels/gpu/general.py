@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product, starmap
 
-from tilewright.kernels.channelwise import window_output, window_totals
 from tilewright.kernels.gpu.binding import (
     THREADS,
     VECTOR,
@@ -15,6 +14,7 @@ from tilewright.kernels.gpu.binding import (
     schedule_threads,
 )
 from tilewright.kernels.pointwise import is_at_most
+from tilewright.kernels.taps import window_output, window_totals
 from tilewright.kernels.workload import Template, Workload
 from tilewright.loops import index
 from tilewright.loops.expr import Const, Expr, Load
@@ -83,10 +83,9 @@ class Channelwise(Template):
         return starmap(cls, product(block_sizes(workload.gpu), (1, 2, VECTOR)))
 
     def schedule(self, workload: Workload) -> Schedule:
-        sums = window_totals(workload)
+        sums = window_totals(workload, workload.anchor.shape[-1], skips_rows=False).tensor
         output = window_output(workload, sums)
         schedule = workload.schedule(output)
-        schedule[sums.op.input_tensors[0]].compute_inline()
         thread = schedule_threads(schedule[output], workload.gpu, self.threads, self.vector)
         assert thread is not None
         keep_in_registers(schedule[sums], schedule[output], thread)
