@@ -11,9 +11,11 @@ from tilewright.hardware.processors import (
     CUDA_UNITS,
     PROCESSORS,
     VECTOR_UNITS,
+    WITH_SPARE_ADDERS,
     Processor,
     VectorUnit,
 )
+from tilewright.hardware.topology import topology
 from tilewright.runtime import host
 from tilewright.runtime.devices.interface import Choice
 from tilewright.runtime.devices.opening import check_choice, open_device
@@ -107,6 +109,12 @@ class Machine:
     @property
     def has_bfloat16(self) -> bool:
         return self.dot_product("bfloat16", "bfloat16") is not None
+
+    @property
+    def can_pair_products(self) -> bool:
+        """They are written in assembly, which llvmlite can parse only for its own architecture."""
+        is_native = host.architecture(host.triple()) == self.vector_unit.architecture
+        return is_native and self.cpu in WITH_SPARE_ADDERS and "fma" in self.vector_unit.features
 
     def with_extensions(self, extensions: frozenset[str]) -> "Machine":
         machine = copy(self)
@@ -232,7 +240,8 @@ def _processor(options: dict[str, str], architecture: str, kind: str) -> tuple[s
         # A virtual machine may hide instructions, so the features count and the name does not.
         unit = _best_unit(architecture, host.features())
         name = host.cpu_name() if host.cpu_name() in PROCESSORS else baseline
-        return name, replace(PROCESSORS[name], vector_unit=unit, extensions=host.features())
+        processor = topology().with_caches(PROCESSORS[name])
+        return name, replace(processor, vector_unit=unit, extensions=host.features())
     choices = [k for k, v in PROCESSORS.items() if v.vector_unit.architecture == architecture]
     if name in choices:
         return name, PROCESSORS[name]

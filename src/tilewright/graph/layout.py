@@ -14,7 +14,13 @@ from tilewright.graph.ir import Graph, Node, apply
 from tilewright.graph.norms import normalise_channels_last, normalise_in_place, restore_pixels
 from tilewright.graph.rewrite import Rewriter, rewrite
 from tilewright.graph.simplify import SIMPLIFICATIONS
-from tilewright.operators.movement import inverse_order, reshape, transpose
+from tilewright.operators.movement import (
+    channels_first,
+    concatenate,
+    inverse_order,
+    reshape,
+    transpose,
+)
 from tilewright.operators.operator import Attributes, Kind
 
 
@@ -49,6 +55,28 @@ def sink_transpose(may_cancel: Set[Node | None], node: Node, rewriter: Rewriter)
     return rewriter.apply(transpose, moved, order=order)
 
 
+def join_flattened_images(node: Node, rewriter: Rewriter) -> Node | None:
+    """Images whose pixels are flattened and joined, as in a detector, keep their channels last."""
+    if node.operator is not concatenate or not all(map(_is_flattened_image, node.inputs)):
+        return None
+
+    def flattened_first(part: Node) -> Node:
+        (batch, channels, pixels), (image,) = part.shape, part.inputs[0].inputs
+        flat = rewriter.apply(reshape, image, shape=(batch, pixels, channels))
+        return rewriter.apply(transpose, flat, order=(0, 2, 1))
+
+    return rewriter.apply(concatenate, *map(flattened_first, node.inputs), **node.attributes)
+
+
+def _is_flattened_image(node: Node) -> bool:
+    if node.operator is not reshape or (image := node.inputs[0]).operator is not transpose:
+        return False
+    return (
+        image.attributes["order"] == channels_first(image.rank)
+        and node.shape[:-1] == image.shape[:2]
+    )
+
+
 def _untransposed(node: Node, order: tuple[int, ...], rewriter: Rewriter) -> Node:
     if node.size == 1:
         return node
@@ -70,9 +98,8 @@ def _leading_to_transposes(graph: Graph, through: Callable[[Node], bool]) -> set
     """Transposes, and the nodes that lead on to one."""
     found: set[Node | None] = set()
     for node in reversed(graph.nodes):
-        if node.operator is transpose or (
-            through(node) and not found.isdisjoint(graph.users[node])
-        ):
+        leads_on = through(node) and not found.isdisjoint(graph.users[node])
+        if leads_on or node.operator is transpose:
             found.add(node)
     return found
 
@@ -87,6 +114,7 @@ def choose_layouts(graph: Graph) -> Graph:
         fold_constant,
         *SIMPLIFICATIONS,
         partial(sink_transpose, may_cancel),
+        join_flattened_images,
         partial(normalise_channels_last, leads_on),
         restore_pixels,
         normalise_in_place,

@@ -7,7 +7,7 @@ from tilewright.graph.moves import Moves
 from tilewright.graph.rewrite import Rewriter
 from tilewright.loops import index
 from tilewright.operators import columns, reductions
-from tilewright.operators.movement import reshape, transpose
+from tilewright.operators.movement import channels_first, reshape, transpose
 
 # Fewer columns than this leave most lanes of a vector idle.
 _LEAST_COLUMNS = 4
@@ -27,7 +27,7 @@ def normalise_channels_last(
     if images.operator is not transpose or images.rank < 3 or images.shape[0] != node.shape[0]:
         return None
     (x,), groups, channels = images.inputs, node.shape[1], images.shape[1]
-    if images.attributes["order"] != _channels_first(x.rank) or _is_transposed(x):
+    if images.attributes["order"] != channels_first(x.rank) or _is_transposed(x):
         return None
     if not (isinstance(channels, int) and isinstance(groups, int) and groups and channels):
         return None
@@ -35,7 +35,7 @@ def normalise_channels_last(
         return None
     flat = rewriter.apply(reshape, x, shape=(x.shape[0], index.product(x.shape[1:-1]), channels))
     normal = rewriter.apply(columns.group_norm, flat, width=channels // groups, **node.attributes)
-    moved = rewriter.apply(transpose, normal, order=_channels_first(3))
+    moved = rewriter.apply(transpose, normal, order=channels_first(3))
     return rewriter.apply(reshape, moved, shape=node.shape)
 
 
@@ -44,13 +44,13 @@ def restore_pixels(node: Node, rewriter: Rewriter) -> Node | None:
     if node.operator is not reshape or (moved := node.inputs[0]).operator is not transpose:
         return None
     (normal,) = moved.inputs
-    if normal.operator is not columns.group_norm or moved.attributes["order"] != _channels_first(3):
+    if normal.operator is not columns.group_norm or moved.attributes["order"] != channels_first(3):
         return None
     if node.shape[:2] != moved.shape[:2]:
         return None
     batch, channels, *sizes = node.shape
     pixels = rewriter.apply(reshape, normal, shape=(batch, *sizes, channels))
-    return rewriter.apply(transpose, pixels, order=_channels_first(node.rank))
+    return rewriter.apply(transpose, pixels, order=channels_first(node.rank))
 
 
 def normalise_in_place(node: Node, rewriter: Rewriter) -> Node | None:
@@ -68,10 +68,6 @@ def normalise_in_place(node: Node, rewriter: Rewriter) -> Node | None:
     flat = rewriter.apply(reshape, x, shape=shape)
     normal = rewriter.apply(columns.down_columns, flat, norm=norm.operator, **norm.attributes)
     return rewriter.apply(transpose, rewriter.apply(reshape, normal, shape=x.shape), order=order)
-
-
-def _channels_first(rank: int) -> tuple[int, ...]:
-    return 0, rank - 1, *range(1, rank - 1)
 
 
 def _is_transposed(node: Node) -> bool:

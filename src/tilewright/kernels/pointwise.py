@@ -15,7 +15,9 @@ from tilewright.tensors.tensor import Axis, Operation
 # What a core reads and writes in a cycle, beyond its level 1 cache.
 _ELEMENTS_PER_CYCLE = 2
 TASK_ELEMENTS = LEAST_CYCLES * _ELEMENTS_PER_CYCLE
-_TRANSPOSED_RUN = 64
+# Rows may lie a power of two apart, and then the level 1 cache holds a line of only so many.
+_TRANSPOSED_RUN = 8
+_LINE_ELEMENTS = CACHE_LINE // 4
 # Vectors that are written out together work out a position from data once for all of them.
 _LOOKED_UP_VECTORS = 8
 
@@ -37,7 +39,8 @@ def schedule_pointwise(stage: Stage, machine: Machine, expand: Callable[[Expr], 
     if not axes:
         return
     stage.reorder(*[axis for axis in op.axis if axis.size == 1], *axes, *op.reduce_axis)
-    indices, lanes = indices_in(expand(op.body)), machine.lanes(op.tensor.dtype)
+    indices = [op.tensor.offset(op.axis), *indices_in(expand(op.body))]
+    lanes = machine.lanes(op.tensor.dtype)
     run = last_run(axes, indices)
     del axes[-len(run) :]
     if axes and is_at_most(index.product(axis.size for axis in run), lanes // 4):
@@ -48,10 +51,7 @@ def schedule_pointwise(stage: Stage, machine: Machine, expand: Callable[[Expr], 
     is_looked_up = any(i.buffers and index.stride_of(i, run[-1]) == 1 for i in indices)
     inner = stage.fuse(*run)
     if across and not is_at_most(inner.size, _TRANSPOSED_RUN):
-        # The cache lines that one short run touches are used up before the next run begins.
-        strips, inner = stage.split(inner, _TRANSPOSED_RUN)
-        axes = [*(axis for axis in axes if axis is not across[-1]), strips]
-        stage.reorder(*axes, across[-1], inner)
+        axes, inner = _tile_transpose(stage, axes, across[-1], inner)
     elif not is_at_most(inner.size, most := _task_results(op)):
         tasks, inner = stage.split(inner, most)
         axes.append(tasks)
@@ -63,6 +63,21 @@ def schedule_pointwise(stage: Stage, machine: Machine, expand: Callable[[Expr], 
     stage.vectorize(inner)
     if axes:
         share(stage, *axes, cycles=streaming_cycles(a.size for a in (*op.axis, *op.reduce_axis)))
+
+
+def _tile_transpose(
+    stage: Stage, axes: list[Axis], across: Axis, run: Axis
+) -> tuple[list[Axis], Axis]:
+    """The cache lines that one short run touches are used up before the next run begins.
+
+    Gives the loops over tasks, and the run.
+    """
+    blocks, line = stage.split(across, _LINE_ELEMENTS)
+    strips, run = stage.split(run, _TRANSPOSED_RUN)
+    parts, strips = stage.split(strips, TASK_ELEMENTS // (_LINE_ELEMENTS * _TRANSPOSED_RUN))
+    tasks = [*(axis for axis in axes if axis is not across), blocks, parts]
+    stage.reorder(*tasks, strips, line, run)
+    return tasks, run
 
 
 def _task_results(op: Operation) -> int:

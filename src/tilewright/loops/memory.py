@@ -19,6 +19,8 @@ from tilewright.loops.stmt import (
 )
 
 CACHE_LINE = 64
+# Rows that lie a multiple of one way apart compete for the same few lines of the level 1 cache.
+CACHE_WAY_BYTES = 4096
 # Enough for any register tile, and small beside the least stack that a thread is given.
 _MOST_STACK_BYTES = 4096
 
@@ -63,4 +65,6 @@ def place_temporaries(function: Function) -> Function:
 
     body = visit(function.body, Memory.SHARED, 0)
     shared, thread = (index.plain(reduce(index.maximum, sizes)) for sizes in peaks.values())
+    if thread != 0:  # cores fetch lines in pairs, so an unused one lies between two threads'
+        thread = index.plain(thread + CACHE_LINE)
     return replace(function, body=body, shared_scratch=shared, thread_scratch=thread)
