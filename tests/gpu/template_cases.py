@@ -85,12 +85,19 @@ unary("open_sum", "Reduce", "ReduceSum", (7, 50), [1], declared=("m", "n"))
 unary("softmax", "Rows", "Softmax", (3, 601))
 unary("open_softmax", "Rows", "LogSoftmax", (2, 3, 70), declared=("a", 3, "b"))
 unary("norm", "Rows", "LayerNormalization", (4, 37), np.float32([2] * 37))
+unary("down_columns", "Stages", "Softmax", (2, 9, 5, 7), axis=1)
 unary("vectors", "Pointwise", "Tanh", (65, 84))
 unary("transposed", "Pointwise", "Transpose", (5, 7, 3), perm=[2, 0, 1])
 unary("any_formula", "Stages", "LRN", (1, 21, 3, 4), size=19)
 unary("routine", "Routine", "CumSum", (37, 9), 1)
 attention("attention", 19, 45, 40, 70)
 attention("open_attention", 5, 33, 16, 12, is_open=True)
+
+
+@case("group_norm", "Stages")
+def _group_norm(net):
+    first = net.Transpose(net.input(net.normal(2, 70, 6), (2, "rows", 6)), perm=[0, 2, 1])
+    return net.Transpose(net.InstanceNormalization(first, *net.normal(2, 6)), perm=[0, 2, 1])
 
 
 @case("attention_with_sinks", "Attention")

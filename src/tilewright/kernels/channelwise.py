@@ -26,6 +26,7 @@ _MOST_UNROLLED_TAPS = 64
 _STREAMED_PIXELS = 4
 # A task reads at least two cache lines of each pixel, as the hardware fetches them in pairs.
 _LEAST_VECTORS = 4
+# Neighbouring tasks both pool one window's reach of columns, which should be a small part of each.
 _LEAST_REACHES = 4
 # More pixels in a tile gain nothing, and each adds a copy of it for a row of open width.
 _MOST_PIXELS = 8
@@ -71,7 +72,6 @@ class Channelwise(Template):
         line = compute(columns.tensor.shape, columns.tensor, "line")
         totals = pool_totals(workload, line, along)
         schedule = workload.schedule(window_output(workload, totals.tensor))
-        # Neighbouring tasks share a window's reach of columns, which should be a small part.
         least = -(-_LEAST_REACHES * along.reaches[-1] // self.tile_ow)
         terms = index.plain(_terms(columns) + _terms(totals))
         task = self._in_tasks(workload, schedule, totals, terms, least)
@@ -130,10 +130,9 @@ def _share(
     """
 
     def split(loop: Axis, outer: list[Axis], least: int) -> tuple[Axis, Axis]:
-        across, extent, work = map(
-            workload.typical, (index.product(a.size for a in outer), loop.size, cycles)
-        )
-        size = block_size(extent, work, most=extent, least=least, across=across)
+        across = workload.typical(index.product(axis.size for axis in outer))
+        extent = workload.typical(loop.size)
+        size = block_size(extent, workload.typical(cycles), most=extent, least=least, across=across)
         # An open extent may be longer than is typical, and its blocks must still be efficient.
         return stage.split(loop, max(size, least), tail="mask")
 
@@ -151,9 +150,8 @@ def _split_window(workload: Workload) -> tuple[Window, Window] | None:
     window: Window = workload.attributes["window"]
     if workload.operator is not windows.pool:
         return None
-    inputs, outputs = (
-        workload.typical(t.shape[-2]) for t in (workload.operands[0], workload.anchor)
-    )
+    inputs = workload.typical(workload.operands[0].shape[-2])
+    outputs = workload.typical(workload.anchor.shape[-2])
     height, width = math.prod(window.shape[:-1]), window.shape[-1]
     if 2 * (inputs * height + outputs * width) > outputs * height * width:
         return None

@@ -119,7 +119,7 @@ def _down_columns(
 class Bands(Template):
     """Group norms: a task measures a block of one band, and a second parallel loop applies them."""
 
-    vectors: int = 8
+    vectors: int = 8  # as many sums as two multiply-adders keep in flight
 
     @classmethod
     def candidates(cls, workload: Workload) -> Iterator[Bands]:

@@ -271,7 +271,8 @@ class _Builder:
         if initialising:
             return self.loops(nest, scope, True)
         stage, body = nest.tree.stage, self.with_producers(nest, scope)
-        is_marked = stage.leaves[nest.depth - 1] in stage.partitioned
+        # A GPU's threads must stay in one copy, to meet at its barriers.
+        is_marked = stage.leaves[nest.depth - 1] in stage.partitioned and not scope.threads
         return with_interior(body) if is_marked and not nest.is_in_last_tile else body
 
     def with_producers(self, nest: Nest, scope: _Scope) -> Stmt:
