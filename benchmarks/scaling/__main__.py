@@ -72,9 +72,8 @@ def _warm_seconds(run):
     return time.perf_counter() - start
 
 
-def efficiency(calls, threads, loop_cost):
-    together = sum(call_seconds(call, threads, loop_cost) for call in calls)
-    return sum(call.seconds for call in calls) / threads / together
+def efficiency(alone, calls, threads, loop_cost):
+    return alone / threads / sum(call_seconds(call, threads, loop_cost) for call in calls)
 
 
 def losses(program, calls, threads, loop_cost, count):
@@ -125,13 +124,17 @@ def main():
     print(f"| Model | One thread, ms | {' | '.join(titles)} |\n|---|--:|{'--:|' * len(titles)}")
     for name in arguments.models:
         program, arrays = compiled(name)
-        calls = clocks.time_calls(runner(program, arrays, 1), arguments.repeats)
-        shares = [efficiency(calls, threads, cost) for threads in counts]
+        run = runner(program, arrays, 1)
+        calls = {
+            n: clocks.time_calls(run, n, arguments.repeats) for n in {1, *counts, arguments.on}
+        }
+        alone = sum(call.seconds for call in calls[1])
+        shares = [efficiency(alone, calls[threads], threads, cost) for threads in counts]
         shares += [measured_efficiency(program, arrays, n, arguments.repeats) for n in here]
-        alone, cells = sum(call.seconds for call in calls), (f"{share:.0%}" for share in shares)
+        cells = (f"{share:.0%}" for share in shares)
         print(f"| {name} | {alone * 1e3:.1f} | {' | '.join(cells)} |", flush=True)
         if arguments.kernels:
-            table = losses(program, calls, arguments.on, cost, arguments.kernels)
+            table = losses(program, calls[arguments.on], arguments.on, cost, arguments.kernels)
             lists.append(f"\n{name} on {arguments.on} threads:\n\n{table}\n")
     print(*lists, sep="", end="")
 

@@ -49,12 +49,13 @@ class Call:
         return self.serial_seconds + sum(loop.seconds[-1] for loop in self.loops)
 
 
-def time_calls(run, repeats):
-    """`run` makes one native call, the same each time. Each part of it gets its least time."""
-    events = _events(run, _log_of(run, np.zeros((1, 3), np.int64)))
+def time_calls(run, threads, repeats):
+    """`run` makes one native call, the same each time, whose kernels cut their work for so many
+    `threads`. Each part of it gets its least time."""
+    events = _events(run, threads, _log_of(run, threads, np.zeros((1, 3), np.int64)))
     cycles = np.diff(events[:, 2])
     for _ in range(repeats - 1):
-        again = _events(run, len(events))
+        again = _events(run, threads, len(events))
         if not np.array_equal(again[:, :2], events[:, :2]):
             raise SystemExit("The model's loops differ from run to run, so they cannot be timed.")
         cycles = np.minimum(cycles, np.diff(again[:, 2]))
@@ -90,12 +91,12 @@ def _calls(events, durations):
             serial, readings = 0.0, []
 
 
-def _events(run, count):
+def _events(run, threads, count):
     events = np.full((count, 3), -1, np.int64)  # written, so that no page faults while it is timed
-    return events[: _log_of(run, events)]
+    return events[: _log_of(run, threads, events)]
 
 
-def _log_of(run, events):
+def _log_of(run, threads, events):
     """Runs with our clocks in place of the pool, and gives the number of events."""
     log, due = np.array([0, len(events), events.ctypes.data], np.int64), c_int64(1)
 
@@ -103,6 +104,7 @@ def _log_of(run, events):
         timed = abi.Context.from_buffer_copy(context)
         timed.parallel, timed.pool = _code()["parallel"], log.ctypes.data
         timed.attend, timed.alarm, timed.step = _code()["attend"], ctypes.addressof(due), -1
+        timed.threads = threads
         enter, note = abi.Entry(entry), _function("note", c_void_p, c_int64, c_int64)
         note(ctypes.byref(timed), KERNEL, -1)
         enter(timed, buffers, sizes)

@@ -51,7 +51,7 @@ def test_knobs_never_change_the_result(seed, force, tmp_path):
     choose, net = random.Random(seed), Net(seed=seed)
     depth, columns = choose.choice((*SIZES[2:], 700)), choose.choice(SIZES)
     tile = choose.choice((1, 4, 5)), choose.choice((8, 16, 32))
-    force(*tile, choose.choice((1, 24, 500)), choose.random() < 0.5, seed % 4 < 3)
+    force(*tile, choose.choice((1, 3, 50)), seed % 4 < 3)
     counts = [0, 1, 95, 96, 203] if seed % 3 == 0 else [choose.choice(SIZES)]
     right = net.normal(depth, columns)
     model, y = product(net.normal(counts[-1], depth), right, "rows" if counts[1:] else None)
@@ -64,7 +64,7 @@ def test_knobs_never_change_the_result(seed, force, tmp_path):
 
 @pytest.mark.parametrize("target", [*PAIRING[-1:], runnable_targets()[0]])
 def test_rows_columns_and_features_keep_their_own_scales(target, force):
-    force(4, 16, 64, False, True)
+    force(4, 16, 8, True)
     net = Net()
     rows, features, columns = (10 ** net.random.uniform(-9, 9, n) for n in (100, 90, 70))
     left = np.float32(np.maximum(net.normal(100, 90), 0) * rows[:, None] * features)

@@ -11,15 +11,13 @@ from tilewright.kernels.fast_sums import CHUNK, FastSums, FastWeights
 from tilewright.kernels.product import Product
 from tilewright.kernels.strassen import FEW_ROWS, STRASSEN, WHOLE, Scheme
 from tilewright.kernels.tasks import (
-    FULL_SPEED_TILES,
-    MOST_TASKS,
+    has_share_for_each_thread,
     share_panels,
     share_rows,
 )
 from tilewright.kernels.tiles import (
     RegisterTile,
     best_register_tile,
-    even_steps,
     in_tiles,
     product_traits,
 )
@@ -27,9 +25,11 @@ from tilewright.kernels.workload import Alternative, Template, Traits, Workload
 from tilewright.loops import index
 from tilewright.loops.arithmetic import FALSE
 from tilewright.schedule.schedule import Schedule
+from tilewright.schedule.stage import Stage
 
-# With fewer rows than this, a machine with many cores waits for Strassen's larger weights.
-_LEAST_STRASSEN_ROWS = 96
+# A thread that streams all the weights past fewer rows than this waits for them. The second number
+# is for Strassen's, which are more.
+_LEAST_OWN_ROWS = 32, 48
 # Strassen's weights take 1.75 times the memory. A model with larger matrices takes gigabytes.
 _MOST_STRASSEN_WEIGHTS = 3 << 20
 # A product's time, as a share of the plain one's, has three parts. The first is its terms. Paired
@@ -40,19 +40,22 @@ _PAIRED_SHARE = 0.88
 _ROW_COLUMNS, _RESULT_TERMS = (18, 30), (7, 17)
 # The estimate is rough, and a tie should go to the plain method, which is more accurate.
 _MOST_SHARE = 0.96
-# Rows are read in order, so a block need not fit the level 2 cache. One of this many slices reads
-# the weights seldom enough.
-_BLOCK_SLICES = 4
+# The sums of this many tiles, in one panel, still share the level 1 cache with a part of it.
+_BLOCK_TILES = 14
+# Prepared rows are read in order, so a shared block need not fit the level 2 cache.
+_BLOCK_ROWS = 128
 # A paired step holds two factors of a row and two sums of factors, beside two rows of the panel.
 _PAIRED_VECTORS, _PAIRED_SPARE = 2, 5
 
 
 @dataclass(frozen=True)
 class FastMatmul(Template):
+    """Where each thread can have enough rows, it prepares them for itself and takes them through
+    all panels. Otherwise the threads prepare the rows together, and then divide the panels."""
+
     tile_rows: int
     tile_columns: int
-    block_rows: int
-    owns_rows: bool  # whether a task takes a block through all panels, or else a slice through one
+    block_tiles: int  # the most that a thread prepares at a time
     is_strassen: bool
 
     @classmethod
@@ -66,58 +69,56 @@ class FastMatmul(Template):
         if min(choices.values(), default=1) > _MOST_SHARE:
             return None
         tile, is_strassen = min(choices, key=choices.__getitem__)
-        rows = Product.of(workload).sizes(workload)[0]
-        height = _scheme(is_strassen).down * tile.rows
-        slice_rows = FULL_SPEED_TILES * height
-        # Rows that a task prepares for itself stay in its cache, but there must be many of them.
-        owns_rows = rows >= slice_rows * MOST_TASKS // 2
-        block_rows = slice_rows * (1 if owns_rows else _BLOCK_SLICES)
-        return cls(tile.rows, tile.columns, block_rows, owns_rows, is_strassen)
+        return cls(tile.rows, tile.columns, _BLOCK_TILES, is_strassen)
 
     @classmethod
     def candidates(cls, workload: Workload) -> Iterator[FastMatmul]:
-        rows = Product.of(workload).sizes(workload)[0]
         for is_strassen, tile in combinations(_methods(workload), _tiles(workload)):
             if _share_of_time(workload, tile, is_strassen) < 1 / _MOST_SHARE:
-                steps = even_steps(rows, _scheme(is_strassen).down * tile.rows, most=32)
-                for block_rows, owns_rows in combinations(steps[-4:], (False, True)):
-                    yield cls(tile.rows, tile.columns, block_rows, owns_rows, is_strassen)
+                yield from (cls(tile.rows, tile.columns, n, is_strassen) for n in (8, 14, 28))
 
     def traits(self, workload: Workload) -> Traits:
         product, tile = Product.of(workload), RegisterTile(self.tile_rows, self.tile_columns)
-        rows, _, columns = sizes = product.sizes(workload)
-        tasks = -(-rows // self.block_rows) * (1 if self.owns_rows else -(-columns // tile.columns))
+        sizes, block_rows = product.sizes(workload), self.block_tiles * self._height
+        traits = product_traits(tile, sizes, block_rows, -(-sizes[0] // block_rows), workload)
         share = _share_of_time(workload, tile, self.is_strassen)
-        traits = product_traits(tile, sizes, self.block_rows, tasks, workload)
         return traits | {"cycles": product.cycles(workload) * share}
 
     def alternative(self, workload: Workload) -> Alternative | None:
-        are_few = index.less(Product.of(workload).rows, _LEAST_STRASSEN_ROWS)
-        if are_few is FALSE or not self.is_strassen:
+        product = Product.of(workload)
+        tiles = index.product([*product.batch, index.ceil_divide(product.rows, self._height)])
+        are_many = has_share_for_each_thread(tiles, self._least_tiles)
+        if are_many is FALSE:
             return None
-        return Alternative(are_few, self._schedule(workload, FEW_ROWS))
+        schedule, sums, stage = self._sums(workload, _scheme(self.is_strassen))
+        tile, panel, row, _ = in_tiles(stage, sums.tile, tail="pad")
+        task, tile = share_rows(stage, tile, self._least_tiles, self.block_tiles)
+        stage.reorder(panel, tile, row)
+        sums.arrange(schedule, stage, panel, task)
+        return Alternative(are_many, schedule)
 
     def schedule(self, workload: Workload) -> Schedule:
-        return self._schedule(workload, _scheme(self.is_strassen))
+        schedule, sums, stage = self._sums(workload, FEW_ROWS if self.is_strassen else WHOLE)
+        tile, panel, _, _ = in_tiles(stage, sums.tile, tail="pad")
+        cut = Product.of(workload).cut(workload, sums.tile, _BLOCK_ROWS)
+        sums.arrange(schedule, stage, share_panels(stage, tile, panel, cut)[0], None)
+        return schedule
 
-    def _schedule(self, workload: Workload, scheme: Scheme) -> Schedule:
+    @property
+    def _height(self) -> int:
+        return _scheme(self.is_strassen).down * self.tile_rows
+
+    @property
+    def _least_tiles(self) -> int:
+        return -(-_LEAST_OWN_ROWS[self.is_strassen] // self._height)
+
+    def _sums(self, workload: Workload, scheme: Scheme) -> tuple[Schedule, FastSums, Stage]:
         product = Product.of(workload)
         weights = workload.once(_weights, self.tile_columns, self.is_strassen)
         sums = FastSums(workload, product, weights, self.tile_rows, scheme)
         output = workload.output((*product.batch, product.rows, product.columns), sums)
         schedule = workload.schedule(output)
-        stage, block_tiles = schedule[output], -(-self.block_rows // sums.tile.rows)
-        tile, panel, row, _ = in_tiles(stage, sums.tile, tail="pad")
-        if self.owns_rows:
-            task, tile = share_rows(stage, tile, block_tiles)
-            stage.reorder(panel, tile, row)
-            sums.arrange(schedule, stage, panel, task)
-        else:
-            task, tile = share_panels(
-                stage, tile, panel, product.cut(workload, sums.tile, self.block_rows)
-            )
-            sums.arrange(schedule, stage, task, None)
-        return schedule
+        return schedule, sums, schedule[output]
 
 
 def _weights(workload: Workload, width: int, is_strassen: bool) -> FastWeights:
@@ -133,8 +134,9 @@ def _methods(workload: Workload) -> list[bool]:
     if not workload.has_even_weights:
         return []
     rows, depth, columns = Product.of(workload).sizes(workload)
-    is_fit = rows >= _LEAST_STRASSEN_ROWS and depth * columns <= _MOST_STRASSEN_WEIGHTS
-    return [False] * workload.machine.can_pair_products + [True] * is_fit
+    are_possible = workload.machine.can_pair_products, depth * columns <= _MOST_STRASSEN_WEIGHTS
+    # They gain little unless two threads can each have rows of their own.
+    return [n for n in (False, True) if are_possible[n] and rows >= 2 * _LEAST_OWN_ROWS[n]]
 
 
 def _tiles(workload: Workload) -> list[RegisterTile]:

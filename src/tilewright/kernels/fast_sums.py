@@ -156,8 +156,8 @@ class FastSums:
 
 
 class _Rows:
-    """The left factor of each product, as [*batch, tile, product, run, row, place]. One more run
-    has the terms and scales of the tile's rows, so that one parallel loop prepares them all."""
+    """The left factor of each product, as [*batch, product, part, tile, run, row, place]. One more
+    run has the terms and scales of a tile's rows, so that one parallel loop prepares them all."""
 
     def __init__(
         self,
@@ -167,7 +167,8 @@ class _Rows:
         height: int,
         scheme: Scheme,
     ) -> None:
-        depth, self._runs = weights.depth, weights.depth // _RUN
+        depth, self._depth = weights.depth, weights.depth
+        self._runs = depth // weights.parts // _RUN
         tile = scheme.down * height, scheme.across * depth
         self._balanced = balanced = BalancedRows(workload, product, weights.balanced, tile)
         self.tiles = index.ceil_divide(product.rows, scheme.down * height)
@@ -185,34 +186,37 @@ class _Rows:
             return factors[i] * factors[(*i[:-1], i[-1] + 1)]
 
         def element(*i: Expr) -> Expr:
-            *outer, number, run, row, place = i
+            *batch, number, part, tile, run, row, place = i
+            outer, k = (*batch, tile), (part * self._runs + run) * _RUN + place
             own = balanced.scales[(*outer, number % scheme.down * height + row)]
             if self._terms:
                 own = select(place < 1, self._terms(*outer, number, row), own)
-            return select(run < self._runs, factors[(*outer, number, row, run * _RUN + place)], own)
+            return select(run < self._runs, factors[(*outer, number, row, k)], own)
 
         self._factors = factors = compute((*shape, depth + _RUN), factor, "factors")
         is_paired = workload.machine.can_pair_products
         self._terms = LaneSums(shape, depth, workload.lanes, pair, QUAD) if is_paired else None
-        self._packed = compute((*shape[:-1], self._runs + 1, height, _RUN), element, "rows")
+        layout = scheme.products, weights.parts, self.tiles, self._runs + 1, height, _RUN
+        self._packed = compute((*product.batch, *layout), element, "rows")
 
     def __call__(self, batch: Sequence[Expr], tile: Expr, number: Expr, row: Expr, k: Expr) -> Expr:
-        return self._packed[(*batch, tile, number, k // _RUN, row, k % _RUN)]
+        part, run = k // _RUN // self._runs, k // _RUN % self._runs
+        return self._packed[(*batch, number, part, tile, run, row, k % _RUN)]
 
     def term(self, batch: Sequence[Expr], tile: Expr, number: int, row: Expr) -> Expr:
-        return self._packed[(*batch, tile, number, self._runs, row, 0)]
+        return self._packed[(*batch, number, 0, tile, self._runs, row, 0)]
 
     def scale(self, batch: Sequence[Expr], tile: Expr, down: Expr, row: Expr) -> Expr:
-        return self._packed[(*batch, tile, down, self._runs, row, 1)]
+        return self._packed[(*batch, down, 0, tile, self._runs, row, 1)]
 
     def arrange(self, schedule: Schedule, result: Stage, block: Axis | None) -> None:
         stage = schedule[self._packed]
-        *outer, _, run, row, place = stage.op.axis
+        *batch, number, part, tile, run, row, place = stage.op.axis
+        stage.reorder(tile, number, part)
         if block is None:
-            tile = share(stage, *outer)
+            tile = share(stage, *batch, tile)
         else:
             stage.compute_at(result, block)
-            tile = outer[-1]
         stage.split(run, self._runs)
         stage.unroll(row)
         stage.vectorize(place)
@@ -222,7 +226,7 @@ class _Rows:
         factors = schedule[self._factors]
         factors.compute_at(stage, tile)
         *_, number, row, k = factors.op.axis
-        last, k = factors.split(k, self._runs * _RUN)
+        last, k = factors.split(k, self._depth)
         run, k = factors.split(k, _RUN)
         factors.reorder(row, last, run, number, k)
         factors.unroll(number)

@@ -11,7 +11,8 @@ its own work.
 from typing import NamedTuple
 
 from tilewright.loops import index
-from tilewright.loops.expr import Size
+from tilewright.loops.expr import Expr, Size
+from tilewright.loops.stmt import THREADS
 from tilewright.schedule.stage import Stage
 from tilewright.tensors.tensor import Axis
 
@@ -23,7 +24,7 @@ COSTLY_TASKS = 32
 LEAST_CYCLES = 2048
 # Each task of a product brings its panel into the level 1 cache. That costs about 1% with the first
 # number of register tiles and 3% with the second, which is worth paying only if tasks are few.
-FULL_SPEED_TILES, _LEAST_TILES, _FEW_TASKS = 8, 4, 48
+_FULL_SPEED_TILES, _LEAST_TILES, _FEW_TASKS = 8, 4, 48
 
 
 def wanted_tasks(cycles: Size) -> Size:
@@ -56,7 +57,7 @@ class Cut(NamedTuple):
     def of(cls, tiles: int, block_tiles: int, across: int, cycles: int) -> "Cut":
         """`across` counts the panels of the whole batch. The cache holds `block_tiles`."""
         least = (
-            FULL_SPEED_TILES if tiles * across >= _FEW_TASKS * FULL_SPEED_TILES else _LEAST_TILES
+            _FULL_SPEED_TILES if tiles * across >= _FEW_TASKS * _FULL_SPEED_TILES else _LEAST_TILES
         )
         size = block_size(tiles, cycles, most=block_tiles, least=least, across=across)
         return cls(size, -(-block_tiles // size))
@@ -106,8 +107,18 @@ def share_panels(
     return share(stage, *loops[:-1]), rows
 
 
-def share_rows(stage: Stage, tiles: Axis, block_tiles: int) -> tuple[Axis, Axis]:
-    """Makes a task of each block of a loop. Gives the loop over tasks, and that over a block."""
+def has_share_for_each_thread(tiles: Size, least: int) -> Expr:
+    return index.less(THREADS * least - 1, tiles)
+
+
+def share_rows(stage: Stage, tiles: Axis, least: int, most: int) -> tuple[Axis, Axis]:
+    """For tasks that each read all of a product's weights, and so should be few and equal.
+
+    It makes blocks of `least` to `most` tiles, the same number for each of the run's threads.
+    Gives the loop over tasks, and that over a block.
+    """
     batch = stage.leaves[: stage.position(tiles, "share_rows")]
-    block, tiles = stage.split(tiles, block_tiles, tail="mask")
+    blocks = _step(tiles.size, THREADS * most) * THREADS
+    size = index.minimum(index.maximum(_step(tiles.size, blocks), min(least, most)), most)
+    block, tiles = stage.split(tiles, index.plain(size), tail="mask")
     return share(stage, *batch, block), tiles

@@ -42,6 +42,8 @@ class LoopKind(Enum):
 BLOCK_KINDS = (LoopKind.BLOCK_X, LoopKind.BLOCK_Y, LoopKind.BLOCK_Z)
 THREAD_KINDS = (LoopKind.THREAD_X, LoopKind.THREAD_Y, LoopKind.THREAD_Z)
 BOUND_KINDS = BLOCK_KINDS + THREAD_KINDS
+# How many threads a run has. Any CPU kernel may use it to divide its work.
+THREADS = Var("threads", start=1)
 
 
 class Memory(Enum):

@@ -4,6 +4,7 @@ from tilewright.dtypes import BOOL, INDEX
 from tilewright.loops.expr import Buffer, Var
 from tilewright.loops.printer import format_function
 from tilewright.loops.stmt import (
+    THREADS,
     Allocate,
     For,
     Function,
@@ -44,4 +45,4 @@ def verify(function: Function) -> None:
         for child in children(statement):
             visit(child, scope, loops)
 
-    visit(function.body, frozenset([*function.buffers, *function.sizes]), frozenset())
+    visit(function.body, frozenset([*function.buffers, *function.sizes, THREADS]), frozenset())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from tilewright import dtypes
@@ -12,7 +13,7 @@ from tilewright.loops.stmt import For, LoopKind, Prefetch, Stmt, block
 from tilewright.schedule.regions import Box
 from tilewright.schedule.stage import PrefetchRequest
 
-_MOST_UNROLLED_LINES = 8
+_MOST_UNROLLED_LINES, _MOST_VARYING_LINES = 8, 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,8 +44,12 @@ class Stream:
 
         line = CACHE_LINE // dtypes.byte_width(buffer.dtype)
         if not isinstance(self.turns, int):
-            # A share that varies would need a loop of its own, inside the innermost one.
-            return fetch(self.start + index.minimum(self.turn * line, self.length))
+            # A share that varies would need a loop of its own, inside the innermost one. So it is
+            # the share for a middling number of turns, and stops at the end.
+            middling = math.sqrt(max(self.turns.low, 1) * self.turns.high)
+            count = math.ceil(min(index.of(self.length).low / line / middling, _MOST_VARYING_LINES))
+            start = self.start + index.minimum(self.turn * max(count, 1) * line, self.length)
+            return block(fetch(start + number * line) for number in range(max(count, 1)))
         share = index.ceil_divide(self.length, max(self.turns, 1))
         start = self.start + self.turn * share
         lines = index.ceil_divide(share, line)

@@ -12,6 +12,7 @@ from tilewright.loops.arithmetic import TRUE
 from tilewright.loops.expr import Buffer, Expr, Var
 from tilewright.loops.pauses import iterations_between_pauses
 from tilewright.loops.stmt import (
+    THREADS,
     Allocate,
     Block,
     For,
@@ -45,6 +46,7 @@ def translate_kernel(
         module.attributes += f' "target-features"="{features}"'
     writer = FunctionWriter(module, machine, function.name)
     parameters = writer.parameters([*function.buffers, *function.sizes])
+    writer.bind(THREADS, writer.read(CONTEXT, Context.threads.offset, INDEX))
     writer.statement(function.body)
     writer.finish(f"void @{function.name}({CONTEXT}{parameters})")
     return str(module)
