@@ -181,14 +181,15 @@ def _pow(x: Expr, y: Expr) -> Expr:
     return _unless(is_normal & (absolute(whole) < 126), estimate, "pow", x, y)
 
 
-_APPROXIMATIONS: dict[str, Callable[[Expr], Expr]] = {
+_APPROXIMATIONS: dict[str, Callable[..., Expr]] = {
     "exp": _exp,
     "tanh": _tanh,
     "erf": _erf,
     "gelu": _gelu,
 }
 # A GPU has these itself.
-_CPU_APPROXIMATIONS = _APPROXIMATIONS | {
+_CPU_APPROXIMATIONS: dict[str, Callable[..., Expr]] = {
+    **_APPROXIMATIONS,
     "sin": partial(_sine, function="sin"),
     "cos": partial(_sine, function="cos"),
     "atan": _atan,
