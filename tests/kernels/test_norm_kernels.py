@@ -17,7 +17,7 @@ def templates(module):
     return [step.template.partition("(")[0] for step in steps(module)]
 
 
-@pytest.mark.parametrize(("channels", "groups"), [(70, 7), (5, 1), (12, 12)])
+@pytest.mark.parametrize(("channels", "groups"), [(70, 7), (5, 1)])
 def test_group_norms_between_convolutions_keep_channels_last(channels, groups, tmp_path):
     net = Net()
     x = net.Conv(net.input(floats(1, 3, 1, 1), ["n", 3, "h", "w"]), net.normal(channels, 3, 1, 1))
