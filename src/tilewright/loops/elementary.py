@@ -67,6 +67,20 @@ def _small_exp2(x: Expr) -> Expr:
     return _scale_by_power_of_two(_polynomial(x - (rounded - ROUNDER), _EXP2), rounded)
 
 
+def exp_of_nonpositive(x: Expr) -> Expr:
+    """In half the steps of `exp`, for the terms of a softmax. Its error is small beside the
+    greatest term, which is exactly 1, and terms below 2 ** -125.5 are 0."""
+    if x.dtype != "float32":
+        return real_function("exp", x)
+    # The last bits of `rounded` are the exponent field of half the power of two. At the limit that
+    # is the field of 0, and the doubled series keeps every other product from being subnormal.
+    limit = 126
+    power = maximum(x * math.log2(math.e), -limit)
+    rounded = power + (ROUNDER + limit)
+    series = _polynomial(power - (rounded - (ROUNDER + limit)), [2 * c for c in _EXP2])
+    return series * reinterpret(reinterpret(rounded, "int32") * 2**23, "float32")
+
+
 def _odd(x: Expr, limit: float, series: Sequence[float], beyond: Expr) -> Expr:
     """An odd function: a series near zero, where `beyond` would cancel. NaN takes the series."""
     return select(

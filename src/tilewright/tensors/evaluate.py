@@ -89,7 +89,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "erf": _erf,
     "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
 }
-_REDUCERS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+_REDUCERS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "fmax": np.fmax, "min": np.minimum}
 
 
 def evaluate(output: Tensor, inputs: Mapping[Tensor, Array], out: Array | None = None) -> Array:

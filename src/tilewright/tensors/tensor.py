@@ -34,7 +34,10 @@ class Axis(Var):
 
 @dataclass(frozen=True, eq=False)
 class Reduction:
-    """`source` combined over `axes` with sum, prod, max or min. It is a formula's whole body."""
+    """`source` combined over `axes` with sum, prod, max or min. It is a formula's whole body.
+
+    fmax is a max that passes over NaN, which takes x86 one instruction and not three.
+    """
 
     kind: str
     source: Expr
@@ -57,7 +60,8 @@ class Reduction:
 
 def identity_of(kind: str, dtype: str) -> Expr:
     least, greatest = dtypes.value_range(dtype)
-    return arithmetic.constant({"sum": 0, "prod": 1, "max": least, "min": greatest}[kind], dtype)
+    identities = {"sum": 0, "prod": 1, "max": least, "fmax": least, "min": greatest}
+    return arithmetic.constant(identities[kind], dtype)
 
 
 def combine(kind: str | None, total: Expr, value: Expr) -> Expr:
@@ -69,6 +73,8 @@ def combine(kind: str | None, total: Expr, value: Expr) -> Expr:
             return total + value
         case "prod":
             return total * value
+        case "fmax":
+            return arithmetic.select(total < value, value, total)
     return (arithmetic.maximum if kind == "max" else arithmetic.minimum)(total, value)
 
 
