@@ -20,6 +20,7 @@ from tilewright.kernels.scores import (
     sink_of,
     weighted_mean,
 )
+from tilewright.kernels.tasks import share
 from tilewright.kernels.workload import Workload
 from tilewright.loops import arithmetic, index
 from tilewright.loops.arithmetic import cast, select
@@ -34,6 +35,8 @@ from tilewright.tensors.tensor import Axis, Reduction, Tensor, compute, reduce, 
 _CHUNK_KEYS = 128
 # Heads in a task. Each is written out, and with this many the arithmetic outweighs the reading.
 _MOST_MEMBERS = 8
+# What it takes to fetch a record and to weigh it, beside a cycle for each vector of its mixture.
+_RECORD_CYCLES = 40
 
 
 def few_queries_schedule(workload: Workload) -> Schedule:
@@ -77,8 +80,8 @@ def few_queries_schedule(workload: Workload) -> Schedule:
     stage = schedule[output]
     *row, feature = (output.op.axis[axis] for axis in order)
     stage.reorder(*row, feature)
-    task = stage.fuse(*row)
-    stage.parallel(task)
+    cycles = index.product([*rows, chunks.count]) * (_RECORD_CYCLES + features // workload.lanes)
+    task = share(stage, *row, cycles=cycles)
     stage.vectorize(feature)
     for tensor in (peaks, weights, totals, factors, mixtures):
         schedule[tensor].compute_at(stage, task)
@@ -197,8 +200,7 @@ class _Chunks:
     def arrange(self, schedule: Schedule) -> None:
         stage, lanes = schedule[self._records], self._lanes
         *outer, _, slot = self._records.op.axis
-        task = stage.fuse(*outer)
-        stage.parallel(task)
+        task = share(stage, *outer)
         stage.vectorize(slot)
         schedule[self._queries].compute_at(stage, task)
         schedule[self._queries].vectorize(self._queries.op.axis[-1])

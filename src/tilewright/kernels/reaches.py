@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from tilewright.dtypes import INDEX
 from tilewright.kernels.pointwise import is_at_most
 from tilewright.kernels.scores import logit_of, masking_steps, scores_shape
+from tilewright.kernels.tasks import share
 from tilewright.kernels.workload import Workload
 from tilewright.loops import arithmetic, index
 from tilewright.loops.arithmetic import cast, select
@@ -55,6 +56,11 @@ class Reaches:
         shape.append(index.ceil_divide(count, width))
         self._of_queries = compute((*shape, width), of_query, "query_reaches")
         self._of_blocks = compute(shape, of_block, "reaches")
+        blocks = [reduce_axis(size, "block") for size in shape]
+        furthest = compute((), lambda: reduce("max", self._of_blocks[blocks], blocks), "furthest")
+        self.furthest = cast(furthest[()], INDEX)  # how many keys count for any block
+        # A vector of queries takes about two cycles to test a key.
+        self._cycles = index.product([*shape, width, length]) * 2 // workload.lanes
 
     @classmethod
     def of(cls, workload: Workload, width: int) -> Reaches | None:
@@ -72,8 +78,6 @@ class Reaches:
 
     def arrange(self, schedule: Schedule) -> None:
         blocks, queries = schedule[self._of_blocks], schedule[self._of_queries]
-        task = blocks.fuse(*blocks.op.axis)
-        blocks.parallel(task)
-        queries.compute_at(blocks, task)
+        queries.compute_at(blocks, share(blocks, *blocks.op.axis, cycles=self._cycles))
         queries.reorder(*queries.op.reduce_axis, queries.op.axis[-1])
         queries.vectorize(queries.op.axis[-1])

@@ -86,9 +86,13 @@ def sink_of(workload: Workload, outer: Sequence[Expr], query: Expr) -> Expr | No
     return broadcast_load(sinks, (*outer, 0, index.minimum(query, sinks.shape[-1] - 1)))
 
 
+def relative_logit(logit: Expr, peak: Expr, sink: Expr | None) -> Expr:
+    """Measured from the greatest score, so that its power cannot overflow."""
+    return logit - (peak if sink is None else arithmetic.maximum(peak, sink))
+
+
 def relative_power(logit: Expr, peak: Expr, sink: Expr | None) -> Expr:
-    """Measured from the greatest score, it cannot overflow."""
-    return real_function("exp", logit - (peak if sink is None else arithmetic.maximum(peak, sink)))
+    return real_function("exp", relative_logit(logit, peak, sink))
 
 
 def normaliser(total: Expr, peak: Expr, sink: Expr | None) -> Expr:
