@@ -79,6 +79,40 @@ def test_a_sink_that_takes_weight_and_has_no_value(first, fuses):
     assert is_fused(net.check(y)) == fuses
 
 
+@pytest.mark.parametrize(("depth", "has_constant_keys"), [(16, False), (5, True)])
+def test_enough_queries_to_copy_the_keys(depth, has_constant_keys):
+    net = Net()
+    k = net.normal(2, 3, 71, depth) if has_constant_keys else heads(net, 71, depth)
+    q, v, causal = heads(net, 331, depth), heads(net, 71, 21), np.tri(331, 71, dtype=bool)
+    assert is_fused(net.check(attend(net, q, k, v, lambda s: net.Where(causal, s, -np.inf))[0]))
+
+
+@pytest.mark.parametrize("target", runnable_targets())
+def test_weights_of_every_size(target):
+    """A query has two scores, 0 and x. The values pick out their weights."""
+    net, x = Net(), np.float32([*np.linspace(-110, 110, 2001), -3e38, 3e38, np.inf, np.nan])
+    scores = net.MatMul(net.input(x[:, None]), net.Transpose(net.input(np.float32([[0], [1]]))))
+    y = net.MatMul(net.Softmax(scores), net.input(np.eye(2, dtype=np.float32)))
+    module = tw.compile(net.model(y), target=target)
+    assert is_fused(module)
+    weights, finite = module.run(net.feed)[y], np.float64(x[:-2, None]) * [-1, 1]
+    expected = np.exp(-np.logaddexp(0, -finite))
+    assert np.abs(weights[:-2] - expected).max() < 2e-7
+    np.testing.assert_allclose(weights[:-2], expected, rtol=1e-5, atol=2e-38)
+    assert not weights[(0 < weights) & (weights < np.finfo(np.float32).tiny)].size
+    assert np.isnan(weights[-2:]).all()
+
+
+@pytest.mark.parametrize("key", [0, 9, 18])
+def test_one_nan_among_the_scores_spoils_only_its_query(key):
+    net, bias = Net(), np.zeros((35, 19), np.float32)
+    bias[20, key] = np.nan
+    q, k, v = heads(net, 35, 8), heads(net, 19, 8), heads(net, 19, 8)
+    y, *_ = attend(net, q, k, v, lambda s: net.Add(s, net.input(bias)))
+    is_nan = np.isnan(tw.compile(net.model(y)).run(net.feed)[y])
+    assert is_nan[:, 20].all() and is_nan.sum() == is_nan[:, 20].size
+
+
 def test_keys_shared_by_all_heads():
     net = Net()
     q, k, v = heads(net, 9, 8), heads(net, 7, 8, count=1), heads(net, 7, 8, count=1)

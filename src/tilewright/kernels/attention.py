@@ -47,9 +47,7 @@ class Attention(Template):
         tile_keys = even_step(workload.typical(keys.shape[-2]), min(most_keys, _MOST_KEYS))
         best = best_register_tile(block, features, lanes, machine, stride=1)
         height = max(n for n in range(1, best.rows + 1) if block % n == 0)
-        # A tile that had to be lowered has registers to spare for more features.
-        lowered = best_register_tile(height, features, lanes, machine, stride=1)
-        return cls(block, tile_keys, height, (lowered if lowered.rows == height else best).columns)
+        return cls(block, tile_keys, height, best.columns)
 
     @classmethod
     def candidates(cls, workload: Workload) -> Iterator[Attention]:
@@ -90,14 +88,11 @@ class Attention(Template):
         output, height, multiplier = blocks.output, self.tile_queries, workload.multiplier
         stage, order = schedule[output], inverse_order(workload.attributes["order"])
         *outer, query, feature = (output.op.axis[axis] for axis in order)
-        # Each score takes a multiply-add for each feature of its key and its value, two a cycle.
-        steps = blocks.keys.shape[-1] + feature.size
-        cycles = index.product([*blocks.scores.shape, steps]) // (2 * workload.lanes)
-        tile, query = stage.split(query, height)
+        tile, query = stage.split(query, height, tail="mask")
         block, tile = stage.split(tile, self.block_queries // height, tail="mask")
         panel, feature = stage.split(feature, self.tile_features)
         stage.reorder(*outer, block, panel, tile, query, feature)
-        task = share(stage, *outer, block, cycles=cycles)
+        task = share(stage, *outer, block)
         schedule_tiles(schedule, output, blocks.sums, query, feature, height, multiplier=multiplier)
         return task
 

@@ -144,8 +144,9 @@ class QueryBlocks:
             factor = self.factors[(*outer, query // width, query % width)]
             return weighted_mean(workload, self.sums[(*outer, query, feature)], factor)
 
-        features = workload.operands[2].shape[-1]
-        self.sums = compute((*self._batch, self._count, features), mixture, "sums")
+        # With sums for all of the last block, its last tile needs no code of its own.
+        shape = (*self._batch, index.round_up(self._count, width), workload.operands[2].shape[-1])
+        self.sums = compute(shape, mixture, "sums")
         self.output = workload.output(workload.anchor.shape, result)
 
 

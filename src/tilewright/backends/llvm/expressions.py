@@ -28,7 +28,7 @@ from tilewright.hardware.instructions import ORDERED_FMA, PAIRED_FMA, WORD
 from tilewright.loops import arithmetic, index
 from tilewright.loops.arithmetic import TRUE
 from tilewright.loops.expr import Buffer, Call, Const, Expr, Load, Sum, Var
-from tilewright.loops.rewrite import adds_checks, guard_steps, is_inside, is_select, select_sides
+from tilewright.loops.rewrite import adds_checks, guard_steps, is_inside, is_select, select_sides, substitute
 from tilewright.loops.walks import Walk, each, walked
 from tilewright.runtime.abi import Context
 from tilewright.target import Machine
@@ -173,7 +173,7 @@ class ExpressionWriter(Writer):
             return self._checked(expression, guard)
         if expression.function == "word":
             return self._load([e for e in expression.operands if isinstance(e, Load)], guard)
-        if mask := self._lane_comparison(expression, guard):
+        if mask := self._fixed_lanes(expression) or self._lane_comparison(expression, guard):
             return mask
         was = self.is_in_assembly
         self.is_in_assembly |= expression.function in (PAIRED_FMA, ORDERED_FMA)
@@ -222,6 +222,16 @@ class ExpressionWriter(Writer):
             return result
         rest = yield self._value(index.from_terms(terms, constant), guard)
         return self.binary("add", *self._uniform([rest, result]))
+
+    def _fixed_lanes(self, call: Call) -> Value | None:
+        """A test on the lane alone, as a constant. Otherwise LLVM keeps a mask in a register."""
+        lane = self.lane
+        if lane is None or call.function != "eq" or call.variables != {lane}:
+            return None
+        tests = [substitute(call, {lane: number}) for number in range(int(lane.high) + 1)]
+        if not all(isinstance(test, Const) for test in tests):
+            return None
+        return vector_literal([test is TRUE for test in tests], BOOL)
 
     def _lane_comparison(self, call: Call, guard: Expr) -> Value | None:
         """`base + stride * lane < 0` in 32-bit lanes, which is half the work of 64-bit ones."""
