@@ -99,7 +99,7 @@ def test_weights_of_every_size(target):
     expected = np.exp(-np.logaddexp(0, -finite))
     assert np.abs(weights[:-2] - expected).max() < 2e-7
     np.testing.assert_allclose(weights[:-2], expected, rtol=1e-5, atol=2e-38)
-    assert not weights[(0 < weights) & (weights < np.finfo(np.float32).tiny)].size
+    assert not weights[(weights > 0) & (weights < np.finfo(np.float32).tiny)].size
     assert np.isnan(weights[-2:]).all()
 
 

@@ -81,6 +81,7 @@ class Stage:
     def __init__(self, op: Operation) -> None:
         self.steps: list[Split | Fuse] = []
         self.kinds: dict[Axis, LoopKind] = {}
+        self.partitioned: set[Axis] = set()
         self.intrinsics: dict[Axis, Intrinsic] = {}
         self.prefetches: list[PrefetchRequest] = []
         self.alignments: dict[int, tuple[int, int]] = {}
@@ -290,6 +291,11 @@ class Stage:
         self.prefetches.append(
             PrefetchRequest(tensor, var, offset, var if spread is None else spread, tuple(fused_in))
         )
+
+    def partition(self, var: Axis) -> None:
+        """Give iterations that meet no padding a copy of the loop's body that tests for none."""
+        self.position(var, f"partition({var})")
+        self.partitioned.add(var)
 
     def storage_align(self, axis: Axis, factor: int, offset: int) -> None:
         """Pad the buffer so that `axis` has a stride of `offset` modulo `factor` elements."""

@@ -28,7 +28,14 @@ from tilewright.hardware.instructions import ORDERED_FMA, PAIRED_FMA, WORD
 from tilewright.loops import arithmetic, index
 from tilewright.loops.arithmetic import TRUE
 from tilewright.loops.expr import Buffer, Call, Const, Expr, Load, Sum, Var
-from tilewright.loops.rewrite import adds_checks, guard_steps, is_inside, is_select, select_sides, substitute
+from tilewright.loops.rewrite import (
+    adds_checks,
+    guard_steps,
+    is_inside,
+    is_select,
+    select_sides,
+    substitute,
+)
 from tilewright.loops.walks import Walk, each, walked
 from tilewright.runtime.abi import Context
 from tilewright.target import Machine
@@ -36,6 +43,7 @@ from tilewright.target import Machine
 # A load that must not happen reads from here, which costs less than a branch or a mask.
 _ZEROS = "@zeros = private constant [512 x i8] zeroinitializer, align 64"
 _SINK = "%sink = alloca i64"
+RARELY = '!prof !{!"branch_weights", i32 1, i32 1000000}'
 CONTEXT = Value("%context", "ptr")
 
 
@@ -56,7 +64,9 @@ class ExpressionWriter(Writer):
         self.stack_slots: list[str] = []
         self.on_stack: set[Buffer] = set()
         self.lane: Var | None = None
-        self.is_in_assembly = False
+        # Whether to hide from LLVM how a loop's addresses advance. It would give each load an index
+        # register, which costs a loop that fills every slot of the core 4%.
+        self.wants_plain_addresses = False
         # Values that depend on memory last until a store to it, or the end of straight-line code.
         self.loaded: dict[tuple[Expr, Expr], Value] = {}
         self.loaded_from: dict[Buffer, list[tuple[Expr, Expr]]] = {}
@@ -140,7 +150,7 @@ class ExpressionWriter(Writer):
             result = self.element_pointer(pointer, (yield self._value(offset, guard)), dtype)
             return self.let(f'call ptr asm "", "=r,0"({result})', "ptr") if is_opaque else result
 
-        walk, is_opaque = advance(), self.is_in_assembly and depth == len(self.levels) - 1
+        walk, is_opaque = advance(), self.wants_plain_addresses and depth == len(self.levels) - 1
         return walked(self._hoisted((pointer, offset), depth, walk) if offset.is_movable else walk)
 
     def _depth(self, expression: Expr) -> int:
@@ -171,14 +181,16 @@ class ExpressionWriter(Writer):
             return (yield from self._select(expression, guard))
         if expression.function == "checked":
             return self._checked(expression, guard)
+        if expression.function == "usually":
+            return (yield from self._usually(expression, guard))
         if expression.function == "word":
             return self._load([e for e in expression.operands if isinstance(e, Load)], guard)
         if mask := self._fixed_lanes(expression) or self._lane_comparison(expression, guard):
             return mask
-        was = self.is_in_assembly
-        self.is_in_assembly |= expression.function in (PAIRED_FMA, ORDERED_FMA)
+        outer = self.wants_plain_addresses
+        self.wants_plain_addresses |= expression.function in (PAIRED_FMA, ORDERED_FMA)
         given = yield from each(self._value(operand, guard) for operand in expression.operands)
-        self.is_in_assembly = was
+        self.wants_plain_addresses = outer
         operands = self._uniform(given)
         if expression.function in SPELLINGS:
             return translate_dot(self, expression.function, operands, self.machine.lanes(WORD))
@@ -195,6 +207,22 @@ class ExpressionWriter(Writer):
         error = self.element_pointer(CONTEXT, literal(Context.error.offset))
         self.do(f"store {self.value(code)}, {self.select(fails, error, self.sink())}")
         return self.value(arithmetic.select(is_outside, 0, position), guard)
+
+    def _usually(self, call: Call, guard: Expr) -> Walk[Value]:
+        """A select whose second side, a call, is made only if some lane wants it."""
+        is_usual, usual, rare = call.operands
+        assert isinstance(rare, Call)
+        parts = arithmetic.logical_not(is_usual), usual, *rare.operands
+        is_rare, value, *operands = self._uniform(
+            (yield from each(self._value(part, guard) for part in parts))
+        )
+        label, is_needed = self.fresh("rare"), self._any_lane(is_rare)
+        self.do(f"br label %{label}.test", f"{label}.test:")
+        self.do(f"br {is_needed}, label %{label}, label %{label}.end, {RARELY}", f"{label}:")
+        mended = self.select(is_rare, translate_call(self, rare, operands), value)
+        self.do(f"br label %{label}.end", f"{label}.end:")
+        sources = f"[{value.name}, %{label}.test], [{mended.name}, %{label}]"
+        return self.let(f"phi {value.type} {sources}", value.dtype, value.lanes)
 
     def _holds(self, guard: Expr) -> Value:
         tests = (self.value(*step) for step in guard_steps(guard))
