@@ -195,7 +195,7 @@ def _pow(x: Expr, y: Expr) -> Expr:
     return _unless(is_normal & (absolute(whole) < 126), estimate, "pow", x, y)
 
 
-_APPROXIMATIONS: dict[str, Callable[..., Expr]] = {
+_APPROXIMATIONS: dict[str, Callable[[Expr], Expr]] = {
     "exp": _exp,
     "tanh": _tanh,
     "erf": _erf,
