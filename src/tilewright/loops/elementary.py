@@ -202,7 +202,8 @@ _APPROXIMATIONS: dict[str, Callable[[Expr], Expr]] = {
     "gelu": _gelu,
 }
 # A GPU has these itself.
-_CPU_APPROXIMATIONS = _APPROXIMATIONS | {
+_CPU_APPROXIMATIONS: dict[str, Callable[..., Expr]] = {
+    **_APPROXIMATIONS,
     "sin": partial(_sine, function="sin"),
     "cos": partial(_sine, function="cos"),
     "atan": _atan,
