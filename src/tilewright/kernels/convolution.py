@@ -12,7 +12,7 @@ from tilewright.kernels.padding import share_of_taps, skipping_axes, tests_for_d
 from tilewright.kernels.pointwise import is_at_most
 from tilewright.kernels.product import Product
 from tilewright.kernels.stacking import gains_by_stacking, stacked_rows
-from tilewright.kernels.tasks import COSTLY_TASKS, Cut, even_step, share
+from tilewright.kernels.tasks import COSTLY_TASKS, MOST_THREADS, Cut, even_step, share
 from tilewright.kernels.tiles import (
     RegisterTile,
     best_register_tile,
@@ -56,7 +56,7 @@ class DirectConvolution(Template):
         rows = 1
         if isinstance(width, int):
             panels = -(-outputs // (4 * workload.lanes)) if is_panel_major else 1
-            for_balance = height * math.prod(outer) * panels // COSTLY_TASKS
+            for_balance = -(-height * math.prod(outer) * panels // MOST_THREADS)
             rows = even_step(height, max(for_balance, -(-_LEAST_BAND_PIXELS // pixels)))
         run, depth = pixels if min(rows, pixels) > 1 else None, inputs * math.prod(window.shape)
         stride = groups * inputs * window.strides[-1]
@@ -150,7 +150,10 @@ class DirectConvolution(Template):
         tiles, most = (-(-count // self.tile_ow) for count in (length, _MOST_BAND_PIXELS))
         across = batch * (-(-channels // self.tile_oc) if self.is_panel_major else 1)
         return (
-            self.tile_ow * Cut.of(tiles, most, across, Product.of(workload).cycles(workload)).tiles
+            self.tile_ow
+            * Cut.of(
+                tiles, most, across, Product.of(workload).cycles(workload), is_free=False
+            ).tiles
         )
 
 

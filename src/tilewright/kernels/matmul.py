@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tilewright import dtypes
 from tilewright.kernels.product import Product
-from tilewright.kernels.tasks import even_step, share_panels
+from tilewright.kernels.tasks import MOST_THREADS, Cut, even_step, share_panels
 from tilewright.kernels.tiles import (
     DEPTH_STEP,
     RegisterTile,
@@ -46,6 +46,8 @@ class Matmul(Template):
             workload.lanes,
             machine,
             stride=depth,
+            # Four vectors of sums keep up with the memory, and narrower panels give more tasks.
+            widest=max(4, columns // workload.lanes // MOST_THREADS),
             spare=workload.multiplier.spare_registers,
         )
         element = dtypes.byte_width(workload.anchor.dtype)
@@ -85,11 +87,17 @@ class Matmul(Template):
         product = Product.of(workload)
         rows, depth, columns = product.sizes(workload)
         tile = RegisterTile(self.tile_rows, self.tile_columns)
-        slice_rows = product.cut(workload, tile, self.block_rows).tiles * tile.rows
+        slice_rows = self._cut(workload).tiles * tile.rows
         tasks = -(-rows // slice_rows) * -(-columns // tile.columns)
         traits = product_traits(tile, (rows, depth, columns), self.block_rows, tasks, workload)
         cycles = traits["cycles"] * workload.typical(index.product(product.batch))
         return traits | {"cycles": cycles, "depth_step": self.tile_depth or depth}
+
+    def _cut(self, workload: Workload) -> Cut:
+        tile = RegisterTile(self.tile_rows, self.tile_columns)
+        return Product.of(workload).cut(
+            workload, tile, self.block_rows, is_free=not self.tile_depth
+        )
 
     def schedule(self, workload: Workload) -> Schedule:
         product, width = Product.of(workload, copies_words=True), self.tile_columns
@@ -111,7 +119,7 @@ class Matmul(Template):
         output = workload.output(sums.shape, sums)
         schedule = workload.schedule(output)
         stage, tile = schedule[output], RegisterTile(self.tile_rows, width)
-        cut = product.cut(workload, tile, self.block_rows)
+        cut = self._cut(workload)
         if self.tile_depth is None:
             rows, panel, row, column = in_tiles(stage, tile)
             share_panels(stage, rows, panel, cut, is_panel_major=self.is_panel_major)

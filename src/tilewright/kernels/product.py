@@ -80,11 +80,13 @@ class Product:
         matrices = workload.typical(index.product(self.batch))
         return matrices * math.prod(self.sizes(workload)) // (2 * workload.lanes)
 
-    def cut(self, workload: Workload, tile: RegisterTile, block_rows: int) -> Cut:
+    def cut(
+        self, workload: Workload, tile: RegisterTile, block_rows: int, *, is_free: bool = False
+    ) -> Cut:
         rows, _, columns = self.sizes(workload)
         across = workload.typical(index.product(self.batch)) * -(-columns // tile.columns)
         tiles, block_tiles = (-(-count // tile.rows) for count in (rows, block_rows))
-        return Cut.of(tiles, block_tiles, across, self.cycles(workload))
+        return Cut.of(tiles, block_tiles, across, self.cycles(workload), is_free=is_free)
 
     @classmethod
     def _of_convolution(cls, workload: Workload, data: Tensor, weight: Tensor) -> Product:

@@ -1,11 +1,8 @@
 """How every template cuts its work into tasks, which are the iterations of a parallel loop.
 
-The number of threads is not known when compiling, and must not change a result. So work is cut as
-finely as the largest machines need. That costs small machines little: a thread takes neighbouring
-tasks, and templates order them so that neighbours share their data.
-
-Work is counted in cycles of one core, roughly. Any size here may be open, and then each run cuts
-its own work.
+The number of threads is not known when compiling. So work is cut as finely as the largest machines
+need. That costs small machines little: a thread takes neighbouring tasks, and templates order them
+so that neighbours share their data. Work is counted in cycles of one core, roughly.
 """
 
 from typing import NamedTuple
@@ -16,15 +13,17 @@ from tilewright.loops.stmt import THREADS
 from tilewright.schedule.stage import Stage
 from tilewright.tensors.tensor import Axis
 
-# Four for each of 64 threads, so that the last round leaves few of them idle.
-MOST_TASKS = 256
-# Where each task repeats some work, such as reading all weights, two for each of 16 threads.
+# The largest machines that the rules provide for.
+MOST_THREADS = 64
+# Four for each thread, so that the last round leaves few of them idle.
+MOST_TASKS = 4 * MOST_THREADS
+# Where each task reads all the weights of a layer: two for each of 16 threads.
 COSTLY_TASKS = 32
 # Less work than this takes longer to hand to another core, with its data, than to do.
 LEAST_CYCLES = 2048
-# Each task of a product brings its panel into the level 1 cache. That costs about 1% with the first
+# Where each task brings a panel into the level 1 cache anew, that costs about 1% with the first
 # number of register tiles and 3% with the second, which is worth paying only if tasks are few.
-_FULL_SPEED_TILES, _LEAST_TILES, _FEW_TASKS = 8, 4, 48
+_FULL_SPEED_TILES, _LEAST_TILES = 8, 4
 
 
 def wanted_tasks(cycles: Size) -> Size:
@@ -54,11 +53,11 @@ class Cut(NamedTuple):
     slices: int
 
     @classmethod
-    def of(cls, tiles: int, block_tiles: int, across: int, cycles: int) -> "Cut":
-        """`across` counts the panels of the whole batch. The cache holds `block_tiles`."""
-        least = (
-            _FULL_SPEED_TILES if tiles * across >= _FEW_TASKS * _FULL_SPEED_TILES else _LEAST_TILES
-        )
+    def of(cls, tiles: int, block_tiles: int, across: int, cycles: int, *, is_free: bool) -> "Cut":
+        """`across` counts the panels of the whole batch, and the cache holds `block_tiles`.
+        Cutting `is_free` if a task finds its panel just as its neighbour left it."""
+        are_few = tiles * across < _FULL_SPEED_TILES * MOST_THREADS * 3 // 4
+        least = 1 if is_free else _LEAST_TILES if are_few else _FULL_SPEED_TILES
         size = block_size(tiles, cycles, most=block_tiles, least=least, across=across)
         return cls(size, -(-block_tiles // size))
 

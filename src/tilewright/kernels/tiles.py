@@ -27,6 +27,9 @@ from tilewright.tensors.tensor import Axis, Tensor, compute
 STEPS_PER_WEIGHT = 20
 # Each row of a tile takes a general register for its address.
 _MOST_ROWS, _MOST_TRIED_ROWS = 12, 14
+# Even one row has enough sums with this many vectors.
+_MOST_VECTORS = 8
+# What the division costs that finds a pixel's row.
 _ADDRESS_CYCLES = 25
 # A part of a panel this deep stays in the level 1 cache.
 DEPTH_STEP = 128
@@ -50,6 +53,7 @@ def best_register_tile(
     run: int | None = None,
     depth: int = 1,
     spare: int = 0,
+    widest: int = _MOST_VECTORS,
     share: Callable[[int], float] = lambda _: 1.0,
 ) -> RegisterTile:
     """The tile that a model of the multiply-add and load units finds fastest for this product.
@@ -67,7 +71,7 @@ def best_register_tile(
     spare += unit.registers > 16
     candidates = [
         (height, width)
-        for width in range(1, min(vectors, 8) + 1)
+        for width in range(1, min(vectors, widest, _MOST_VECTORS) + 1)
         for height in heights
         if height <= unit.tallest_tile(width, spare)
     ]
@@ -89,7 +93,7 @@ def register_tiles(rows: int, columns: int, lanes: int, machine: Machine) -> lis
     unit, vectors = machine.vector_unit, -(-columns // lanes)
     shapes = [
         (height, width)
-        for width in range(1, min(vectors, 8) + 1)
+        for width in range(1, min(vectors, _MOST_VECTORS) + 1)
         if width in (1, 2, 4) or vectors % width == 0 or (width == 3 and vectors > 8)
         for height in range(1, min(rows, _MOST_TRIED_ROWS, unit.tallest_tile(width)) + 1)
     ]
