@@ -45,6 +45,11 @@ def transpose(x: Tensor, *, order: tuple[int, ...]) -> Tensor:
     return compute(shape, lambda *i: x[[i[place] for place in inverse_order(order)]], "transpose")
 
 
+def channels_first(rank: int) -> tuple[int, ...]:
+    """The order that takes the last axis to the second place."""
+    return 0, rank - 1, *range(1, rank - 1)
+
+
 def inverse_order(order: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(map(order.index, range(len(order))))
 
