@@ -1,12 +1,14 @@
 """Recognises attention, so that its scores never have to exist all at once."""
 
 import math
+from functools import partial
 from itertools import pairwise
 
 from tilewright import dtypes
 from tilewright.graph.ir import Node, apply
 from tilewright.graph.moves import Moves
 from tilewright.graph.rewrite import Rewriter
+from tilewright.loops.expr import Shape
 from tilewright.operators import elementwise, movement, reductions
 from tilewright.operators.attention import Adjustment, attention, last_two_swapped
 from tilewright.operators.operator import Kind
@@ -17,41 +19,50 @@ _LEAST_SCALE, _MOST_SCALE = 2.0**-16, 1.0
 
 
 def recognise_attention(node: Node, rewriter: Rewriter) -> Node | None:
-    """softmax(f(Q @ K)) @ V, where f is elementwise and nothing else reads what lies between."""
+    """softmax(f(Q @ K)) @ V, where f is elementwise and nothing else reads what lies between.
+
+    The batch axes may be split and merged on the way, as they are around a mask for all heads.
+    """
     if node.operator is not reductions.matmul or not dtypes.is_float(node.dtype):
         return None
     weights, values = node.inputs
-    unguarded = _without_nan_guard(weights, rewriter)
-    if not (operands := _softmax_operands(unguarded, rewriter)) or not rewriter.is_private(weights):
+    # Batch axes that only the values have would compute the same weights again and again.
+    if not rewriter.is_private(weights) or weights.shape[:-1] != node.shape[:-1]:
+        return None
+    guarded = weights.inputs[0] if _regroups_batch(weights) else weights
+    unguarded = _without_nan_guard(guarded, rewriter)
+    if not (operands := _softmax_operands(unguarded, rewriter)) or not rewriter.is_private(guarded):
         return None
     logits, *sinks = operands
-    path = _path_to_product(logits, rewriter, _MOST_STEPS)
-    # Batch axes that only the values have would compute the same weights again and again.
-    if path is None or logits.shape[:-1] != node.shape[:-1]:
+    if (path := _path_to_product(logits, rewriter, _MOST_STEPS)) is None:
         return None
+    rebatched = partial(_rebatched, node.shape[:-2], rewriter)
     (queries, query_scale), (keys, key_scale) = (_unscaled(x, rewriter) for x in path[0].inputs)
     scale = query_scale * key_scale
     extras: list[Node] = []
     steps: list[Adjustment] = []
     for before, step in pairwise(path):
-        others = [source for source in step.inputs if source is not before]
-        if step.operator is elementwise.add and others and _is_zero(others[0]):
+        others = {x: rebatched(x, step) for x in step.inputs if x is not before}
+        if step.operator is movement.reshape or (
+            step.operator is elementwise.add and any(map(_is_zero, others))
+        ):
             continue
         if before is path[0] and (factor := _scale_of(step)):
             scale *= factor
             continue
-        extras += [source for source in dict.fromkeys(others) if source not in extras]
-        numbers = tuple(None if x is before else extras.index(x) for x in step.inputs)
+        extras += [source for source in others.values() if source not in extras]
+        numbers = tuple(None if x is before else extras.index(others[x]) for x in step.inputs)
         steps.append(Adjustment(step.operator, numbers, tuple(step.attributes.items())))
+    extras += [rebatched(sink, logits) for sink in sinks]
     return rewriter.apply(
         attention,
-        queries,
-        _flipped(keys, rewriter),
+        rebatched(queries, path[0]),
+        rebatched(_flipped(keys, rewriter), path[0]),
         values,
-        *(_flipped(extra, rewriter) for extra in (*extras, *sinks)),
+        *(_flipped(extra, rewriter) for extra in extras),
         scale=scale,
         steps=tuple(steps),
-        zeroes_nan=unguarded is not weights,
+        zeroes_nan=unguarded is not guarded,
         order=tuple(range(node.rank)),
         # Tuning records are found by their attributes, so the usual case does not name this one.
         **({"has_sink": True} if sinks else {}),
@@ -124,11 +135,14 @@ def _softmax_operands(node: Node, rewriter: Rewriter) -> tuple[Node, ...]:
 
 
 def _path_to_product(node: Node, rewriter: Rewriter, most_steps: int) -> list[Node] | None:
-    """A matrix product, and the elementwise steps that lead from it to the node."""
+    """A matrix product, and the elementwise steps and reshapes that lead from it to the node."""
     if not rewriter.is_private(node):
         return None
     if node.operator is reductions.matmul:
         return [node]
+    if _regroups_batch(node):
+        path = _path_to_product(node.inputs[0], rewriter, most_steps)
+        return path and [*path, node]
     if node.operator.kind is not Kind.ELEMENTWISE or not most_steps:
         return None
     for source in node.inputs:
@@ -136,6 +150,22 @@ def _path_to_product(node: Node, rewriter: Rewriter, most_steps: int) -> list[No
             if path := _path_to_product(source, rewriter, most_steps - 1):
                 return [*path, node]
     return None
+
+
+def _regroups_batch(node: Node) -> bool:
+    is_reshape = node.operator is movement.reshape and node.rank >= 2
+    return is_reshape and node.shape[-2:] == node.inputs[0].shape[-2:]
+
+
+def _rebatched(batch: Shape, rewriter: Rewriter, operand: Node, step: Node) -> Node:
+    """An operand of a step whose own batch axes are those of `batch`, split or merged."""
+    if step.shape[:-2] == batch:
+        return operand
+    matrix = (1, 1, *operand.shape)[-2:]
+    if set(operand.shape[:-2]) <= {1}:
+        return rewriter.apply(movement.reshape, operand, shape=matrix)
+    repeated = rewriter.apply(movement.broadcast, operand, shape=(*step.shape[:-2], *matrix))
+    return rewriter.apply(movement.reshape, repeated, shape=(*batch, *matrix))
 
 
 def _unscaled(node: Node, rewriter: Rewriter) -> tuple[Node, float]:

@@ -13,9 +13,10 @@ from enum import Enum, auto
 from tilewright import dtypes
 from tilewright.graph.ir import Graph, Node, instantiate
 from tilewright.loops import index
-from tilewright.operators.movement import broadcast, reshape
+from tilewright.operators.movement import broadcast, reshape, transpose
 from tilewright.operators.operator import Kind
 from tilewright.operators.quantisation import BYTES
+from tilewright.operators.resize import resample
 
 # Bounds the depth of a kernel's expression, and with it the time to compile one.
 MOST_FUSED_NODES = 24
@@ -133,6 +134,9 @@ def _may_join(node: Node, reading: _Reading, group: Group) -> bool:
     match node.operator.kind:
         case Kind.ANCHOR:
             return group.anchor is None and reading is _Reading.IN_STEP
+        case Kind.MOVEMENT if node.operator is transpose and group.anchor:
+            # Resampling reads an element several times, which is slow across memory's order.
+            return group.anchor.operator is not resample or reading is not _Reading.REPEATEDLY
         case Kind.VIEW | Kind.MOVEMENT:
             return True
         case kind if kind in SOLITARY:

@@ -36,3 +36,8 @@ class Moves:
         for step in self.steps:
             node = rewriter.apply(step.operator, node, **step.attributes)
         return node
+
+
+def is_transposed(node: Node) -> bool:
+    """Whether its last axis may not be the last in memory."""
+    return any(step.operator is movement.transpose for step in Moves.behind(node).steps)

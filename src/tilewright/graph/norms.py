@@ -3,7 +3,7 @@
 from collections.abc import Set
 
 from tilewright.graph.ir import Node
-from tilewright.graph.moves import Moves
+from tilewright.graph.moves import is_transposed
 from tilewright.graph.rewrite import Rewriter
 from tilewright.loops import index
 from tilewright.operators import columns, reductions
@@ -27,7 +27,7 @@ def normalise_channels_last(
     if images.operator is not transpose or images.rank < 3 or images.shape[0] != node.shape[0]:
         return None
     (x,), groups, channels = images.inputs, node.shape[1], images.shape[1]
-    if images.attributes["order"] != channels_first(x.rank) or _is_transposed(x):
+    if images.attributes["order"] != channels_first(x.rank) or is_transposed(x):
         return None
     if not (isinstance(channels, int) and isinstance(groups, int) and groups and channels):
         return None
@@ -39,37 +39,15 @@ def normalise_channels_last(
     return rewriter.apply(reshape, moved, shape=node.shape)
 
 
-def restore_pixels(node: Node, rewriter: Rewriter) -> Node | None:
-    """reshape(channels_first(group_norm(x))) -> channels_first(reshape(group_norm(x)))."""
-    if node.operator is not reshape or (moved := node.inputs[0]).operator is not transpose:
-        return None
-    (normal,) = moved.inputs
-    if normal.operator is not columns.group_norm or moved.attributes["order"] != channels_first(3):
-        return None
-    if node.shape[:2] != moved.shape[:2]:
-        return None
-    batch, channels, *sizes = node.shape
-    pixels = rewriter.apply(reshape, normal, shape=(batch, *sizes, channels))
-    return rewriter.apply(transpose, pixels, order=channels_first(node.rank))
-
-
 def normalise_in_place(node: Node, rewriter: Rewriter) -> Node | None:
-    """transpose(norm(transpose(x))) -> down_columns(x), if the last axis of x stays last."""
-    if node.operator is not transpose or (norm := node.inputs[0]).operator not in reductions.NORMS:
+    """norm(transpose(x)) -> transpose(down_columns(x)), if the norm's axis is not last in x."""
+    if node.operator not in reductions.NORMS or (rows := node.inputs[0]).operator is not transpose:
         return None
-    (rows,) = norm.inputs
-    if rows.operator is not transpose or not rewriter.is_private(norm):
-        return None
-    (x,), axis = rows.inputs, rows.attributes["order"][-1]
-    order = tuple(rows.attributes["order"][place] for place in node.attributes["order"])
+    (x,), order = rows.inputs, rows.attributes["order"]
+    axis = order[-1]
     shape = index.product(x.shape[:axis]), x.shape[axis], index.product(x.shape[axis + 1 :])
-    if order[-1] != x.rank - 1 or index.of(shape[-1]).high < _LEAST_COLUMNS or _is_transposed(x):
+    if axis == x.rank - 1 or index.of(shape[-1]).high < _LEAST_COLUMNS or is_transposed(x):
         return None
     flat = rewriter.apply(reshape, x, shape=shape)
-    normal = rewriter.apply(columns.down_columns, flat, norm=norm.operator, **norm.attributes)
+    normal = rewriter.apply(columns.down_columns, flat, norm=node.operator, **node.attributes)
     return rewriter.apply(transpose, rewriter.apply(reshape, normal, shape=x.shape), order=order)
-
-
-def _is_transposed(node: Node) -> bool:
-    """Whether its last axis may not be the last in memory."""
-    return any(step.operator is transpose for step in Moves.behind(node).steps)

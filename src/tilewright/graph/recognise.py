@@ -78,6 +78,17 @@ def recognise_gelu(node: Node, rewriter: Rewriter) -> Node | None:
     return None
 
 
+def recognise_mish(node: Node, rewriter: Rewriter) -> Node | None:
+    """x * tanh(softplus(x)), as opsets before 18 have to write it."""
+    if node.operator is not multiply:
+        return None
+    for x, gate in (node.inputs, node.inputs[::-1]):
+        if gate.operator is elementwise.tanh:
+            if (inner := gate.inputs[0]).operator is elementwise.softplus and inner.inputs[0] is x:
+                return rewriter.apply(elementwise.mish, x)
+    return None
+
+
 def _under_root(node: Node) -> Node | None:
     return node.inputs[0] if node.operator is elementwise.sqrt else None
 
@@ -162,6 +173,7 @@ def recognise_layers(graph: Graph) -> Graph:
         recognise_rms_norm,
         recognise_layer_norm,
         recognise_gelu,
+        recognise_mish,
         recognise_attention,
         recognise_transposed_attention,
         transpose_inside_attention,

@@ -1,10 +1,12 @@
 """Rewrites that remove work and leave every value as it was."""
 
+import math
 from dataclasses import replace
 
-from tilewright.graph.ir import Graph, Node
+from tilewright.graph.ir import Graph, Node, constant
 from tilewright.graph.rewrite import Rewriter, rewrite
 from tilewright.loops import index
+from tilewright.loops.expr import Expr, Size
 from tilewright.operators import elementwise, movement, windows
 from tilewright.operators.operator import Kind
 
@@ -84,6 +86,41 @@ def pad_inside_convolution(node: Node, rewriter: Rewriter) -> Node | None:
     )
 
 
+def drop_idle_taps(node: Node, rewriter: Rewriter) -> Node | None:
+    """Cuts off the taps that meet only zero padding, as dilated filters have on small images."""
+    if node.operator is not windows.convolution or node.attributes.get("fill", 0):
+        return None
+    (data, weight), window = node.inputs, node.attributes["window"]
+    kept, padding = [], []
+    for size, taps, dilation, reach, pair in zip(
+        data.shape[1:-1],
+        window.shape,
+        window.dilations,
+        window.reaches,
+        window.padding,
+        strict=True,
+    ):
+        # A tap travels at most this far, so it cannot cross more padding than that.
+        travel = index.of(size + sum(pair) - reach)
+        first, last = (_idle_taps(amount, travel, dilation) for amount in pair)
+        kept.append(slice(first, taps - last))
+        padding.append((pair[0] - first * dilation, pair[1] - last * dilation))
+    if weight.data is None or not (filters := weight.data[(..., *kept)]).size:
+        return None
+    if filters.shape == weight.shape:
+        return None
+    window = replace(window, shape=filters.shape[2:], padding=tuple(padding))
+    attributes = {**node.attributes, "window": window}
+    return rewriter.apply(node.operator, data, constant(filters.copy(), weight.name), **attributes)
+
+
+def _idle_taps(padding: Size, travel: Expr, dilation: int) -> int:
+    """At one end of a window. The padding that is left without them must not be negative."""
+    if not isinstance(padding, int) or travel.high >= padding:
+        return 0
+    return min(math.ceil((padding - travel.high) / dilation), padding // dilation)
+
+
 def transpose_as_reshape(node: Node, rewriter: Rewriter) -> Node | None:
     """A transpose that moves only axes of size 1 moves no data."""
     if node.operator is not movement.transpose:
@@ -103,6 +140,7 @@ SIMPLIFICATIONS = (
     put_constant_last,
     drop_implied_broadcast,
     pad_inside_convolution,
+    drop_idle_taps,
 )
 
 
