@@ -165,6 +165,8 @@ class _Sums:
         self.is_stacked = is_planar and gains_by_stacking(workload)
         if self.is_stacked:
             source, weight, window = stacked_rows(workload)
+        elif not is_planar:
+            source = workload.in_order(source)
         self.window: Window = window
         self.band_rows, self._taps, rank = band_rows, window.taps(), len(window.shape)
         self._is_in_place = (

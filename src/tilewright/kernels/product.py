@@ -36,10 +36,13 @@ class Product:
 
     @classmethod
     def of(cls, workload: Workload, *, copies_words: bool = False) -> Product:
-        """With `copies_words`, words that the left factor lacks are put together just once."""
+        """With `copies_words`, a left factor is put together just once if it lacks whole words, or
+        if each step of the sum would take a division to find."""
         left, right, *_ = workload.operands
         groups = workload.attributes.get("groups", 1)
-        is_copied = copies_words and not workload.has_whole_words(left, groups)
+        is_copied = copies_words and (
+            not workload.has_whole_words(left, groups) or None in workload.steps_along_rows(left)
+        )
         left = workload.words(left, -1, groups)
         left = workload.copied(left) if is_copied else left
         if workload.operator is windows.convolution:

@@ -66,11 +66,11 @@ def _for_product(workload: Workload, allow_winograd: bool) -> Template:
 
 
 def _for_convolution(workload: Workload, allow_winograd: bool) -> Template:
-    data, weight = workload.operands
+    weight = workload.operands[1]
     window, groups = workload.attributes["window"], workload.attributes["groups"]
     if windows.is_depthwise(weight.shape, groups):
         return Channelwise.default(workload)
-    if groups == 1 and set(window.shape) == {1} and not window.is_padded and data.is_placeholder:
+    if groups == 1 and set(window.shape) == {1} and not window.is_padded:
         return _for_product(workload, allow_winograd)
     winograd = Winograd.default(workload) if allow_winograd else None
     return winograd or DirectConvolution.default(workload)
@@ -80,4 +80,8 @@ def candidate_templates(workload: Workload, *, allow_winograd: bool) -> list[Tem
     """What the tuner may try: the settings of each method that can do the work."""
     method = type(default_template(workload, allow_winograd=False))
     faster = _WITH_FEWER_MULTIPLICATIONS.get(method) if allow_winograd else None
-    return [*method.candidates(workload), *(faster.candidates(workload) if faster else ())]
+    # The first release convolved directly even a 1x1 filter, if its data had to be moved first.
+    is_moved = workload.operator is windows.convolution and not workload.operands[0].is_placeholder
+    released = DirectConvolution if method is Matmul and is_moved else None
+    methods = filter(None, (method, faster, released))
+    return [template for each in methods for template in each.candidates(workload)]

@@ -30,7 +30,7 @@ _MOST_ROWS, _MOST_TRIED_ROWS = 12, 14
 _ADDRESS_CYCLES = 25
 # A part of a panel this deep stays in the level 1 cache.
 DEPTH_STEP = 128
-_LONG_FUNCTIONS = ("erf", "exp", "gelu", "log", "pow", "tanh")
+_LONG_FUNCTIONS = ("erf", "exp", "expm1", "gelu", "log", "pow", "sigmoid", "tanh")
 _CACHE_WAYS = 8  # of the level 1 cache
 
 

@@ -30,6 +30,8 @@ from tilewright.loops.tiny import spelled_out
 _LOG_2_HIGH, _LOG_2_LOW = 0.693359375, -2.12194440e-4
 # Subnormal results are flushed to zero, since producing them costs x86 over a hundred cycles.
 _EXP_LEAST, _EXP_MOST = -87.3365, 88.72283
+# Below the first, exp is lost beside 1. The second is past the range, but still reduces to n = 128.
+_EXP_VANISHES, _EXP_OVERFLOWS = -20.0, 89.0
 
 _EXP = (1.0, 1.0, 0.49999994, 0.16666515, 0.041668456, 0.008369419, 0.0013813145)
 _EXP2 = (1.0, 0.693147, 0.24022242, 0.055507336, 0.009671513, 0.0013264727)
@@ -77,16 +79,36 @@ def _scale_by_power_of_two(value: Expr, rounded: Expr) -> Expr:
     return reinterpret(reinterpret(value, "int32") + exponent, "float32")
 
 
-def _normal_exp(x: Expr) -> Expr:
-    """Where the result is a normal number."""
+def _reduced(x: Expr) -> tuple[Expr, Expr]:
+    """x as n * log(2) + rest. The first result has n in its last bits."""
     rounded = multiply_add(x, 1 / math.log(2), ROUNDER)
     whole = rounded - ROUNDER
-    rest = multiply_add(whole, -_LOG_2_LOW, multiply_add(whole, -_LOG_2_HIGH, x))
+    return rounded, multiply_add(whole, -_LOG_2_LOW, multiply_add(whole, -_LOG_2_HIGH, x))
+
+
+def _normal_exp(x: Expr) -> Expr:
+    """Where the result is a normal number."""
+    rounded, rest = _reduced(x)
     return _scale_by_power_of_two(_polynomial(rest, _EXP), rounded)
 
 
 def _exp(x: Expr) -> Expr:
     return select(x <= _EXP_MOST, select(x < _EXP_LEAST, 0.0, _normal_exp(x)), x + math.inf)
+
+
+def _expm1(x: Expr) -> Expr:
+    """2 ** n * expm1(rest) + 2 ** n - 1, in halves, so that n may be 128."""
+    rounded, rest = _reduced(minimum(maximum(x, _EXP_VANISHES), _EXP_OVERFLOWS))
+    half = _scale_by_power_of_two(constant(0.5, "float32"), rounded)
+    series = multiply_add(rest * rest, _shallow_polynomial(rest, _EXP[2:]), rest)
+    return 2 * multiply_add(half, series, half - 0.5)
+
+
+def _sigmoid(x: Expr) -> Expr:
+    """It needs no tests, since 2 ** 128 comes out as infinity."""
+    rounded, rest = _reduced(minimum(maximum(-x, _EXP_VANISHES), _EXP_OVERFLOWS))
+    power = _scale_by_power_of_two(constant(1, "float32"), rounded)
+    return 1 / multiply_add(_shallow_polynomial(rest, _EXP), power, 1)
 
 
 def _small_exp2(x: Expr) -> Expr:
@@ -183,6 +205,8 @@ def _pow(x: Expr, y: Expr) -> Expr:
 
 _APPROXIMATIONS: dict[str, Callable[[Expr], Expr]] = {
     "exp": _exp,
+    "expm1": _expm1,
+    "sigmoid": _sigmoid,
     "tanh": _tanh,
     "erf": _erf,
     "gelu": _gelu,
@@ -224,6 +248,8 @@ def approximate_functions(
         elif isinstance(value, Call) and value.function == "gelu":
             (x,) = value.operands  # float64 uses the C library, which has no GELU
             return x * (1 + real_function("erf", x / math.sqrt(2))) / 2
+        elif isinstance(value, Call) and value.function == "sigmoid":
+            return 1 / (1 + real_function("exp", -value.operands[0]))
         return value
 
     return map_expressions(statement, rewriter(approximate))

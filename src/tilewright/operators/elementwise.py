@@ -76,6 +76,7 @@ tanh = _real("tanh")
 erf = _real("erf")
 power = _real("pow")
 expm1 = _real("expm1")
+sigmoid = _real("sigmoid")
 log1p = _real("log1p")
 tan = _real("tan")
 asin = _real("asin")
@@ -117,11 +118,6 @@ def leaky_relu(x: Expr, slope: Expr) -> Expr:
 
 
 @_elementwise
-def sigmoid(x: Expr) -> Expr:
-    return 1 / (1 + real_function("exp", -x))
-
-
-@_elementwise
 def gelu(x: Expr) -> Expr:
     if x.dtype == "float32":
         return real_function("gelu", x)
@@ -130,11 +126,9 @@ def gelu(x: Expr) -> Expr:
 
 @_elementwise
 def gelu_tanh(x: Expr) -> Expr:
-    # (1 + tanh(u)) / 2 is 1 / (1 + exp(-2u)), which neither cancels nor needs a tanh.
-    scale = -2 * math.sqrt(2 / math.pi)
-    return x / (
-        1 + real_function("exp", x * arithmetic.multiply_add(x * x, 0.044715 * scale, scale))
-    )
+    # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel.
+    scale = 2 * math.sqrt(2 / math.pi)
+    return x * real_function("sigmoid", x * arithmetic.multiply_add(x * x, 0.044715 * scale, scale))
 
 
 @_elementwise
@@ -183,18 +177,11 @@ def _mixed_power(x: Expr, exponent: Expr) -> Expr:
 mixed_power = lift("mixed_power", _mixed_power, same_type_from=1)
 
 
-def _expm1_below_zero(x: Expr) -> Expr:
-    """Through tanh, which is vectorised and, unlike exp(x) - 1, does not cancel near zero."""
-    half = real_function("tanh", x * 0.5)
-    return 2 * half / (1 - half)
-
-
 @_elementwise
 def exponential_linear(x: Expr, *, scale: float, width: float = 1.0) -> Expr:
     """x above zero, and scale * (exp(x / width) - 1) below."""
     scaled = x if width == 1 else x / width
-    curve = _expm1_below_zero(scaled) if width > 0 else real_function("expm1", scaled)
-    return select(x < 0, scale * curve, x)
+    return select(x < 0, scale * real_function("expm1", scaled), x)
 
 
 @_elementwise
