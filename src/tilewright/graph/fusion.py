@@ -13,7 +13,9 @@ from enum import Enum, auto
 from tilewright import dtypes
 from tilewright.graph.ir import Graph, Node, instantiate
 from tilewright.loops import index
-from tilewright.operators.movement import broadcast, reshape, transpose
+from tilewright.loops.memory import CACHE_LINE
+from tilewright.operators.attention import attention
+from tilewright.operators.movement import broadcast, concatenate, pad, reshape, transpose
 from tilewright.operators.operator import Kind
 from tilewright.operators.quantisation import BYTES
 from tilewright.operators.resize import resample
@@ -80,7 +82,7 @@ def fuse(graph: Graph, most_nodes: int = MOST_FUSED_NODES) -> list[Group]:
         readings[node] = max(ways, key=lambda way: way.value)
         paths[node] = {_extended(path, user) for user in users for path in paths[user]}
         joins = _may_join(node, readings[node], group) and _fits(node, paths[node], group)
-        return group if joins else None
+        return group if joins and not _would_gather(node, paths[node], group) else None
 
     for node in reversed(graph.nodes):
         if node.operator.kind is Kind.SOURCE:
@@ -110,6 +112,32 @@ def _fits(node: Node, paths: set[_Path], group: Group) -> bool:
     return len(paths) <= _MOST_PATHS and merges <= _MOST_MERGES and operands <= MOST_OPERANDS
 
 
+def _would_gather(node: Node, paths: set[_Path], group: Group) -> bool:
+    """Whether the group would fetch it lane by lane, so slowly that a pass of its own is better."""
+    if node.operator is transpose and node.attributes["order"][-1] != node.rank - 1:
+        return node in _read_by_vectors(group.anchor)
+    # Relative positions are skewed like this. Each lane would divide to find out if it is padding.
+    return _lengthens_rows(node) and any(
+        _merges_axes(step) and step.shape[-1] != step.inputs[0].shape[-1]
+        for path in paths
+        for step in path
+    )
+
+
+def _read_by_vectors(anchor: Node | None) -> tuple[Node, ...]:
+    """The operands that its template neither copies nor reads one element at a time."""
+    if anchor and anchor.operator is attention:
+        return anchor.inputs[3:]
+    return anchor.inputs[:1] if anchor and anchor.operator is resample else ()
+
+
+def _lengthens_rows(node: Node) -> bool:
+    """By padding or joining. Rows shorter than a cache line would make a slow pass too."""
+    if node.operator not in (pad, concatenate) or node.shape[-1:] == node.inputs[0].shape[-1:]:
+        return False
+    return index.of(node.shape[-1]).high * dtypes.byte_width(node.dtype) >= CACHE_LINE
+
+
 def _merges_axes(node: Node) -> bool:
     if node.operator is not reshape:
         return False
@@ -134,9 +162,6 @@ def _may_join(node: Node, reading: _Reading, group: Group) -> bool:
     match node.operator.kind:
         case Kind.ANCHOR:
             return group.anchor is None and reading is _Reading.IN_STEP
-        case Kind.MOVEMENT if node.operator is transpose and group.anchor:
-            # Resampling reads an element several times, which is slow across memory's order.
-            return group.anchor.operator is not resample or reading is not _Reading.REPEATEDLY
         case Kind.VIEW | Kind.MOVEMENT:
             return True
         case kind if kind in SOLITARY:

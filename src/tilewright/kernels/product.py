@@ -17,6 +17,9 @@ from tilewright.operators.operator import broadcast_indices
 from tilewright.operators.quantisation import coded_matmul
 from tilewright.tensors.tensor import Tensor
 
+# Each panel reads the left factor again. For so few, a copy in order costs more than it saves.
+_MOST_COLUMNS_IN_PLACE = 48
+
 
 @dataclass(frozen=True)
 class Product:
@@ -36,13 +39,10 @@ class Product:
 
     @classmethod
     def of(cls, workload: Workload, *, copies_words: bool = False) -> Product:
-        """With `copies_words`, a left factor is put together just once if it lacks whole words, or
-        if each step of the sum would take a division to find."""
+        """With `copies_words`, a left factor that is slow to read is put together just once."""
         left, right, *_ = workload.operands
         groups = workload.attributes.get("groups", 1)
-        is_copied = copies_words and (
-            not workload.has_whole_words(left, groups) or None in workload.steps_along_rows(left)
-        )
+        is_copied = copies_words and _is_slow_to_read(workload, left, groups)
         left = workload.words(left, -1, groups)
         left = workload.copied(left) if is_copied else left
         if workload.operator is windows.convolution:
@@ -111,3 +111,9 @@ class Product:
 
         depth = index.product([math.prod(window.shape), inputs])
         return cls(batch, batch, index.product(pixels), depth, outputs, pixel, factor, True)
+
+
+def _is_slow_to_read(workload: Workload, left: Tensor, groups: int) -> bool:
+    is_reread = workload.typical(workload.anchor.shape[-1]) > _MOST_COLUMNS_IN_PLACE
+    is_scattered = is_reread and not workload.is_in_order(left)
+    return is_scattered or not workload.has_whole_words(left, groups)

@@ -166,15 +166,11 @@ class Workload:
             self._made[key] = make(self, *arguments)
         return self._made[key]
 
-    def steps_along_rows(self, tensor: Tensor) -> set[Size | None]:
-        """How far its loads move in memory along its last axis. None stands for uneven steps."""
-        axes = [Axis("axis", size) for size in tensor.shape]
-        loads = loads_in(self.expanded(tensor[axes]))
-        return {index.stride_of(e.buffer.offset(e.operands), axes[-1]) for e in loads}
-
     def is_in_order(self, tensor: Tensor) -> bool:
         """Whether its last axis runs through memory in order."""
-        return self.steps_along_rows(tensor) <= {0, 1}
+        axes = [Axis("axis", size) for size in tensor.shape]
+        loads = loads_in(self.expanded(tensor[axes]))
+        return all(index.stride_of(e.buffer.offset(e.operands), axes[-1]) in (0, 1) for e in loads)
 
     def in_order(self, tensor: Tensor) -> Tensor:
         return tensor if self.is_in_order(tensor) else self.copied(tensor)
