@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from models import Net, steps
+from models import Net, assert_serves, steps
 
 from tilewright.frontends.model import import_graph
 from tilewright.frontends.onnx.model import read_model
@@ -166,6 +166,15 @@ def test_lookalikes_are_not_merged(net):
     assert (found.count("reduce"), found.count("pad")) == (2, 2)
 
 
+def as_image(net, x):
+    return net.Reshape(x, [1, 4, 5, 7])
+
+
+def through_tokens(net, x):
+    tokens = net.Transpose(net.Relu(net.Reshape(x, [1, 4, 35])), perm=[0, 2, 1])
+    return as_image(net, net.Transpose(net.MatMul(tokens, net.normal(4, 4)), perm=[0, 2, 1]))
+
+
 BETWEEN_CONVOLUTIONS = {
     "activation": lambda net, x: net.PRelu(net.HardSwish(x), net.normal(4, 1, 1)),
     "residual": lambda net, x: net.Add(convolve(net, x), x),
@@ -174,6 +183,9 @@ BETWEEN_CONVOLUTIONS = {
     "swap": lambda net, x: net.Concat(*net.Split(x, [1, 3], axis=1, outputs=2)[::-1], axis=1),
     "reflect": lambda net, x: net.Pad(x, [0, 0, 1, 2, 0, 0, 0, 1], mode="reflect"),
     "softmax": lambda net, x: net.Softmax(x, axis=1),
+    "spatial softmax": lambda net, x: as_image(net, net.Softmax(net.Reshape(x, [1, 4, 35]))),
+    "tokens": lambda net, x: net.Add(x, through_tokens(net, x)),
+    "branches": lambda net, x: net.ReduceSum(net.Reshape(x, [1, 1, 4, 5, 7]), [1], keepdims=0),
 }
 
 
@@ -181,6 +193,71 @@ BETWEEN_CONVOLUTIONS = {
 def test_no_transposes_are_left_between_convolutions(net, name):
     result = convolve(net, BETWEEN_CONVOLUTIONS[name](net, convolve(net, image(net))))
     assert operators(net, result).count("transpose") == 2  # the input's and the output's
+
+
+@pytest.mark.parametrize("sizes", [(2, 6, 5, 7), ("batch", 6, "height", "width")])
+def test_a_channel_shuffle_keeps_the_channels_last(net, sizes, tmp_path):
+    x = net.Conv(net.input(net.normal(2, 6, 5, 7), sizes), net.normal(6, 6, 1, 1))
+    batch, pixels = net.Shape(x, end=1), net.Shape(x, start=2)
+    halves = net.Reshape(x, net.Concat(batch, [2, 3], pixels, axis=0))
+    shuffled = net.Reshape(net.Transpose(halves, perm=[0, 2, 1, 3, 4]), net.Shape(x))
+    model = net.model(net.Conv(net.Relu(shuffled), net.normal(3, 6, 1, 1)))
+    module, _ = assert_serves(model, [net.feed], tmp_path)
+    (middle,) = (step for step in steps(module) if "relu" in step.operators)
+    assert middle.shape[-1] == 6
+
+
+@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(400), marks=pytest.mark.full)])
+def test_random_transposes_and_reshapes(seeds):
+    for seed in seeds:
+        net, shape = Net(seed=seed), (2, 1, 6, 4, 3)
+        x = net.input(net.normal(*shape))
+        for _ in range(3):
+            order = net.random.permutation(len(shape))
+            primes = [p for n in np.take(shape, order) for p in prime_factors(n)]
+            cuts = np.sort(net.random.integers(0, len(primes) + 1, net.random.integers(1, 5)))
+            shape = [int(np.prod(part)) for part in np.split(primes, cuts)]
+            x = net.Reshape(net.Transpose(x, perm=order.tolist()), shape)
+            x = net.Add(x, net.normal(shape[-1]))
+        net.check(x)
+
+
+def prime_factors(n):
+    least = next((p for p in (2, 3) if n % p == 0), None)
+    return [least, *prime_factors(n // least)] if least else []
+
+
+def test_an_enlarged_output_is_transposed_while_it_is_small(net):
+    result = net.Resize(convolve(net, image(net)), None, None, [1, 4, 15, 14], mode="linear")
+    assert kernels(net, result)[-2:] == [("transpose",), ("resample",)]
+
+
+@pytest.mark.parametrize(
+    ("window", "template"),
+    [
+        ({"dilations": [5, 9], "pads": [5, 9, 5, 9]}, "Matmul"),
+        ({"dilations": [6, 6], "pads": [6, 6, 6, 6]}, "DirectConvolution"),
+        ({"dilations": [4, 7], "pads": [7, 2, 0, 9], "strides": [2, 1]}, "DirectConvolution"),
+        ({"dilations": [7, 1], "pads": [6, 0, 4, 0]}, "DirectConvolution"),
+    ],
+)
+def test_taps_that_meet_only_padding_are_cut_off(net, window, template):
+    module = net.check(net.Conv(image(net), net.normal(3, 4, 3, 3), **window), opt_level=2)
+    assert steps(module)[0].template.startswith(template)
+
+
+@pytest.mark.parametrize("sizes", [(2, 9, 17), ("batch", 9, 17)])
+def test_rows_are_padded_before_they_are_skewed(net, sizes):
+    padded = net.Pad(net.input(net.normal(2, 9, 17), sizes), [0, 0, 1, 0, 0, 0])
+    skewed = net.Reshape(net.Slice(net.Reshape(padded, [0, 18, 9]), [1], [18], [1]), [0, 9, 17])
+    assert steps(net.check(net.Abs(skewed)))[0].operators == ("pad",)
+
+
+@pytest.mark.parametrize("channels", [5, 67])
+def test_a_1x1_convolution_of_moved_data_is_a_product(net, channels):
+    x = net.input(net.normal(2, 19, 5, 7), ("batch", 19, "height", "width"))
+    module = net.check(net.Conv(x, net.normal(channels, 19, 1, 1)), opt_level=2)
+    assert steps(module)[0].template.startswith("Matmul")
 
 
 def test_operands_in_different_layouts_keep_their_transposes(net):

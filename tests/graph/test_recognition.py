@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from models import Net, assert_close, steps
+from models import Net, assert_close, assert_serves, steps
 
 import tilewright as tw
 
@@ -128,3 +128,41 @@ def test_attention_whose_features_come_before_its_positions(shows_weights):
     flipped = net.Transpose(weights, perm=[0, 1, 3, 2])
     found = operators(net, net.MatMul(values, flipped), *[flipped] * shows_weights)
     assert ("attention" in found) != shows_weights
+
+
+@pytest.mark.parametrize("is_mish", [True, False])
+def test_mish(is_mish):
+    net = Net(17)
+    x = net.input(net.normal(5, 37, scale=9))
+    y = net.Mul(net.Tanh(net.Softplus(x if is_mish else net.Neg(x))), x)
+    assert ("mish" in operators(net, y)) == is_mish
+
+
+@pytest.mark.parametrize("sizes", [(2, 7), ("batch", "length")])
+def test_attention_whose_heads_are_split_off_for_a_mask(sizes, tmp_path):
+    net, (batch, length) = Net(17), sizes
+    q, k, v = (net.input(net.normal(2, 3, 7, 5), (batch, 3, length, 5)) for _ in range(3))
+    mask = net.input(net.normal(2, 1, 1, 7), (batch, 1, 1, length))
+    count = net.Shape(mask, start=3)
+    q, k, v = (net.Reshape(x, net.Concat([-1], count, [5], axis=0)) for x in (q, k, v))
+    scores = net.MatMul(q, net.Transpose(k, perm=[0, 2, 1]))
+    heads = net.Reshape(scores, net.Concat(net.Shape(mask, end=1), [3], count, count, axis=0))
+    logits = net.Add(net.Add(net.Mul(heads, 0.5), mask), net.normal(3, 1, 1))
+    y = net.MatMul(net.Softmax(net.Reshape(logits, net.Shape(scores))), v)
+    module, _ = assert_serves(net.model(y), [net.feed], tmp_path)
+    assert "attention" in steps(module)[-1].operators
+
+
+@pytest.mark.parametrize(("batch", "heads"), [(1, 1), (1, 3), (2, 3)])
+def test_attention_as_einsums(batch, heads):
+    net = Net(17)
+    q, k, v = (net.input(net.normal(batch, length, heads, 5)) for length in (6, 7, 7))
+    weights = net.Softmax(net.Mul(net.Einsum(q, k, equation="bqhd,bkhd->bhqk"), 0.5))
+    assert "attention" in operators(net, net.Einsum(weights, v, equation="bhqk,bkhd->bqhd"))
+
+
+def test_scores_whose_rows_are_regrouped_are_not_attention():
+    net = Net(17)
+    scores = net.MatMul(net.input(net.normal(2, 4, 5)), net.input(net.normal(2, 5, 6)))
+    y = net.MatMul(net.Softmax(net.Reshape(scores, [2, 6, 4])), net.input(net.normal(2, 4, 5)))
+    assert "attention" not in operators(net, y)

@@ -12,10 +12,12 @@ from tilewright.runtime import host
 erf, erfc = (np.vectorize(function, otypes=[float]) for function in (math.erf, math.erfc))
 EXACT = {"exp": np.exp, "tanh": np.tanh, "erf": erf, "gelu": lambda x: x * erfc(-x / 2**0.5) / 2}
 EXACT |= {"sin": np.sin, "cos": np.cos, "atan": np.arctan, "log": np.log}
+EXACT |= {"expm1": np.expm1, "sigmoid": lambda x: 1 / (1 + np.exp(-x))}
 # In units in the last place. GELU's is in those of max(|result|, 1), so absolute for small ones.
 BOUNDS = {"exp": 1.3, "tanh": 1.4, "erf": 2.5, "gelu": 1.0}
-BOUNDS |= {"sin": 3.0, "cos": 3.0, "atan": 2.5, "log": 1.3}
+BOUNDS |= {"sin": 3.0, "cos": 3.0, "atan": 2.5, "log": 1.3, "expm1": 2.0, "sigmoid": 3.0}
 TINY = np.finfo("float32").tiny
+LEAST_RESULTS = {"exp": TINY, "sigmoid": 2**-127.5}  # smaller ones are 0
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
@@ -47,7 +49,7 @@ def worst_error(name, target, step):
     x = np.concatenate([sizes, -sizes])
     actual, exact = compiled(name, target)(x), EXACT[name](x.astype(float))
     rounded = exact.astype("float32")
-    is_flushed = (name == "exp") & (exact < TINY)
+    is_flushed = exact < LEAST_RESULTS.get(name, -np.inf)
     is_extreme = ~np.isfinite(rounded) | is_flushed
     np.testing.assert_array_equal(actual[is_extreme], np.where(is_flushed, 0, rounded)[is_extreme])
     unit = np.spacing(np.maximum(np.abs(rounded), 1 if name == "gelu" else 0))
@@ -64,6 +66,8 @@ def test_error_bound(name, target, step):
     ("name", "expected"),
     [
         ("exp", [np.nan, np.inf, 0, np.inf, 0, 1]),
+        ("expm1", [np.nan, np.inf, -1, np.inf, -1, 0]),
+        ("sigmoid", [np.nan, 1, 0, 1, 0, 0.5]),
         ("tanh", [np.nan, 1, -1, 1, -1, 0]),
         ("erf", [np.nan, 1, -1, 1, -1, 0]),
         ("gelu", [np.nan, np.inf, 0, 1e30, 0, 0]),

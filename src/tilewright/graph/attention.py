@@ -47,7 +47,8 @@ def recognise_attention(node: Node, rewriter: Rewriter) -> Node | None:
             step.operator is elementwise.add and any(map(_is_zero, others))
         ):
             continue
-        if before is path[0] and (factor := _scale_of(step)):
+        is_first = Moves.behind(before, _regroups_batch).source is path[0]
+        if is_first and (factor := _scale_of(step)):
             scale *= factor
             continue
         extras += [source for source in others.values() if source not in extras]
@@ -163,7 +164,7 @@ def _rebatched(batch: Shape, rewriter: Rewriter, operand: Node, step: Node) -> N
         return operand
     matrix = (1, 1, *operand.shape)[-2:]
     if set(operand.shape[:-2]) <= {1}:
-        return rewriter.apply(movement.reshape, operand, shape=matrix)
+        return rewriter.apply(movement.reshape, operand, shape=(*[1] * len(batch), *matrix))
     repeated = rewriter.apply(movement.broadcast, operand, shape=(*step.shape[:-2], *matrix))
     return rewriter.apply(movement.reshape, repeated, shape=(*batch, *matrix))
 

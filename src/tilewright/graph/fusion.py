@@ -14,7 +14,6 @@ from tilewright import dtypes
 from tilewright.graph.ir import Graph, Node, instantiate
 from tilewright.loops import index
 from tilewright.loops.memory import CACHE_LINE
-from tilewright.operators.attention import attention
 from tilewright.operators.movement import broadcast, concatenate, pad, reshape, transpose
 from tilewright.operators.operator import Kind
 from tilewright.operators.quantisation import BYTES
@@ -114,21 +113,14 @@ def _fits(node: Node, paths: set[_Path], group: Group) -> bool:
 
 def _would_gather(node: Node, paths: set[_Path], group: Group) -> bool:
     """Whether the group would fetch it lane by lane, so slowly that a pass of its own is better."""
-    if node.operator is transpose and node.attributes["order"][-1] != node.rank - 1:
-        return node in _read_by_vectors(group.anchor)
+    if node.operator is transpose and group.anchor and group.anchor.operator is resample:
+        return node is group.anchor.inputs[0]  # whose elements are each read several times
     # Relative positions are skewed like this. Each lane would divide to find out if it is padding.
     return _lengthens_rows(node) and any(
         _merges_axes(step) and step.shape[-1] != step.inputs[0].shape[-1]
         for path in paths
         for step in path
     )
-
-
-def _read_by_vectors(anchor: Node | None) -> tuple[Node, ...]:
-    """The operands that its template neither copies nor reads one element at a time."""
-    if anchor and anchor.operator is attention:
-        return anchor.inputs[3:]
-    return anchor.inputs[:1] if anchor and anchor.operator is resample else ()
 
 
 def _lengthens_rows(node: Node) -> bool:

@@ -4,6 +4,8 @@ Convolutions and pools work with their channels last, so a front end wraps each 
 This pass moves transposes downstream, where they meet and cancel:
 
     conv -> transpose -> relu -> transpose -> conv   becomes   conv -> relu -> conv
+
+They pass reshapes too, such as those that turn an image into a sequence of tokens.
 """
 
 from collections.abc import Set

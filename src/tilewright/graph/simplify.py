@@ -1,12 +1,10 @@
 """Rewrites that remove work and leave every value as it was."""
 
-import math
 from dataclasses import replace
 
 from tilewright.graph.ir import Graph, Node, constant
 from tilewright.graph.rewrite import Rewriter, rewrite
 from tilewright.loops import index
-from tilewright.loops.expr import Expr, Size
 from tilewright.operators import elementwise, movement, windows
 from tilewright.operators.operator import Kind
 
@@ -91,34 +89,16 @@ def drop_idle_taps(node: Node, rewriter: Rewriter) -> Node | None:
     if node.operator is not windows.convolution or node.attributes.get("fill", 0):
         return None
     (data, weight), window = node.inputs, node.attributes["window"]
-    kept, padding = [], []
-    for size, taps, dilation, reach, pair in zip(
-        data.shape[1:-1],
-        window.shape,
-        window.dilations,
-        window.reaches,
-        window.padding,
-        strict=True,
-    ):
-        # A tap travels at most this far, so it cannot cross more padding than that.
-        travel = index.of(size + sum(pair) - reach)
-        first, last = (_idle_taps(amount, travel, dilation) for amount in pair)
-        kept.append(slice(first, taps - last))
-        padding.append((pair[0] - first * dilation, pair[1] - last * dilation))
-    if weight.data is None or not (filters := weight.data[(..., *kept)]).size:
+    idle = [window.idle_taps(axis, size) for axis, size in enumerate(data.shape[1:-1])]
+    kept = [range(first, n - last) for n, (first, last) in zip(window.shape, idle, strict=True)]
+    if weight.data is None or not all(kept) or tuple(map(len, kept)) == window.shape:
         return None
-    if filters.shape == weight.shape:
-        return None
-    window = replace(window, shape=filters.shape[2:], padding=tuple(padding))
+    filters = weight.data[(..., *(slice(taps.start, taps.stop) for taps in kept))].copy()
+    sides = zip(window.padding, idle, window.dilations, strict=True)
+    padding = tuple((a - first * step, b - last * step) for (a, b), (first, last), step in sides)
+    window = replace(window, shape=filters.shape[2:], padding=padding)
     attributes = {**node.attributes, "window": window}
-    return rewriter.apply(node.operator, data, constant(filters.copy(), weight.name), **attributes)
-
-
-def _idle_taps(padding: Size, travel: Expr, dilation: int) -> int:
-    """At one end of a window. The padding that is left without them must not be negative."""
-    if not isinstance(padding, int) or travel.high >= padding:
-        return 0
-    return min(math.ceil((padding - travel.high) / dilation), padding // dilation)
+    return rewriter.apply(node.operator, data, constant(filters, weight.name), **attributes)
 
 
 def transpose_as_reshape(node: Node, rewriter: Rewriter) -> Node | None:

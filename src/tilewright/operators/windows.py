@@ -41,6 +41,15 @@ class Window:
         kept = [side if axis in axes else (1, 1, 1, (0, 0)) for axis, side in enumerate(sides)]
         return Window(*zip(*kept, strict=True))
 
+    def idle_taps(self, axis: int, size: Size) -> tuple[int, int]:
+        """How many taps at each end meet only padding, and could be cut off with some of it."""
+        (before, after), step = self.padding[axis], self.dilations[axis]
+        travel = index.plain(before + size + after - self.reaches[axis])
+        if not (isinstance(before, int) and isinstance(after, int) and isinstance(travel, int)):
+            return 0, 0
+        first, last = (max(min(-((travel - n) // step), n // step), 0) for n in (before, after))
+        return first, last
+
     def padded(self, data: Tensor, fill: float = 0) -> Tensor:
         return pad.formula(data, padding=((0, 0), *self.padding, (0, 0)), fill=fill)
 
