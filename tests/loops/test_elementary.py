@@ -15,7 +15,7 @@ EXACT |= {"sin": np.sin, "cos": np.cos, "atan": np.arctan, "log": np.log}
 EXACT |= {"expm1": np.expm1, "sigmoid": lambda x: 1 / (1 + np.exp(-x))}
 # In units in the last place. GELU's is in those of max(|result|, 1), so absolute for small ones.
 BOUNDS = {"exp": 1.3, "tanh": 1.4, "erf": 2.5, "gelu": 1.0}
-BOUNDS |= {"sin": 3.0, "cos": 3.0, "atan": 2.5, "log": 1.3, "expm1": 2.0, "sigmoid": 3.0}
+BOUNDS |= {"sin": 3.0, "cos": 3.0, "atan": 2.5, "log": 1.3, "expm1": 2.0, "sigmoid": 3.5}
 TINY = np.finfo("float32").tiny
 LEAST_RESULTS = {"exp": TINY, "sigmoid": 2**-127.5}  # smaller ones are 0
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

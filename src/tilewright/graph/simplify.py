@@ -93,7 +93,7 @@ def drop_idle_taps(node: Node, rewriter: Rewriter) -> Node | None:
     kept = [range(first, n - last) for n, (first, last) in zip(window.shape, idle, strict=True)]
     if weight.data is None or not all(kept) or tuple(map(len, kept)) == window.shape:
         return None
-    filters = weight.data[(..., *(slice(taps.start, taps.stop) for taps in kept))].copy()
+    filters = weight.data[:, :, *(slice(taps.start, taps.stop) for taps in kept)].copy()
     sides = zip(window.padding, idle, window.dilations, strict=True)
     padding = tuple((a - first * step, b - last * step) for (a, b), (first, last), step in sides)
     window = replace(window, shape=filters.shape[2:], padding=padding)

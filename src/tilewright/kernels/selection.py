@@ -83,5 +83,5 @@ def candidate_templates(workload: Workload, *, allow_winograd: bool) -> list[Tem
     # The first release convolved directly even a 1x1 filter, if its data had to be moved first.
     is_moved = workload.operator is windows.convolution and not workload.operands[0].is_placeholder
     released = DirectConvolution if method is Matmul and is_moved else None
-    methods = filter(None, (method, faster, released))
-    return [template for each in methods for template in each.candidates(workload)]
+    methods: list[type[Template] | None] = [method, faster, released]
+    return [template for each in methods if each for template in each.candidates(workload)]
