@@ -13,9 +13,11 @@ from enum import Enum, auto
 from tilewright import dtypes
 from tilewright.graph.ir import Graph, Node, instantiate
 from tilewright.loops import index
-from tilewright.operators.movement import broadcast, reshape
+from tilewright.loops.memory import CACHE_LINE
+from tilewright.operators.movement import broadcast, concatenate, pad, reshape, transpose
 from tilewright.operators.operator import Kind
 from tilewright.operators.quantisation import BYTES
+from tilewright.operators.resize import resample
 
 # Bounds the depth of a kernel's expression, and with it the time to compile one.
 MOST_FUSED_NODES = 24
@@ -79,7 +81,7 @@ def fuse(graph: Graph, most_nodes: int = MOST_FUSED_NODES) -> list[Group]:
         readings[node] = max(ways, key=lambda way: way.value)
         paths[node] = {_extended(path, user) for user in users for path in paths[user]}
         joins = _may_join(node, readings[node], group) and _fits(node, paths[node], group)
-        return group if joins else None
+        return group if joins and not _would_gather(node, paths[node], group) else None
 
     for node in reversed(graph.nodes):
         if node.operator.kind is Kind.SOURCE:
@@ -107,6 +109,25 @@ def _fits(node: Node, paths: set[_Path], group: Group) -> bool:
     merges = max(sum(map(_merges_axes, (*path, node))) for path in paths)
     operands = sum(source.scalar is None for source in Group([*group.nodes, node]).inputs)
     return len(paths) <= _MOST_PATHS and merges <= _MOST_MERGES and operands <= MOST_OPERANDS
+
+
+def _would_gather(node: Node, paths: set[_Path], group: Group) -> bool:
+    """Whether the group would fetch it lane by lane, so slowly that a pass of its own is better."""
+    if node.operator is transpose and group.anchor and group.anchor.operator is resample:
+        return node is group.anchor.inputs[0]  # whose elements are each read several times
+    # Relative positions are skewed like this. Each lane would divide to find out if it is padding.
+    return _lengthens_rows(node) and any(
+        _merges_axes(step) and step.shape[-1] != step.inputs[0].shape[-1]
+        for path in paths
+        for step in path
+    )
+
+
+def _lengthens_rows(node: Node) -> bool:
+    """By padding or joining. Rows shorter than a cache line would make a slow pass too."""
+    if node.operator not in (pad, concatenate) or node.shape[-1:] == node.inputs[0].shape[-1:]:
+        return False
+    return index.of(node.shape[-1]).high * dtypes.byte_width(node.dtype) >= CACHE_LINE
 
 
 def _merges_axes(node: Node) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tilewright.graph.ir import Graph, Node
+from tilewright.graph.ir import Graph, Node, constant
 from tilewright.graph.rewrite import Rewriter, rewrite
 from tilewright.loops import index
 from tilewright.operators import elementwise, movement, windows
@@ -84,6 +84,23 @@ def pad_inside_convolution(node: Node, rewriter: Rewriter) -> Node | None:
     )
 
 
+def drop_idle_taps(node: Node, rewriter: Rewriter) -> Node | None:
+    """Cuts off the taps that meet only zero padding, as dilated filters have on small images."""
+    if node.operator is not windows.convolution or node.attributes.get("fill", 0):
+        return None
+    (data, weight), window = node.inputs, node.attributes["window"]
+    idle = [window.idle_taps(axis, size) for axis, size in enumerate(data.shape[1:-1])]
+    kept = [range(first, n - last) for n, (first, last) in zip(window.shape, idle, strict=True)]
+    if weight.data is None or not all(kept) or tuple(map(len, kept)) == window.shape:
+        return None
+    filters = weight.data[:, :, *(slice(taps.start, taps.stop) for taps in kept)].copy()
+    sides = zip(window.padding, idle, window.dilations, strict=True)
+    padding = tuple((a - first * step, b - last * step) for (a, b), (first, last), step in sides)
+    window = replace(window, shape=filters.shape[2:], padding=padding)
+    attributes = {**node.attributes, "window": window}
+    return rewriter.apply(node.operator, data, constant(filters, weight.name), **attributes)
+
+
 def transpose_as_reshape(node: Node, rewriter: Rewriter) -> Node | None:
     """A transpose that moves only axes of size 1 moves no data."""
     if node.operator is not movement.transpose:
@@ -103,6 +120,7 @@ SIMPLIFICATIONS = (
     put_constant_last,
     drop_implied_broadcast,
     pad_inside_convolution,
+    drop_idle_taps,
 )
 
 
