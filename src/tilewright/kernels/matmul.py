@@ -54,22 +54,22 @@ class Matmul(Template):
         weight_bytes, panel_bytes = depth * columns * element, depth * tile.columns * element
         # What neighbouring tasks do not share is read again and again, so it should be the smaller.
         # But if the cache holds all panels, a thread does better to stay on the rows that it wrote.
+        # The other 40% is for the rows and the results.
         stays_on_rows = weight_bytes <= 0.6 * machine.level2_bytes and rows > 2 * tile.rows
         # Open rows may be many. If they are few, they make one block, and the order is the same.
-        is_panel_major = isinstance(product.rows, int) and columns > rows and not stays_on_rows
+        is_fixed = isinstance(product.rows, int)
+        is_panel_major = is_fixed and columns > rows and not stays_on_rows
         block_rows, step = machine.level2_bytes // 2 // (depth * element), None
         if stays_on_rows:
             block_rows = product.cut(workload, tile, block_rows).tiles * tile.rows
-        block_rows = (
-            even_step(rows, block_rows, tile.rows)
-            if isinstance(product.rows, int)
-            else max(1, block_rows // tile.rows) * tile.rows
-        )
+        block_rows = max(1, block_rows // tile.rows) * tile.rows
+        if is_fixed:
+            block_rows = even_step(rows, block_rows, tile.rows)
         if is_panel_major:
             step = depth_step_for(panel_bytes, machine)
         elif weight_bytes <= machine.level2_bytes // 8:
-            block_rows = tile.rows  # so that memory is walked in order
-        elif panel_bytes > 1.5 * machine.level1_bytes:
+            block_rows = tile.rows  # small weights are cheap to reread, and memory goes by in order
+        elif panel_bytes > 1.5 * machine.level1_bytes:  # then little of it survives a tile
             step = DEPTH_STEP
         return cls(tile.rows, tile.columns, step, block_rows, is_panel_major)
 

@@ -24,6 +24,8 @@ from tilewright.schedule.schedule import Schedule
 _STEPS_PER_POINT = 5
 # The estimate is rough, and a tie should go to the more accurate method.
 _LEAST_GAIN = 1 / 0.9
+# Fewer channels are a raw signal, whose quiet stretches must not share the error of loud ones.
+_LEAST_CHANNELS = 3
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,8 @@ class _Plan:
 
 def winograd_gain(workload: Workload) -> float:
     """How many times as fast as the direct method it is expected to be."""
+    if workload.typical(workload.operands[0].shape[-1]) < _LEAST_CHANNELS:
+        return 0
     *pixels, _ = map(workload.typical, workload.anchor.shape)
     pixels[0] = pixels[0] if isinstance(workload.anchor.shape[0], int) else 1
     outputs, *taps = map(workload.typical, workload.operands[1].shape)

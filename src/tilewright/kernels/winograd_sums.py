@@ -6,7 +6,7 @@ back. A transform takes one axis at a time, in registers.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from tilewright.kernels.tasks import share
@@ -40,11 +40,13 @@ class WinogradSums:
         self._grid = (images, *(axis.tiles(size) for axis, size in zip(axes, sizes, strict=True)))
         self._tiles = index.product(self._grid)
         # A last block of run-time size would copy the code for each remainder, so it is filled up.
-        is_open = block and not isinstance(self._tiles, int)
+        is_open = not isinstance(self._tiles, int)
         self._room = index.round_up(self._tiles, block) if block and is_open else self._tiles
         self._outer = (slabs, *(axis.points for axis in axes), self._room)
         self._panels = workload.prepared(_panels(workload.operands[1], axes, tile.columns))
-        self._halves: list[Tensor] = []
+        # With two axes, each transform has a stage between them.
+        self._input_halves: list[Tensor] = []
+        self._output_halves: list[Tensor] = []
         self._points = self._transformed_input(workload)
         self._sums = self._mixed_channels(workload)
         self._products = compute(self._sums.shape, lambda *i: self._sums[i], "products")
@@ -52,13 +54,9 @@ class WinogradSums:
 
     def _transformed_input(self, workload: Workload) -> Tensor:
         data, axes, rank = workload.in_order(workload.operands[0]), self._axes, len(self._axes)
-        sides = zip(axes, workload.attributes["window"].padding, data.shape[1:], strict=False)
-        padding = [
-            (before, index.plain(index.maximum(axis.reach(size) - before - given, 0)))
-            for (axis, (before, _), given), size in zip(
-                sides, workload.anchor.shape[1:], strict=False
-            )
-        ]
+        reaches = map(TiledAxis.reach, axes, workload.anchor.shape[1:])
+        sides = zip(workload.attributes["window"].padding, data.shape[1:-1], reaches, strict=True)
+        padding = [(x, index.plain(index.maximum(end - x - n, 0))) for (x, _), n, end in sides]
         padded = workload.inlined(pad.formula(data, padding=((0, 0), *padding, (0, 0)), fill=0))
 
         def patch(*i: Size) -> Expr:
@@ -68,14 +66,10 @@ class WinogradSums:
 
         shape = (*self._outer, *(axis.segments for axis in axes), data.shape[-1])
         read: Callable[..., Expr] = patch
-        for number in reversed(range(rank)):
-            step = partial(
-                _along, 1 + number, axes[number].points, axes[number].transforms.of_input
-            )
-            read = points = compute(
-                shape, partial(step, read), "half_points" if number else "points"
-            )
-            self._halves += [points] * (number > 0)
+        for number, axis in reversed(list(enumerate(axes, start=1))):
+            step = partial(_along, number, axis.points, axis.transforms.of_input, read)
+            read = points = compute(shape, step, "points" if number == 1 else "half_points")
+            self._input_halves += [points] * (number > 1)
         return points
 
     def _mixed_channels(self, workload: Workload) -> Tensor:
@@ -93,7 +87,7 @@ class WinogradSums:
         return compute((*self._outer, outputs), element, "sums")
 
     def _pixels(self) -> Callable[..., Expr]:
-        source, self._output_halves = self._products, []
+        source = self._products
         for number in reversed(range(1, len(self._axes))):
             axis = self._axes[number]
             step = partial(_along, 1 + number, axis.points, axis.transforms.of_products, source)
@@ -109,9 +103,8 @@ class WinogradSums:
         return pixel
 
     def arrange(self, schedule: Schedule) -> None:
-        output, points, products = map(
-            schedule.__getitem__, (self.output, self._points, self._products)
-        )
+        output, points = schedule[self.output], schedule[self._points]
+        products = schedule[self._products]
         tile_loop = self._arrange_output(schedule)
         slab, tile = self._arrange_points(schedule)
         slabs, *point, row, column = self._products.op.axis
@@ -153,39 +146,33 @@ class WinogradSums:
             tiles, places = [*tiles, tile, phase], [place, *places]
         vector, channel = stage.split(channel, self._lanes)
         stage.reorder(*tiles, vector, *places, channel)
-        self._in_registers(
-            stage, places, channel, map(schedule.__getitem__, self._output_halves), vector
-        )
+        _in_registers(stage, places, channel)
+        self._arrange_halves(schedule, self._output_halves, stage, vector)
         return stage.fuse(*tiles)
 
     def _arrange_points(self, schedule: Schedule) -> tuple[Axis, Axis]:
         """Gives the loops over slabs and tiles."""
         stage, rank = schedule[self._points], len(self._axes)
-        (slab, *point), (tile, *segments, channel) = (
-            stage.op.axis[: 1 + rank],
-            stage.op.axis[1 + rank :],
-        )
+        slab, *point = stage.op.axis[: 1 + rank]
+        tile, *segments, channel = stage.op.axis[1 + rank :]
         vector, channel = stage.split(channel, self._lanes)
         stage.reorder(slab, tile, *segments, vector, *point[::-1], channel)
-        self._in_registers(stage, point, channel, map(schedule.__getitem__, self._halves), vector)
+        _in_registers(stage, point, channel)
+        self._arrange_halves(schedule, self._input_halves, stage, vector)
         return slab, tile
 
-    def _in_registers(
-        self,
-        stage: Stage,
-        places: Sequence[Axis],
-        channel: Axis,
-        halves: Iterable[Stage],
-        vector: Axis,
+    def _arrange_halves(
+        self, schedule: Schedule, halves: list[Tensor], reader: Stage, vector: Axis
     ) -> None:
-        for place in places:
-            stage.unroll(place)
-        stage.vectorize(channel)
         for half in halves:
-            half.compute_at(stage, vector)
-            self._in_registers(
-                half, half.op.axis[1 : 1 + len(self._axes)], half.op.axis[-1], (), vector
-            )
+            schedule[half].compute_at(reader, vector)
+            _in_registers(schedule[half], half.op.axis[1 : 1 + len(self._axes)], half.op.axis[-1])
+
+
+def _in_registers(stage: Stage, places: Sequence[Axis], channel: Axis) -> None:
+    for place in places:
+        stage.unroll(place)
+    stage.vectorize(channel)
 
 
 def _along(
