@@ -76,7 +76,7 @@ def test_the_share_of_taps_is_that_of_a_convolution_of_ones(seed, monkeypatch):
         return default_template(workload, **options)
 
     monkeypatch.setattr(choices, "default_template", noting_share)
-    net.check(y)
+    net.check(y, opt_level=0)  # or the taps that never meet data would be cut off first
     # A 1-D convolution is long, so it skips nothing.
     assert shares == [pytest.approx(counts.mean() / np.prod(taps) if taps[1:] else 1)]
 

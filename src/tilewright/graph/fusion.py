@@ -116,11 +116,15 @@ def _would_gather(node: Node, paths: set[_Path], group: Group) -> bool:
     if node.operator is transpose and group.anchor and group.anchor.operator is resample:
         return node is group.anchor.inputs[0]  # whose elements are each read several times
     # Relative positions are skewed like this. Each lane would divide to find out if it is padding.
-    return _lengthens_rows(node) and any(
-        _merges_axes(step) and step.shape[-1] != step.inputs[0].shape[-1]
-        for path in paths
-        for step in path
-    )
+    return _lengthens_rows(node) and any(_skews(step) for path in paths for step in path)
+
+
+def _skews(node: Node) -> bool:
+    """Whether it cuts the same elements into rows of an unrelated length."""
+    if not _merges_axes(node):
+        return False
+    old, new = node.inputs[0].shape[-1], node.shape[-1]
+    return not (index.divides(old, new) or index.divides(new, old))
 
 
 def _lengthens_rows(node: Node) -> bool:

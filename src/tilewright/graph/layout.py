@@ -82,6 +82,7 @@ def sink_past_reshape(node: Node, rewriter: Rewriter) -> Node | None:
     runs = _matching_runs(tuple(x.shape[axis] for axis in long), node.shape)
     for old, new in runs[:-1]:
         channels = long[old.start : old.stop]
+        # This run ends with the last axis in memory, or else has all the last ones.
         if channels[-1] == max(long) or set(channels) == set(sorted(long)[-len(channels) :]):
             others = [axis for axis in order if axis not in channels]
             rows = rewriter.apply(transpose, x, order=(*others, *channels))
