@@ -4,17 +4,17 @@ import random
 
 import numpy as np
 import pytest
-from models import Net, compiled_and_loaded, runnable_targets, steps
+from models import Net, compiled_and_loaded, steps
 
 import tilewright as tw
 from tilewright.compiler import choices
 from tilewright.kernels.fast_matmul import FastMatmul
 from tilewright.runtime import host
 
-# Any CPU with AVX2 can run the paired steps, though only AMD's gain by them.
-PAIRING = ["llvm -mcpu=znver3"] * ("avx2" in host.features())
-PAIRING += ["llvm -mcpu=znver4"] * ("avx512f" in host.features())
-TARGETS = [*PAIRING, *runnable_targets()]
+# Any CPU with these instructions can run the paired steps, though only AMD's gain by them.
+ZEN3 = "llvm -mcpu=znver3"
+TARGETS = [ZEN3] + ["llvm -mcpu=znver4"] * ("avx512vl" in host.features())
+pytestmark = pytest.mark.skipif("fma" not in host.features(), reason="It needs x86 with AVX2.")
 SIZES = (1, 3, 17, 33, 64, 97, 130, 201)
 
 
@@ -55,14 +55,14 @@ def test_knobs_never_change_the_result(seed, force, tmp_path):
     counts = [0, 1, 95, 96, 203] if seed % 3 == 0 else [choose.choice(SIZES)]
     right = net.normal(depth, columns)
     model, y = product(net.normal(counts[-1], depth), right, "rows" if counts[1:] else None)
-    target = (PAIRING or TARGETS)[0] if seed % 2 else choose.choice(TARGETS)
+    target = TARGETS[seed % len(TARGETS)]
     for module in compiled_and_loaded(model, tmp_path, target=target, threads=1 + seed % 3):
         for rows in counts:
             left = net.normal(rows, depth)
             assert_each_is_right(module.run({"x": left})[y], left, right)
 
 
-@pytest.mark.parametrize("target", [*PAIRING[-1:], runnable_targets()[0]])
+@pytest.mark.parametrize("target", TARGETS)
 def test_rows_columns_and_features_keep_their_own_scales(target, force):
     force(4, 16, 8, True)
     net = Net()
@@ -85,21 +85,21 @@ def test_rows_columns_and_features_keep_their_own_scales(target, force):
 @pytest.mark.parametrize("opt_level", [2, 3])
 def test_only_the_top_level_uses_them(opt_level):
     net = Net()
-    left, right = net.normal(96, 1024), net.normal(1024, 768)
+    left, right = net.normal(96, 512), net.normal(512, 384)
     model, y = product(left, right)
-    module = tw.compile(model, opt_level=opt_level)
+    module = tw.compile(model, target=ZEN3, opt_level=opt_level)
     assert is_fast(module) == (opt_level == 3)
     assert_each_is_right(module.run({"x": left})[y], left, right)
 
 
 def test_a_filter_bank_keeps_its_quiet_bands_beside_a_layer_of_its_shape():
     net = Net()
-    spectrum = np.float32(net.normal(96, 1024) ** 2 * np.logspace(6, -9, 1024))
-    distances = abs(np.arange(1024)[:, None] - np.linspace(0, 1023, 768))
-    bank, layer = np.float32(np.maximum(4 - distances, 0)), net.normal(1024, 768)
+    spectrum = np.float32(net.normal(96, 512) ** 2 * np.logspace(6, -9, 512))
+    distances = abs(np.arange(512)[:, None] - np.linspace(0, 511, 384))
+    bank, layer = np.float32(np.maximum(4 - distances, 0)), net.normal(512, 384)
     x = net.input(spectrum)
     dense, bands = net.MatMul(x, layer), net.MatMul(x, bank)
-    module = tw.compile(net.model(dense, bands))
+    module = tw.compile(net.model(dense, bands), target=ZEN3)
     assert sorted(step.template.split("(")[0] for step in steps(module)) == ["FastMatmul", "Matmul"]
     np.testing.assert_allclose(module.run(net.feed)[bands], spectrum.astype(float) @ bank, 1e-6)
 
@@ -110,6 +110,4 @@ def test_a_filter_bank_keeps_its_quiet_bands_beside_a_layer_of_its_shape():
 )
 def test_code_for_other_amd_machines_is_generated(target):
     net = Net()
-    assert is_fast(
-        tw.compile(product(net.normal(99, 1024), net.normal(1024, 769))[0], target=target)
-    )
+    assert is_fast(tw.compile(product(net.normal(99, 512), net.normal(512, 385))[0], target=target))

@@ -12,8 +12,9 @@ from tilewright.kernels.matmul import Matmul
 from tilewright.kernels.tasks import MOST_THREADS
 from tilewright.loops.rewrite import substitute
 from tilewright.loops.stmt import For, LoopKind, statements_in
+from tilewright.target import Machine
 
-TARGET = "llvm -mcpu=haswell -mtriple=x86_64-linux-gnu"
+TARGET = "llvm -mcpu=znver3 -mtriple=x86_64-linux-gnu"
 
 
 def product(rows, depth, columns, labels=None):
@@ -54,6 +55,8 @@ def total(count):
     ],
 )
 def test_the_main_loop_has_enough_tasks(layer, opt_level, template, least, monkeypatch):
+    if template == "FastMatmul" and not Machine(TARGET).can_pair_products:
+        pytest.skip("Only x86 can compile paired products.")
     counts, lower = [], kernel.lower
 
     def counting(*arguments, **options):

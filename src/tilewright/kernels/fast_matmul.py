@@ -11,7 +11,7 @@ from tilewright.kernels.fast_sums import CHUNK, FastSums, FastWeights
 from tilewright.kernels.product import Product
 from tilewright.kernels.strassen import FEW_ROWS, STRASSEN, WHOLE, Scheme
 from tilewright.kernels.tasks import has_share_for_each_thread, share_panels, share_rows
-from tilewright.kernels.tiles import RegisterTile, best_register_tile, in_tiles, product_traits
+from tilewright.kernels.tiles import RegisterTile, in_tiles, product_traits
 from tilewright.kernels.workload import Alternative, Template, Traits, Workload
 from tilewright.loops import index
 from tilewright.schedule.schedule import Schedule
@@ -42,9 +42,9 @@ _BLOCK_TILES = 14
 # Prepared rows are read in order, so a shared block need not fit the level 2 cache.
 _BLOCK_ROWS = 128
 # A paired step holds two factors of a row and two sums of factors, beside two rows of the panel.
-_PAIRED_VECTORS, _PAIRED_SPARE = 2, 5
+_VECTORS, _SPARE = 2, 5
 # Eight sums just hide the latency of two units, and more than twenty only lengthen the code.
-_LEAST_PAIRED_ROWS, _MOST_PAIRED_ROWS = 4, 10
+_LEAST_HEIGHT, _MOST_HEIGHT = 4, 10
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class FastMatmul(Template):
 
     def _share_of_time(self, workload: Workload) -> float:
         """Against the plain product."""
-        (scheme, _, _, row_columns, result_terms), machine = self._method, workload.machine
+        scheme, _, _, row_columns, result_terms = self._method
         _, depth, columns = sizes = Product.of(workload).sizes(workload)
         steps = (
             scheme.down * self.tile_rows,
@@ -121,8 +121,7 @@ class FastMatmul(Template):
         padding = math.prod(
             1 + -size % step / size for size, step in zip(sizes, steps, strict=True)
         )
-        terms = scheme.products / (scheme.down * scheme.across**2)
-        terms *= _PAIRED_SHARE if machine.can_pair_products else 1
+        terms = _PAIRED_SHARE * scheme.products / (scheme.down * scheme.across**2)
         return padding * terms + row_columns / columns + result_terms / depth
 
 
@@ -131,29 +130,16 @@ def _weights(workload: Workload, width: int, scheme: Scheme) -> FastWeights:
 
 
 def _settings(workload: Workload) -> list[FastMatmul]:
-    if not workload.has_even_weights:
+    """Tallest tile first. A last tile is filled up, so the height should fit the rows."""
+    if not (workload.machine.can_pair_products and workload.has_even_weights):
         return []
     rows, depth, columns = Product.of(workload).sizes(workload)
-    possible = {
-        False: workload.machine.can_pair_products,
-        True: depth * columns <= _MOST_STRASSEN_WEIGHTS,
-    }
+    tallest = min(workload.machine.vector_unit.tallest_tile(_VECTORS, _SPARE), _MOST_HEIGHT)
     return [
-        FastMatmul(tile.rows, tile.columns, _BLOCK_TILES, is_strassen)
+        FastMatmul(height, _VECTORS * workload.lanes, _BLOCK_TILES, is_strassen)
         for is_strassen, method in _METHODS.items()
+        if not is_strassen or depth * columns <= _MOST_STRASSEN_WEIGHTS
         # They gain little unless two threads can each have rows of their own.
-        if possible[is_strassen] and rows >= 2 * method.least_rows
-        for tile in _tiles(workload, rows, columns)
+        if rows >= 2 * method.least_rows
+        for height in range(tallest, max(tallest * 2 // 3, _LEAST_HEIGHT - 1), -1)
     ]
-
-
-def _tiles(workload: Workload, rows: int, columns: int) -> list[RegisterTile]:
-    """Tallest first. A last tile is filled up, so the height should fit the rows."""
-    machine, lanes = workload.machine, workload.lanes
-    if not machine.can_pair_products:
-        return [best_register_tile(-(-rows // 2), -(-columns // 2), lanes, machine, stride=1)]
-    tallest = min(
-        machine.vector_unit.tallest_tile(_PAIRED_VECTORS, _PAIRED_SPARE), _MOST_PAIRED_ROWS
-    )
-    heights = range(tallest, max(tallest * 2 // 3, _LEAST_PAIRED_ROWS - 1), -1)
-    return [RegisterTile(height, _PAIRED_VECTORS * lanes) for height in heights]

@@ -1,12 +1,13 @@
 """The sums of a float32 product with constant weights, in fewer multiplications.
 
-A level of Strassen's method saves an eighth of them. And where a CPU has adders beside its
-multiply-add units, Winograd's identity of 1968 trades some for additions:
+Where a CPU has adders beside its multiply-add units, Winograd's identity of 1968 trades some of
+them for additions:
 
     x0 * w0 + x1 * w1  =  (x0 + w1) * (x1 + w0) - x0 * x1 - w0 * w1
 
 The last two terms belong to the row alone and to the column alone, so they cost next to nothing.
-Two of every four terms are paired like this, which keeps both kinds of unit busy.
+Two of every four terms are paired like this, which keeps both kinds of unit busy. A level of
+Strassen's method can save another eighth. Without pairs, preparing its rows would cost as much.
 
 A tile of the result is a grid of register tiles, one for each block of the scheme. Both factors
 are balanced, and packed in the order in which they are read.
@@ -92,19 +93,16 @@ class FastSums:
         scheme: Scheme,
     ) -> None:
         self._weights, self._height, self._scheme = weights, height, scheme
-        self._is_paired = workload.machine.can_pair_products
         self._rows = rows = _Rows(workload, product, weights, height, scheme)
         chunk, quad = reduce_axis(weights.depth // CHUNK, "chunk"), reduce_axis(CHUNK // QUAD)
-        step = reduce_axis(QUAD - self._is_paired, "step")
+        step = reduce_axis(QUAD - 1, "step")
 
         def element(*i: Expr) -> Reduction:
             *batch, panel, number, tile, row, column = i
-            first = chunk * CHUNK + quad * QUAD
-            terms = [first + n for n in range(QUAD)] if self._is_paired else [first + step]
+            terms = [chunk * CHUNK + quad * QUAD + n for n in range(QUAD)]
             x = [rows(batch, tile, number, row, k) for k in terms]
             w = [weights(batch, number, panel, k, column) for k in terms]
-            term = paired_step(step, x, w) if self._is_paired else x[0] * w[0]
-            return reduce("sum", term, [chunk, quad, step])
+            return reduce("sum", paired_step(step, x, w), [chunk, quad, step])
 
         shape = (weights.panels, scheme.products, rows.tiles, height, weights.width)
         self._sums = compute((*product.batch, *shape), element, "sums")
@@ -117,8 +115,6 @@ class FastSums:
 
         def product(number: int) -> Expr:
             total = self._sums[(*batch, panel, number, tile, row, column)]
-            if not self._is_paired:
-                return total
             total = total - self._rows.term(batch, tile, number, row)
             return total - self._weights.term(batch, number, panel, column)
 
@@ -144,11 +140,8 @@ class FastSums:
         if self._weights.parts > 1:
             *parts, chunk = stage.split(chunk, nparts=self._weights.parts)
         stage.reorder(number, *parts, tile, chunk, quad, step, row, column)
-        if self._is_paired:
-            stage.unroll(quad)
-            stage.tensorize(step, paired_tile())
-        else:
-            stage.unroll(step)
+        stage.unroll(quad)
+        stage.tensorize(step, paired_tile())
         stage.unroll(row)
         stage.vectorize(column)
         stage.prefetch(self._weights.packed, number, 1, spread=chunk)
@@ -188,14 +181,12 @@ class _Rows:
         def element(*i: Expr) -> Expr:
             *batch, number, part, tile, run, row, place = i
             outer, k = (*batch, tile), (part * self._runs + run) * _RUN + place
-            own = balanced.scales[(*outer, number % scheme.down * height + row)]
-            if self._terms:
-                own = select(place < 1, self._terms(*outer, number, row), own)
+            scale = balanced.scales[(*outer, number % scheme.down * height + row)]
+            own = select(place < 1, self._terms(*outer, number, row), scale)
             return select(run < self._runs, factors[(*outer, number, row, k)], own)
 
         self._factors = factors = compute((*shape, depth + _RUN), factor, "factors")
-        is_paired = workload.machine.can_pair_products
-        self._terms = LaneSums(shape, depth, workload.lanes, pair, QUAD) if is_paired else None
+        self._terms = LaneSums(shape, depth, workload.lanes, pair, QUAD)
         layout = scheme.products, weights.parts, self.tiles, self._runs + 1, height, _RUN
         self._packed = compute((*product.batch, *layout), element, "rows")
 
@@ -221,8 +212,7 @@ class _Rows:
         stage.unroll(row)
         stage.vectorize(place)
         self._balanced.arrange(schedule, stage, tile)
-        if self._terms:
-            self._terms.arrange(schedule, stage, tile)
+        self._terms.arrange(schedule, stage, tile)
         factors = schedule[self._factors]
         factors.compute_at(stage, tile)
         *_, number, row, k = factors.op.axis
