@@ -110,4 +110,4 @@ def test_a_filter_bank_keeps_its_quiet_bands_beside_a_layer_of_its_shape():
 )
 def test_code_for_other_amd_machines_is_generated(target):
     net = Net()
-    assert is_fast(tw.compile(product(net.normal(99, 512), net.normal(512, 385))[0], target=target))
+    assert is_fast(tw.compile(product(net.normal(99, 512), net.normal(512, 769))[0], target=target))
