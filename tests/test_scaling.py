@@ -28,7 +28,7 @@ def test_the_clocks_see_each_kernel_and_change_no_result():
     hidden = net.MatMul(net.input(net.normal(301, 67)), net.normal(67, 131))
     model = net.model(net.MatMul(net.Relu(hidden), net.normal(131, 45)))
     module = tw.compile(model)
-    calls = time_calls(lambda: results.append(module.run(net.feed)), repeats=2)
+    calls = time_calls(lambda: results.append(module.run(net.feed)), threads=1, repeats=2)
     assert [call.step for call in calls] == [0, 1]
     assert all(call.loops[-1].count > 1 for call in calls)
     assert_same(results[-1], reference(model, net.feed))

@@ -91,7 +91,8 @@ def built_template():
     executor.run(x=X)
     expected = convolve(X, WEIGHT, 2, 1).reshape(1, -1) @ normal(5, 32 * 49).T
     assert_close(executor.get_output(0).numpy(), expected)
-    return next(step.template for step in library.compiled.program.steps if "Conv" in step.template)
+    steps = library.compiled.program.steps
+    return next(step.template for step in steps if "convolution" in step.operators)
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
@@ -131,7 +132,8 @@ def test_a_damaged_line_is_named(damage):
 def test_the_first_format_of_our_own_records_still_applies():
     default = built_template()
     task = convolution_task()
-    config = task.config_space.get(len(task.config_space) - 1)
+    configs = map(task.config_space.get, reversed(range(len(task.config_space))))
+    config = next(each for each in configs if "DirectConvolution" in str(each.knobs))
     hardware = asdict(Hardware.of(task.options.machine, task.options.threads))
     line = json.loads(NEW) | {"tilewright": {"version": 1, "hardware": hardware, "ratio": 0.9}}
     line["config"]["entity"] = config.knobs

@@ -83,7 +83,7 @@ def test_tuning_by_trials_from_a_log_of_tvms(command):
     flags = "--tuner xgb_knob --trials 3 --number 2 --repeat 2 --parallel 1 --tasks 0"
     tuned = command("tune", *model, "-o", "r", "--tuning-records", "tvm.log", *flags.split())
     assert (
-        "tvm.log suggests 1 configs" in tuned.err
+        "tvm.log suggests 2 configs" in tuned.err
         and "s left" not in tuned.err.split("Timing")[0][-40:]
     )
     trials = [

@@ -190,7 +190,7 @@ def test_a_fold_that_lacks_memory_is_left_to_a_kernel(monkeypatch):
     y = net.Add(net.Exp(floats(2000)), net.input(floats(1)))
     monkeypatch.setattr(fold, "evaluate", lacking)
     assert "exp" in steps(net.check(y))[0].operators
-    monkeypatch.setattr("tilewright.compiler.weights.evaluate", lacking)
+    monkeypatch.setattr("tilewright.compiler.weights.evaluate_all", lacking)
     with pytest.raises(tw.Error, match="more memory than is available"):
         tw.compile(net.model(y))
 

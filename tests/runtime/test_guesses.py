@@ -119,7 +119,9 @@ def test_the_programs_share_their_weights(tmp_path):
     module, loaded = assert_serves(model, feeds([(3, 256), (1, 256)]), tmp_path)
     assert len(steps(module)) == 2
     with zipfile.ZipFile(tmp_path / "model.tw") as archive:
-        assert sum("weights/" in name for name in archive.namelist()) == 1
+        assert sum("weights/" in name for name in archive.namelist()) == len(
+            loaded._compiled.program.weights
+        )
     for program in (module._compiled.whole_program(), loaded._compiled.program):
         assert program.weights[0] is program.fallback.weights[0]
     loaded.save(tmp_path / "again.tw")

@@ -131,9 +131,12 @@ def _in_parts(workload: Workload, totals: Tensor, together: int) -> Tensor | Non
         return None
     if isinstance(longest.size, int):
         step = even_step(longest.size, step, math.gcd(step, max(VECTOR_COUNTS) * workload.lanes))
-    part = Axis("part", index.ceil_divide(longest.size, step))
-    within = reduce_axis(index.plain(index.minimum(step, longest.size)))
-    at = part * step + within
+    # More results need fewer parts, so that the partial ones never take much memory.
+    most = index.maximum(together * MOST_TASKS // index.maximum(results, 1), 1)
+    length = index.maximum(index.ceil_divide(longest.size, most * step), 1) * step
+    part = Axis("part", index.ceil_divide(longest.size, length))
+    within = reduce_axis(index.plain(index.minimum(length, longest.size)))
+    at = part * length + within
     identity = identity_of(op.reducer, totals.dtype)
     term = select(at < longest.size, substitute(op.body, {longest: at}), identity)
     axes = [within if axis is longest else axis for axis in op.reduce_axis]

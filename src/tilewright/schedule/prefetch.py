@@ -46,10 +46,11 @@ class Stream:
         if not isinstance(self.turns, int):
             # A share that varies would need a loop of its own, inside the innermost one. So it is
             # the share for a middling number of turns, and stops at the end.
-            middling = math.sqrt(max(self.turns.low, 1) * self.turns.high)
-            count = math.ceil(min(index.of(self.length).low / line / middling, _MOST_VARYING_LINES))
-            start = self.start + index.minimum(self.turn * max(count, 1) * line, self.length)
-            return block(fetch(start + number * line) for number in range(max(count, 1)))
+            middling = math.sqrt(max(self.turns.low, 1) * max(self.turns.high, 1))
+            wanted = math.ceil(max(index.of(self.length).low, 0) / line / middling)
+            count = min(max(wanted, 1), _MOST_VARYING_LINES)
+            start = self.start + index.minimum(self.turn * count * line, self.length)
+            return block(fetch(start + number * line) for number in range(count))
         share = index.ceil_divide(self.length, max(self.turns, 1))
         start = self.start + self.turn * share
         lines = index.ceil_divide(share, line)
