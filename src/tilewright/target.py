@@ -112,9 +112,11 @@ class Machine:
 
     @property
     def can_pair_products(self) -> bool:
-        """They are written in assembly, which llvmlite can parse only for its own architecture."""
+        """Not in portable code, since they are slower than plain ones on other CPUs."""
+        has_adders = self.cpu in WITH_SPARE_ADDERS and "fma" in self.vector_unit.features
+        # They are written in assembly, which llvmlite can parse only for its own architecture.
         is_native = host.architecture(host.triple()) == self.vector_unit.architecture
-        return is_native and self.cpu in WITH_SPARE_ADDERS and "fma" in self.vector_unit.features
+        return has_adders and is_native and not self.is_portable
 
     def with_extensions(self, extensions: frozenset[str]) -> "Machine":
         machine = copy(self)

@@ -92,6 +92,20 @@ def test_only_the_top_level_uses_them(opt_level):
     assert_each_is_right(module.run({"x": left})[y], left, right)
 
 
+def test_a_portable_model_does_without_them():
+    net = Net()
+    model, _ = product(net.normal(96, 512), net.normal(512, 384))
+    assert not is_fast(tw.compile(model, portable=True))
+
+
+@pytest.mark.parametrize("threads", [1, 16])
+def test_a_batch_of_matrices_with_an_epilogue(threads, force):
+    force(4, 16, 8, True)
+    net = Net()
+    y = net.MatMul(net.input(net.normal(2, 1, 101, 37)), net.normal(3, 37, 45))
+    net.check(net.Relu(net.Add(y, net.normal(45))), target=ZEN3, threads=threads)
+
+
 def test_a_filter_bank_keeps_its_quiet_bands_beside_a_layer_of_its_shape():
     net = Net()
     spectrum = np.float32(net.normal(96, 512) ** 2 * np.logspace(6, -9, 512))

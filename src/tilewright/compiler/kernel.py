@@ -33,6 +33,7 @@ from tilewright.schedule.instructions import BY_NAME, dot_product
 from tilewright.schedule.lower import lower
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import Stage
+from tilewright.target import Machine
 from tilewright.tensors.tensor import (
     Tensor,
     format_tensors,
@@ -209,12 +210,13 @@ def _compile_for_cpu(
     )
 
 
-def symbol_for(group: Group) -> tuple[str, list[Var]]:
+def symbol_for(group: Group, machine: Machine) -> tuple[str, list[Var]]:
     """A name that two groups share exactly when one kernel serves both, and the open sizes, which
     in two such groups correspond."""
     description, sizes = describe(group)
     if group.pitches:
         description["pitches"] = list(map(group.pitches.get, [*group.inputs, group.result]))
-    description["has_even_weights"] = has_even_weights(group)
+    if machine.can_pair_products:
+        description["has_even_weights"] = has_even_weights(group)
     digest = hashlib.sha256(json.dumps(description).encode()).hexdigest()
     return f"{(group.anchor or group.result).operator}_{digest[:16]}", sizes

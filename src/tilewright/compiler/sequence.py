@@ -157,7 +157,7 @@ class Sequencer:
     def _compile(self, groups: Sequence[Group]) -> dict[Group, _Use]:
         prefix, new, uses = self._options.symbol_prefix, {}, {}
         for group in groups:
-            name, sizes = symbol_for(group)
+            name, sizes = symbol_for(group, self._options.machine)
             if (symbol := prefix + name) not in self._sizes:
                 new[symbol], self._sizes[symbol] = group, sizes
             uses[group] = _Use(symbol, dict(zip(self._sizes[symbol], sizes, strict=True)))
