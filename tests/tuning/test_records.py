@@ -2,11 +2,20 @@ import json
 from pathlib import Path
 
 import pytest
-from models import assert_same, reference, steps
+from models import Net, assert_same, reference, steps
 from tuning_cases import small_network
 
 import tilewright as tw
-from tilewright.records.entries import Failure, Hardware, TaskEntry, Timing, Trial, Verdict, to_json
+from tilewright.records.entries import (
+    Failure,
+    Hardware,
+    TaskEntry,
+    Timing,
+    Trial,
+    Verdict,
+    digest,
+    to_json,
+)
 from tilewright.records.file import Records, logging_to, read_records
 
 # Written by the first release that tuned. It must never change.
@@ -32,6 +41,40 @@ def test_format_1_opens_whole_and_still_applies(capfd):
     for config in filter(None, entries[-1].choices.values()):
         knobs = [f"{name}={value}" for name, value in config.knobs]
         assert any(all(knob in step.template for knob in knobs) for step in steps(module))
+
+
+def convolution_with_another_epilogue(outputs=50):
+    net = Net()
+    x = net.input(net.normal(1, 35, 13, 11))
+    y = net.Conv(x, net.normal(outputs, 35, 3, 3, scale=0.1), pads=[1] * 4)
+    return net.model(net.Sigmoid(y))
+
+
+def test_a_record_follows_its_layer_into_another_kernel(capfd):
+    module = tw.compile(convolution_with_another_epilogue(), records=FORMAT_1, **OPTIONS)
+    assert "matched 1 of 1 tunable kernels, and changed 1" in capfd.readouterr().err
+    assert any("block_tiles=15" in step.template for step in steps(module))
+
+
+@pytest.mark.parametrize(("outputs", "opt_level"), [(48, 3), (50, 2)])
+def test_a_record_serves_no_other_layer(outputs, opt_level, capfd):
+    model = convolution_with_another_epilogue(outputs)
+    tw.compile(model, records=FORMAT_1, opt_level=opt_level, **OPTIONS)
+    assert "matched 0 of 1" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_edited"),
+    [("relu", "unknown", False), ("groups", "parts", False), ("[3, 1]", "[1, 9]", True)],
+)
+def test_a_task_that_cannot_be_rebuilt_is_passed_over(old, new, is_edited, tmp_path, capfd):
+    task = read_records(FORMAT_1).entries[0]
+    workload = json.loads(json.dumps(task.workload).replace(old, new))
+    key = task.task if is_edited else digest(workload)
+    text = CLEAN.decode().replace(old, new).replace(task.task, key)
+    (tmp_path / "records").write_text(text)
+    tw.compile(convolution_with_another_epilogue(), records=tmp_path / "records", **OPTIONS)
+    assert "matched 0 of 1" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,20 @@
 """Which template a kernel gets: the default rule's, or one that tuning has chosen."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from tilewright.compiler.options import Options
-from tilewright.graph.description import describe
+from tilewright.graph.description import describe, described_group
 from tilewright.graph.fusion import Group
+from tilewright.graph.ir import Node
 from tilewright.kernels.gpu.selection import candidate_gpu_templates, default_gpu_template
 from tilewright.kernels.selection import candidate_templates, default_template
 from tilewright.kernels.workload import Template, Workload
 from tilewright.loops.expr import Var
-from tilewright.records.entries import Config, digest
+from tilewright.records.entries import Config, Hardware, TaskEntry, digest
+from tilewright.records.file import Records
 
 # Gives a kernel's task, or None if it has none. Otherwise each distinct kernel is a task.
 Naming = Callable[[Workload], str | None]
@@ -48,13 +51,19 @@ class TunableKernel:
 class Choices:
     """Hands out the templates of a verdict, and notes which kernels asked."""
 
-    def __init__(self, configs: Mapping[str, Config | None], naming: Naming | None = None) -> None:
-        """`configs` is keyed by task. None stands for the default."""
-        self._configs, self._naming = configs, naming
+    def __init__(
+        self,
+        configs: Mapping[str, Config | None],
+        naming: Naming | None = None,
+        layers: Mapping[str, str] | None = None,
+    ) -> None:
+        """`configs` is keyed by task, and None stands for the default. `layers` gives a layer's
+        task, for kernels that fuse other operators with it than the tuned one did."""
+        self._configs, self._naming, self._layers = configs, naming, layers or {}
         self.kernels: dict[str, TunableKernel] = {}  # by symbol
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Choices, (self._configs, self._naming)
+        return Choices, (self._configs, self._naming, self._layers)
 
     def template_for(
         self, symbol: str, group: Group, workload: Workload, options: Options
@@ -66,9 +75,12 @@ class Choices:
         description |= {"opt_level": options.opt_level, "precision": options.precision}
         if (key := self._naming(workload) if self._naming else digest(description)) is None:
             return None
-        config = self._configs.get(key)
+        task = key
+        if key not in self._configs and self._layers and group.anchor:
+            task = self._layers.get(_layer_key(group.anchor, description), key)
+        config = self._configs.get(task)
         template = candidates.get(config) if config else None
-        is_matched = key in self._configs and (config is None or template is not None)
+        is_matched = task in self._configs and (config is None or template is not None)
         self.kernels[symbol] = TunableKernel(key, description, sizes, is_matched, bool(template))
         return template
 
@@ -80,3 +92,20 @@ class Choices:
         advice = ". They hold only for the shapes, opt_level and precision that were tuned"
         is_short = matched < len(kernels) and not self._configs.keys() <= {k.key for k in kernels}
         return summary + advice * is_short
+
+
+def recorded_choices(records: Records, hardware: Hardware) -> Choices:
+    """Releases differ in what they fuse, so a verdict also serves other kernels of its layer."""
+    configs, layers = records.choices(hardware), {}
+    for entry in (entry for entry in records.entries if isinstance(entry, TaskEntry)):
+        if entry.task in configs and entry.task == digest(entry.workload):
+            # A user's template has no layer, and another release may have had other operators.
+            with suppress(KeyError, TypeError):
+                if anchor := described_group(entry.workload)[0].anchor:
+                    layers[_layer_key(anchor, entry.workload)] = entry.task
+    return Choices(configs, layers=layers)
+
+
+def _layer_key(anchor: Node, description: dict[str, Any]) -> str:
+    """The key that the described kernel would have, if nothing were fused with its anchor."""
+    return digest(description | describe(Group([anchor], anchor))[0])

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.compiler import autotvm
-from tilewright.compiler.choices import Choices
+from tilewright.compiler.choices import recorded_choices
 from tilewright.compiler.deferred import Deferred, compile_first
 from tilewright.compiler.options import Options
 from tilewright.files import PathLike
@@ -86,7 +86,7 @@ def compile_read(model: Model, options: Options, records: PathLike | None = None
     if is_autotvm_log(records):
         return compile_logged(model, options, read_log(records))
     found, hardware = read_records(records), Hardware.of(options.machine, options.threads)
-    choices = Choices(found.choices(hardware))
+    choices = recorded_choices(found, hardware)
     compiled = compile_first(model, replace(options, choices=choices))
     is_put_off = isinstance(compiled, Deferred) and not choices.kernels
     found.announce(hardware, "will apply to each new shape" if is_put_off else choices.summary())
