@@ -81,6 +81,7 @@ def test_the_cpu_is_detected(cpu, expected):
     assert arm(cpu, "-c", DESCRIBE).strip() == expected
 
 
+@pytest.mark.full
 def test_doctor():
     checks = json.loads(arm("neoverse-n1", "-m", "tilewright", "doctor", "--json"))["checks"]
     working = {check["name"]: check["detail"] for check in checks if check["ok"]}
@@ -104,6 +105,7 @@ def test_a_cnn_a_transformer_and_an_int8_model(tmp_path):
     assert "needs dotprod, which this CPU lacks" in refusal
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("cpu", ["neoverse-n1", "cortex-a72"])
 def test_coded_weights_and_a_16_bit_cache(tmp_path, cpu):
     """Inputs of -1, 0 and 1 lose nothing to rounding, which needs the instruction."""
@@ -120,6 +122,7 @@ def test_coded_weights_and_a_16_bit_cache(tmp_path, cpu):
         assert_close(actual[layer.result], attended(*arrays), scale=1)
 
 
+@pytest.mark.full
 def test_integer_products_are_exact_without_the_instruction(tmp_path):
     model, feed, expected = integer_model(convolutions=CONVOLUTIONS[:1])
     ((actual,),) = served("cortex-a72", tmp_path, products=(model, [feed]))

@@ -27,6 +27,7 @@ def test_on_pocl(name, pocl):
     assert_matches(module, zoo.model_path(name), zoo.sample_inputs(name))
 
 
+@pytest.mark.full
 def test_resnet18_for_intel_graphics(intel):
     model = seeded_resnet18()
     module = tw.compile(model, **intel)
@@ -35,7 +36,8 @@ def test_resnet18_for_intel_graphics(intel):
     assert_matches(module, model, {"image": image})
 
 
-@pytest.mark.parametrize("card", ["tgllp", pytest.param("dg2", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("card", ["tgllp", "dg2"])
 def test_resnet18_builds_for_a_real_intel_gpu(card, intel, tmp_path):
     module = tw.compile(seeded_resnet18(), **intel)
     for number, forms in enumerate(module._compiled.program.device.modules):

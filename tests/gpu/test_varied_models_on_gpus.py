@@ -7,7 +7,7 @@ from varied_models import assert_draws_like, drawing, flexible, structured
 import tilewright as tw
 
 
-@pytest.fixture(params=["pocl", "cuda"])
+@pytest.fixture(params=["pocl", pytest.param("cuda", marks=pytest.mark.full)])
 def modules(request, tmp_path):
     options = request.getfixturevalue(request.param)
     options = {"target": "cuda"} if request.param == "cuda" else options

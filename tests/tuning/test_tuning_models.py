@@ -116,6 +116,7 @@ def test_the_genetic_search_takes_over_without_xgboost(tmp_path, monkeypatch, ca
     assert re.search(r"(?s)pip install .*xgboost.*Using the genetic search", capfd.readouterr().err)
 
 
+@pytest.mark.full
 def test_opencl(tmp_path, capfd):
     options, records = opencl_options("Portable Computing Language"), tmp_path / "records"
     net, model = small_network()
