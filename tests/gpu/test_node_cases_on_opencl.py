@@ -11,9 +11,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:Compiling the model for each")
 PARTS = 24
 
 
-@pytest.mark.parametrize(
-    "part", [0, *(pytest.param(n, marks=pytest.mark.full) for n in range(1, PARTS))]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("part", range(PARTS))
 def test_a_part_of_the_cases(part, pocl, monkeypatch, record_property):
     places, build = {}, deferred.build_program
 
