@@ -1,6 +1,6 @@
 """Every figure in the docs, and the README's chart: `python -m benchmarks [SECTION ...]`.
 
-All sections together take over three hours, most of it for tuning.
+All sections together take about two and a half hours, most of it for tuning.
 """
 
 import argparse
