@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 import warnings
 
@@ -31,6 +32,12 @@ def private_kernel_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def opencl_drivers(tmp_path_factory):
     register_intel_runtime(tmp_path_factory.mktemp("drivers"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def working_ctrl_c():
+    """A shell's background job ignores it, and so would every process that a test starts."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
