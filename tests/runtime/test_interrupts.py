@@ -65,7 +65,6 @@ def suppression():
 
 
 def interrupt(work, delay=0.3):
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(delay, _thread.interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):
         work()
