@@ -15,7 +15,6 @@ import numpy as np
 import tilewright as tw
 from benchmarks import deployed, engines, precisions, speed, turns, zoo
 from tilewright.cli.peak import peak_operations_per_second
-from tilewright.cli.timing import median_profile
 from tilewright.runtime.compiled import prepared
 
 # Right engines differ by up to 3.5, and a sound that is half as loud or a frame late by 6.
@@ -118,15 +117,19 @@ def race(name, threads, turn_count):
     return lead, [name, *times, f"{lead:.2f}x", f"{turns.speedup(pinned, ours):.2f}x", error]
 
 
-def attention_share_of_peak(threads):
-    """In Whisper's encoder, whose heads each attend to 1,500 tokens."""
+def attention_shares_of_peak(threads, count):
+    """By turn, in Whisper's encoder, whose heads each attend to 1,500 tokens."""
     module = tw.compile(model_path("whisper-encoder"), threads=threads)
     compiled, arrays = prepared(module._compiled, sample_inputs("whisper-encoder"))
     executable = compiled.for_arrays(arrays)
-    profile = zip(executable.program.steps, median_profile(executable, arrays), strict=True)
-    times = [time for step, time in profile if step.template.startswith("Attention")]
-    rate = sum(time.operations for time in times) / sum(time.seconds for time in times)
-    return rate / peak_operations_per_second(executable)
+
+    def rate():
+        profile = zip(executable.program.steps, executable.profile(arrays), strict=True)
+        times = [time for step, time in profile if step.template.startswith("Attention")]
+        return sum(time.operations for time in times) / sum(time.seconds for time in times)
+
+    rate()  # touches the memory
+    return [rate() / peak_operations_per_second(executable) for _ in range(count)]
 
 
 def main():
@@ -148,8 +151,10 @@ def main():
         print(f"| {' | '.join(cells)} |", flush=True)
     print(f"\nGeometric mean: {statistics.geometric_mean(leads):.2f}x")
     if "whisper-encoder" in arguments.models:
-        share = attention_share_of_peak(arguments.threads)
-        print(f"\nAttention on 1,500 tokens reaches {share:.0%} of the measured float32 peak.")
+        shares = attention_shares_of_peak(arguments.threads, turns.TURNS)
+        low, median, high = statistics.quantiles(shares)
+        print(f"\nAttention on 1,500 tokens reaches {median:.1%} of the float32 peak.", end=" ")
+        print(f"Half of the turns gave {low:.1%} to {high:.1%}.")
 
 
 if __name__ == "__main__":
