@@ -6,6 +6,7 @@ from tilewright.errors import ScheduleError
 from tilewright.loops import rewrite
 from tilewright.loops.expr import Expr
 from tilewright.loops.stmt import BLOCK_KINDS, BOUND_KINDS, THREAD_KINDS, LoopKind
+from tilewright.schedule.kept import unmet_demand
 from tilewright.schedule.stage import Stage
 from tilewright.tensors.tensor import Axis, Tensor
 
@@ -43,7 +44,17 @@ def check_arguments(
             )
 
 
-def check_placement(formulas: Mapping[Stage, Expr]) -> None:
+def reader_outside(
+    stage: Stage, formulas: Mapping[Stage, Expr], loop: tuple[Stage, Axis] | None
+) -> Stage | None:
+    """One that runs outside the loop. Nothing is outside the root, which is None."""
+    if loop is None:
+        return None
+    readers = (other for other, formula in formulas.items() if stage.op.tensor in formula.buffers)
+    return next((s for s in readers if s is not loop[0] and not is_inside(s, *loop)), None)
+
+
+def check_placement(formulas: Mapping[Stage, Expr], on_gpu: bool) -> None:
     """`formulas` holds the stages that have loops, producers first."""
     order = list(formulas)
     # Readers come first, so the loops around each are sound by the time that they are followed.
@@ -53,16 +64,21 @@ def check_placement(formulas: Mapping[Stage, Expr]) -> None:
             request = f"compute_at({parent.name}, {axis})"
             if parent not in formulas:
                 stage.refuse(request, f"{parent.name} is inlined, or of another schedule")
-            readers = [s for s, formula in formulas.items() if stage.op.tensor in formula.buffers]
-            for reader in readers:
-                if reader is not parent and not is_inside(reader, parent, axis):
-                    stage.refuse(
-                        request,
-                        f"{reader.name} reads it outside that loop. "
-                        f"Compute {reader.name} inside it too, or choose a loop around both",
-                    )
             if order.index(parent) <= order.index(stage):
                 stage.refuse(request, f"{parent.name} does not depend on it")
+            if reader := reader_outside(stage, formulas, stage.attachment):
+                demand = (
+                    "to run on a CPU" if on_gpu else unmet_demand(stage, parent, formulas[parent])
+                )
+                if not demand and reader_outside(stage, formulas, parent.attachment):
+                    demand = "to be computed at a loop around all the readers"
+                if demand:
+                    stage.refuse(
+                        request,
+                        f"{reader.name} reads it outside that loop, for which {parent.name} would "
+                        f"have {demand}. Compute {reader.name} inside it too, or choose a loop "
+                        "around both",
+                    )
         _check_nesting(stage)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.loops import arithmetic, index, rewrite
@@ -41,9 +41,11 @@ from tilewright.schedule.check import (
     check_needs,
     check_placement,
     is_inside,
+    reader_outside,
 )
 from tilewright.schedule.interior import with_interior
 from tilewright.schedule.intrinsic import tensorized
+from tilewright.schedule.kept import visits_for, with_hosts_first
 from tilewright.schedule.nest import Nest, Position
 from tilewright.schedule.prefetch import Stream
 from tilewright.schedule.regions import Access, Box, covering_box, whole
@@ -65,13 +67,14 @@ def lower(
 ) -> Function:
     check_arguments(schedule.stages, schedule.outputs, arguments)
     formulas = _inlined_formulas(schedule)
-    check_placement(formulas)
+    check_placement(formulas, on_gpu)
     check_needs(formulas, arguments)
     check_device(formulas, on_gpu)
     builder = _Builder(formulas)
     scope = _Scope({tensor: _Storage(tensor, whole(tensor.shape)) for tensor in arguments}, {}, ())
-    roots = {stage: whole(stage.op.tensor.shape) for stage in formulas if stage.attachment is None}
-    scope = scope.with_buffers(roots)
+    boxes = {stage: whole(stage.op.tensor.shape) for stage in builder.formulas}
+    roots = {stage: box for stage, box in boxes.items() if stage.attachment is None}
+    scope = scope.with_buffers({stage: boxes[stage] for stage in builder.stored_with(roots)})
     body = builder.produce(roots, scope, NOTHING, as_grids=on_gpu)
     return Function(name, tuple(arguments), tuple(sizes), body)
 
@@ -164,7 +167,12 @@ def _memory_for(stage: Stage) -> Memory:
 
 class _Builder:
     def __init__(self, formulas: dict[Stage, Expr]) -> None:
-        self.formulas = formulas
+        self.kept = {
+            stage.attachment[0]: stage
+            for stage in formulas
+            if stage.attachment and reader_outside(stage, formulas, stage.attachment)
+        }
+        self.formulas = formulas = with_hosts_first(formulas, self.kept)
         self.readings: dict[Buffer, Callable[[Load], Expr]] = {
             stage.op.tensor: intrinsic.read
             for stage in formulas
@@ -176,13 +184,18 @@ class _Builder:
             if stage.attachment is not None:
                 self.attached[stage.attachment].append(stage)
 
+    def stored_with(self, stages: Collection[Stage]) -> list[Stage]:
+        """Those whose buffers are allocated where these stages are computed."""
+        hosted = [self.kept[stage] for stage in stages if stage in self.kept]
+        return [*hosted, *(stage for stage in stages if stage not in self.kept.values())]
+
     def produce(
         self, boxes: Mapping[Stage, Box], scope: _Scope, readers: Stmt, as_grids: bool = False
     ) -> Stmt:
         """Compute a box of each stage, and then run `readers`."""
         nests = [self.loops(Nest.over(stage, box), scope) for stage, box in boxes.items()]
         result = block([*(map(Grid, nests) if as_grids else nests), readers])
-        for stage in reversed(list(boxes)):
+        for stage in reversed(self.stored_with(boxes)):
             if (buffer := scope.storage[stage.op.tensor].buffer) is not stage.op.tensor:
                 result = Allocate(buffer, result, _memory_for(stage), 0, stage.is_double_buffered)
         return result
@@ -300,7 +313,7 @@ class _Builder:
         regions = {tensor: (*scope.regions.get(tensor, ()), box) for tensor, box in boxes.items()}
         needed = {s: boxes[s.op.tensor] for s in producers if s.op.tensor in boxes}
         scope = replace(
-            scope.with_buffers(needed),
+            scope.with_buffers({s: boxes[s.op.tensor] for s in self.stored_with(needed)}),
             regions={**scope.regions, **regions},
             streams=tuple(stream for stream in streams if stream.request.spread is not axis),
         )
@@ -327,7 +340,12 @@ class _Builder:
         axis = nest.tree.stage.leaves[nest.depth - 1]
         boxes: dict[Buffer, Box] = {}
         for stage in reversed(self.formulas):
-            if (tensor := stage.op.tensor) in accesses and is_inside(stage, nest.tree.stage, axis):
+            tensor, kept = stage.op.tensor, self.kept.get(stage)
+            if kept and kept.op.tensor in accesses:
+                accesses[tensor] += visits_for(
+                    accesses[kept.op.tensor], stage, self.formulas[stage]
+                )
+            if tensor in accesses and is_inside(stage, nest.tree.stage, axis):
                 if stage.is_shared:
                     accesses[tensor] = [a.by_any_of(scope.threads) for a in accesses[tensor]]
                 boxes[tensor] = covering_box(accesses[tensor], scope.bounds(tensor))

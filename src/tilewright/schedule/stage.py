@@ -252,7 +252,10 @@ class Stage:
         self.is_double_buffered = True
 
     def compute_at(self, parent: Stage, scope: Axis) -> None:
-        """Compute, at the top of a loop of `parent`, just the part that the loop's body reads."""
+        """Compute, at the top of a loop of `parent`, just the part that the loop's body reads.
+
+        If `parent` reads each element once, and nothing else, other readers may lie outside it.
+        """
         if not isinstance(parent, Stage):
             self.refuse("compute_at", "its first argument must be a stage, as in s[C]")
         parent.position(scope, f"compute_at({parent.name}, {scope})")
