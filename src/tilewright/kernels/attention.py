@@ -76,8 +76,8 @@ class Attention(Template):
         blocks = QueryBlocks(workload, self.block_queries, self.tile_features, copies_keys=is_long)
         schedule = workload.schedule(blocks.output)
         task = self._arrange_results(schedule, blocks, workload)
-        self._arrange_scores(schedule, blocks, workload, is_long)
         _arrange_block(schedule, blocks, task)
+        self._arrange_scores(schedule, blocks, workload, is_long)
         _arrange_values(schedule[blocks.values], workload.lanes)
         if blocks.reaches:
             self._skip_hidden_keys(schedule, blocks, blocks.reaches)
@@ -100,11 +100,15 @@ class Attention(Template):
         self, schedule: Schedule, blocks: QueryBlocks, workload: Workload, is_long: bool
     ) -> None:
         logits, scores, height = blocks.logits, blocks.scores, self.tile_keys
-        *_, key, lane = logits.op.axis
-        tile, key = schedule[logits].split(key, height)
+        peaks, (*_, key, lane) = schedule[blocks.peaks], logits.op.axis
+        # The peaks are taken while a tile is still in registers. The totals keep a pass of their
+        # own, since the powers leave no registers for them.
+        tile, row = peaks.split(blocks.peaks.op.reduce_axis[0], height)
+        peaks.unroll(row)
+        schedule[logits].compute_at(peaks, tile)
         schedule_tiles(schedule, logits, scores, key, lane, height, multiplier=workload.multiplier)
         if is_long:
-            schedule[logits].prefetch(blocks.keys, tile, 1)
+            peaks.prefetch(blocks.keys, tile, 1)
             depth = scores.op.reduce_axis[0]
             if index.divides(_UNROLLED_STEPS, depth.size):
                 schedule[scores].unroll(schedule[scores].split(depth, _UNROLLED_STEPS)[1])
@@ -112,11 +116,10 @@ class Attention(Template):
     def _skip_hidden_keys(self, schedule: Schedule, blocks: QueryBlocks, reaches: Reaches) -> None:
         reaches.arrange(schedule)
         schedule[blocks.values].needed_where(blocks.values.op.axis[-2] < reaches.furthest)
-        for tensor, tile in (blocks.logits, self.tile_keys), (blocks.powers, 1):
-            *block, key, _ = tensor.op.axis
-            reaches.limit(schedule[tensor], block, key, tile)
-        for tensor in (blocks.peaks, blocks.totals):
-            reaches.limit(schedule[tensor], tensor.op.axis[:-1], tensor.op.reduce_axis[0])
+        passes = (blocks.logits, blocks.peaks, self.tile_keys), (blocks.powers, blocks.totals, 1)
+        for terms, reduced, tile in passes:
+            reaches.limit(schedule[terms], terms.op.axis[:-2], terms.op.axis[-2], tile)
+            reaches.limit(schedule[reduced], reduced.op.axis[:-1], reduced.op.reduce_axis[0], tile)
         (*outer, query, _), (key,) = blocks.sums.op.axis, blocks.sums.op.reduce_axis
         reaches.limit(schedule[blocks.sums], (*outer, query // self.block_queries), key)
 
@@ -138,7 +141,7 @@ def _block_vectors(workload: Workload) -> int:
 def _arrange_block(schedule: Schedule, blocks: QueryBlocks, task: Axis) -> None:
     """What a task computes for its whole block, before the tiles of results."""
     softmax = blocks.peaks, blocks.powers, blocks.weights, blocks.totals, blocks.factors
-    for tensor in (blocks.rows, blocks.panel, blocks.logits, *softmax):
+    for tensor in (blocks.rows, blocks.panel, *softmax):
         schedule[tensor].compute_at(schedule[blocks.output], task)
     for tensor in (blocks.rows, *softmax):
         schedule[tensor].reorder(*tensor.op.reduce_axis, tensor.op.axis[-1])

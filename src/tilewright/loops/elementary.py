@@ -124,10 +124,10 @@ def exp_of_nonpositive(x: Expr) -> Expr:
         return real_function("exp", x)
     # The last bits of `rounded` are the exponent field of half the power of two. At the limit that
     # is the field of 0, and the doubled series keeps every other product from being subnormal.
-    limit = 126
-    power = maximum(x * math.log2(math.e), -limit)
-    rounded = power + (ROUNDER + limit)
-    series = _polynomial(power - (rounded - (ROUNDER + limit)), [2 * c for c in _EXP2])
+    limit, scale = 126, math.log2(math.e)
+    x = maximum(x, -limit / scale)
+    rounded = multiply_add(x, scale, ROUNDER + limit)
+    series = _polynomial(multiply_add(x, scale, ROUNDER + limit - rounded), [2 * c for c in _EXP2])
     return series * reinterpret(reinterpret(rounded, "int32") * 2**23, "float32")
 
 
