@@ -14,7 +14,7 @@ import numpy as np
 
 import tilewright as tw
 from benchmarks import deployed, engines, precisions, speed, turns, zoo
-from tilewright.cli.peak import peak_operations_per_second
+from tilewright.cli.peak import multiply_add_rates
 from tilewright.runtime.compiled import prepared
 
 # Right engines differ by up to 3.5, and a sound that is half as loud or a frame late by 6.
@@ -117,8 +117,9 @@ def race(name, threads, turn_count):
     return lead, [name, *times, f"{lead:.2f}x", f"{turns.speedup(pinned, ours):.2f}x", error]
 
 
-def attention_shares_of_peak(threads, count):
-    """By turn, in Whisper's encoder, whose heads each attend to 1,500 tokens."""
+def attention_shares_of_peak(threads):
+    """In Whisper's encoder, whose heads each attend to 1,500 tokens. It takes turns with a loop of
+    bare multiply-adds, whose own mean falls short of its best where other jobs share the cores."""
     module = tw.compile(model_path("whisper-encoder"), threads=threads)
     compiled, arrays = prepared(module._compiled, sample_inputs("whisper-encoder"))
     executable = compiled.for_arrays(arrays)
@@ -129,7 +130,11 @@ def attention_shares_of_peak(threads, count):
         return sum(time.operations for time in times) / sum(time.seconds for time in times)
 
     rate()  # touches the memory
-    return [rate() / peak_operations_per_second(executable) for _ in range(count)]
+    rates = [(rate(), multiply_add_rates(executable)) for _ in range(turns.TURNS)]
+    return (
+        statistics.median(ours / statistics.harmonic_mean(bare) for ours, bare in rates),
+        statistics.median(ours / max(bare) for ours, bare in rates),
+    )
 
 
 def main():
@@ -151,10 +156,9 @@ def main():
         print(f"| {' | '.join(cells)} |", flush=True)
     print(f"\nGeometric mean: {statistics.geometric_mean(leads):.2f}x")
     if "whisper-encoder" in arguments.models:
-        shares = attention_shares_of_peak(arguments.threads, turns.TURNS)
-        low, median, high = statistics.quantiles(shares)
-        print(f"\nAttention on 1,500 tokens reaches {median:.1%} of the float32 peak.", end=" ")
-        print(f"Half of the turns gave {low:.1%} to {high:.1%}.")
+        of_mean, of_best = attention_shares_of_peak(arguments.threads)
+        print(f"\nAttention on 1,500 tokens reaches {of_mean:.1%} of the mean rate", end=" ")
+        print(f"of bare multiply-adds, and {of_best:.1%} of their best.")
 
 
 if __name__ == "__main__":

@@ -10,8 +10,9 @@ _STEPS, _TASKS_PER_THREAD = 50_000, 8
 _GPU_STEPS, _BLOCKS_PER_UNIT, _GPU_THREADS = 2_000, 16, 256
 
 
-def peak_operations_per_second(executable: Executable) -> float:
-    """Runs a register tile whose operands never leave the level 1 cache."""
+def multiply_add_rates(executable: Executable) -> list[float]:
+    """Operations per second, in short runs of a register tile whose operands never leave the
+    level 1 cache. The greatest is the peak."""
     # Imported here, so that only a profile pays for the compiler.
     from tilewright import te
 
@@ -44,5 +45,5 @@ def peak_operations_per_second(executable: Executable) -> float:
     tensors = [left, right, sums]
     kernel = te.build(schedule, tensors, target, threads=executable.threads, device=number)
     arrays = [np.ones(shape, np.float32) for shape in shapes]
-    seconds = kernel.time_evaluator(number=1, repeat=10 if device else 200)(*arrays).min
-    return 2 * tasks * steps * _ROWS * columns / seconds
+    times = kernel.time_evaluator(number=1, repeat=10 if device else 200)(*arrays).results
+    return [2 * tasks * steps * _ROWS * columns / seconds for seconds in times]
