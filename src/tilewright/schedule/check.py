@@ -44,7 +44,7 @@ def check_arguments(
             )
 
 
-def reader_outside(
+def _reader_outside(
     stage: Stage, formulas: Mapping[Stage, Expr], loop: tuple[Stage, Axis] | None
 ) -> Stage | None:
     """One that runs outside the loop. Nothing is outside the root, which is None."""
@@ -54,9 +54,12 @@ def reader_outside(
     return next((s for s in readers if s is not loop[0] and not is_inside(s, *loop)), None)
 
 
-def check_placement(formulas: Mapping[Stage, Expr], on_gpu: bool) -> None:
-    """`formulas` holds the stages that have loops, producers first."""
-    order = list(formulas)
+def check_placement(formulas: Mapping[Stage, Expr], on_gpu: bool) -> dict[Stage, Stage]:
+    """`formulas` holds the stages that have loops, producers first.
+
+    Gives each stage that is kept for readers outside its loop, under its host, producers first.
+    """
+    order, kept = list(formulas), {}
     # Readers come first, so the loops around each are sound by the time that they are followed.
     for stage in reversed(order):
         if stage.attachment is not None:
@@ -66,20 +69,30 @@ def check_placement(formulas: Mapping[Stage, Expr], on_gpu: bool) -> None:
                 stage.refuse(request, f"{parent.name} is inlined, or of another schedule")
             if order.index(parent) <= order.index(stage):
                 stage.refuse(request, f"{parent.name} does not depend on it")
-            if reader := reader_outside(stage, formulas, stage.attachment):
-                demand = (
-                    "to run on a CPU" if on_gpu else unmet_demand(stage, parent, formulas[parent])
-                )
-                if not demand and reader_outside(stage, formulas, parent.attachment):
-                    demand = "to be computed at a loop around all the readers"
-                if demand:
+            if reader := _reader_outside(stage, formulas, stage.attachment):
+                if demand := _demand_of_host(stage, parent, formulas, on_gpu):
                     stage.refuse(
                         request,
                         f"{reader.name} reads it outside that loop, for which {parent.name} would "
                         f"have {demand}. Compute {reader.name} inside it too, or choose a loop "
                         "around both",
                     )
+                kept[parent] = stage
         _check_nesting(stage)
+    return dict(reversed(kept.items()))
+
+
+def _demand_of_host(
+    stage: Stage, host: Stage, formulas: Mapping[Stage, Expr], on_gpu: bool
+) -> str | None:
+    """What `host` lacks for keeping `stage`, if anything."""
+    if on_gpu:
+        return "to run on a CPU"
+    if demand := unmet_demand(stage, host, formulas[host]):
+        return demand
+    if _reader_outside(stage, formulas, host.attachment):
+        return "to be computed at a loop around all the readers"
+    return None
 
 
 def _check_nesting(stage: Stage) -> None:

@@ -41,7 +41,6 @@ from tilewright.schedule.check import (
     check_needs,
     check_placement,
     is_inside,
-    reader_outside,
 )
 from tilewright.schedule.interior import with_interior
 from tilewright.schedule.intrinsic import tensorized
@@ -67,10 +66,10 @@ def lower(
 ) -> Function:
     check_arguments(schedule.stages, schedule.outputs, arguments)
     formulas = _inlined_formulas(schedule)
-    check_placement(formulas, on_gpu)
+    kept = check_placement(formulas, on_gpu)
     check_needs(formulas, arguments)
     check_device(formulas, on_gpu)
-    builder = _Builder(formulas)
+    builder = _Builder(formulas, kept)
     scope = _Scope({tensor: _Storage(tensor, whole(tensor.shape)) for tensor in arguments}, {}, ())
     boxes = {stage: whole(stage.op.tensor.shape) for stage in builder.formulas}
     roots = {stage: box for stage, box in boxes.items() if stage.attachment is None}
@@ -166,13 +165,9 @@ def _memory_for(stage: Stage) -> Memory:
 
 
 class _Builder:
-    def __init__(self, formulas: dict[Stage, Expr]) -> None:
-        self.kept = {
-            stage.attachment[0]: stage
-            for stage in formulas
-            if stage.attachment and reader_outside(stage, formulas, stage.attachment)
-        }
-        self.formulas = formulas = with_hosts_first(formulas, self.kept)
+    def __init__(self, formulas: dict[Stage, Expr], kept: dict[Stage, Stage]) -> None:
+        self.kept = kept
+        self.formulas = formulas = with_hosts_first(formulas, kept)
         self.readings: dict[Buffer, Callable[[Load], Expr]] = {
             stage.op.tensor: intrinsic.read
             for stage in formulas
