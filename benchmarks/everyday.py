@@ -14,7 +14,7 @@ import numpy as np
 
 import tilewright as tw
 from benchmarks import deployed, engines, precisions, speed, turns, zoo
-from tilewright.cli.peak import multiply_add_rates
+from tilewright.cli.peak import multiply_add_meter
 from tilewright.runtime.compiled import prepared
 
 # Right engines differ by up to 3.5, and a sound that is half as loud or a frame late by 6.
@@ -130,7 +130,8 @@ def attention_shares_of_peak(threads):
         return sum(time.operations for time in times) / sum(time.seconds for time in times)
 
     rate()  # touches the memory
-    rates = [(rate(), multiply_add_rates(executable)) for _ in range(turns.TURNS)]
+    bare_rates = multiply_add_meter(executable)
+    rates = [(rate(), bare_rates()) for _ in range(turns.TURNS)]
     return (
         statistics.median(ours / statistics.harmonic_mean(bare) for ours, bare in rates),
         statistics.median(ours / max(bare) for ours, bare in rates),

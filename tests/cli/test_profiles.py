@@ -67,7 +67,7 @@ def test_the_summary_fits_the_terminal(name, width):
 
 def test_every_step_is_listed_on_request(tilewright, monkeypatch):
     monkeypatch.setattr(timing, "_SECONDS", 1e-9)
-    monkeypatch.setattr(timing, "multiply_add_rates", lambda _: [1e9])
+    monkeypatch.setattr(timing, "multiply_add_meter", lambda _: lambda: [1e9])
     monkeypatch.setenv("COLUMNS", "80")
     brief, full = (
         tilewright("run", "modèle.onnx", flag).out for flag in ("--profile", "--profile-steps")

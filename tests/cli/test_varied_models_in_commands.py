@@ -14,7 +14,7 @@ from tilewright.cli import timing
 @pytest.fixture(autouse=True)
 def brief_profiles(monkeypatch):
     monkeypatch.setattr(timing, "_SECONDS", 1e-9)
-    monkeypatch.setattr(timing, "multiply_add_rates", lambda _: [1e9])
+    monkeypatch.setattr(timing, "multiply_add_meter", lambda _: lambda: [1e9])
 
 
 def files(tilewright, model):

@@ -1,5 +1,7 @@
 """Measures how fast a processor can multiply and add."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from tilewright.runtime.executable import Executable
@@ -10,9 +12,9 @@ _STEPS, _TASKS_PER_THREAD = 50_000, 8
 _GPU_STEPS, _BLOCKS_PER_UNIT, _GPU_THREADS = 2_000, 16, 256
 
 
-def multiply_add_rates(executable: Executable) -> list[float]:
-    """Operations per second, in short runs of a register tile whose operands never leave the
-    level 1 cache. The greatest is the peak."""
+def multiply_add_meter(executable: Executable) -> Callable[[], list[float]]:
+    """Each call of the result gives operations per second, in short runs of a register tile whose
+    operands never leave the level 1 cache. The greatest is the peak."""
     # Imported here, so that only a profile pays for the compiler.
     from tilewright import te
 
@@ -45,5 +47,6 @@ def multiply_add_rates(executable: Executable) -> list[float]:
     tensors = [left, right, sums]
     kernel = te.build(schedule, tensors, target, threads=executable.threads, device=number)
     arrays = [np.ones(shape, np.float32) for shape in shapes]
-    times = kernel.time_evaluator(number=1, repeat=10 if device else 200)(*arrays).results
-    return [2 * tasks * steps * _ROWS * columns / seconds for seconds in times]
+    timer = kernel.time_evaluator(number=1, repeat=10 if device else 200)
+    operations = 2 * tasks * steps * _ROWS * columns
+    return lambda: [operations / seconds for seconds in timer(*arrays).results]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright import console
-from tilewright.cli.peak import multiply_add_rates
+from tilewright.cli.peak import multiply_add_meter
 from tilewright.cli.steps import Profile
 from tilewright.runtime.arguments import Value
 from tilewright.runtime.compiled import CompiledModel, prepared
@@ -76,7 +76,7 @@ def median_profile(executable: Executable, arrays: Sequence[Value]) -> list[Step
 def measured_profile(executable: Executable, arrays: Sequence[Value]) -> Profile:
     steps = list(zip(executable.program.steps, median_profile(executable, arrays), strict=True))
     place = device.name if (device := executable.device) else f"{executable.threads} threads"
-    return Profile(steps, max(multiply_add_rates(executable)), place)
+    return Profile(steps, max(multiply_add_meter(executable)()), place)
 
 
 def _runs_for(seconds: float) -> int:
