@@ -12,9 +12,10 @@ from tilewright.frontends.onnx.model import OnnxModel, read_model
 from tilewright.frontends.reading import bound_model
 from tilewright.frontends.state.plan import with_state
 from tilewright.language.quantise import quantised
-from tilewright.language.source import WANTED, Source, stamps
+from tilewright.language.source import WANTED, Source
 from tilewright.runtime.archive import write_program
 from tilewright.runtime.program import Program
+from tilewright.stamps import stamps
 from tilewright.target import Machine
 
 

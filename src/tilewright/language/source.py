@@ -2,8 +2,7 @@
 
 import json
 import os
-from collections.abc import Collection, Iterable
-from contextlib import suppress
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -136,15 +135,3 @@ def _context_length(config: dict[str, Any], genai: dict[str, Any]) -> int | None
         # Past this length LongRoPE turns every key by other angles, so the cache would be void.
         lengths.insert(0, (rotation | config).get("original_max_position_embeddings"))
     return next((length for length in lengths if isinstance(length, int) and length > 0), None)
-
-
-def stamps(paths: Iterable[Path | str]) -> dict[str, list[int] | None]:
-    """The time of the last change counts too, since `cp -p` and `tar` set the other."""
-
-    def stamp(path: Path | str) -> list[int] | None:
-        with suppress(OSError):
-            status = os.stat(path)
-            return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-        return None
-
-    return {str(path): stamp(path) for path in paths}

@@ -20,10 +20,11 @@ from tilewright.compiler.options import Progress
 from tilewright.errors import Error
 from tilewright.files import PathLike, cache_folder, trim_cache
 from tilewright.language.hub import HubModel, is_hub_name
-from tilewright.language.source import Source, read_source, stamps
+from tilewright.language.source import Source, read_source
 from tilewright.locks import no_fork
 from tilewright.runtime.archive import read_noted_program, read_program
 from tilewright.runtime.program import Program
+from tilewright.stamps import stamps
 from tilewright.target import Machine
 
 MOST_BYTES = 16 << 30
