@@ -17,15 +17,15 @@ def stamps(paths: Iterable[Path | str]) -> dict[str, list[int] | None]:
 def _stamp(path: Path | str) -> list[int] | None:
     try:
         status = os.stat(path)
-        return [status.st_size, status.st_mtime_ns, _change_time(path)]
+        return [status.st_size, status.st_mtime_ns, _change_time(path, status)]
     except OSError:
         return None
 
 
-def _change_time(path: Path | str) -> int:
+def _change_time(path: Path | str, status: os.stat_result) -> int:
     """Unlike the modification time, it is not restored by `cp -p` or `tar`."""
     if sys.platform != "win32":
-        return os.stat(path).st_ctime_ns
+        return status.st_ctime_ns
     # On Windows `st_ctime` is the time of creation, which outlasts even replacing the file.
     import msvcrt
 
@@ -34,6 +34,6 @@ def _change_time(path: Path | str) -> int:
     with open(path, "rb") as file:
         handle = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno()))
         query = ctypes.WinDLL("kernel32").GetFileInformationByHandleEx
-        if not query(handle, _FILE_BASIC_INFO, fields, ctypes.sizeof(fields)):
-            raise ctypes.WinError()
+        # A failure leaves zero, so that the size and the modification time still count.
+        query(handle, _FILE_BASIC_INFO, fields, ctypes.sizeof(fields))
     return fields[3]
