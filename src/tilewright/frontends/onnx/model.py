@@ -104,9 +104,13 @@ class OnnxModel(Model):
 def read_model(source: Any) -> OnnxModel:
     if isinstance(source, onnx.ModelProto):
         return Reader(source.opset_import, "The model", None).model(source, [])
+    if isinstance(source, bytes | bytearray | memoryview):
+        return parse_model(memoryview(bytes(source)), "The model")
     if not isinstance(source, str | os.PathLike):
-        given = type(source).__name__
-        raise Error(f"A model is a path, an onnx.ModelProto or a torch.nn.Module, not {given}.")
+        raise Error(
+            "A model is a path, an ONNX file's bytes, an onnx.ModelProto or a torch.nn.Module, "
+            f"not {type(source).__name__}."
+        )
     return parse_model(_content(source), str(source), Path(source).parent)
 
 
