@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tilewright.files import PathLike, titled
+from tilewright.files import PathLike
 from tilewright.locks import no_fork
 from tilewright.runtime.archive import read_program
 from tilewright.runtime.module import Module
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def compile(
-    model: PathLike | onnx.ModelProto | torch.nn.Module,
+    model: PathLike | bytes | onnx.ModelProto | torch.nn.Module,
     *,
     example_inputs: Any = None,
     target: str | Target = "llvm",
@@ -37,10 +37,11 @@ def compile(
     device: int | str | None = None,
     portable: bool = False,
 ) -> Module:
-    """Compile a model to native code.
+    """Compile a model to native code, or load it from the cache if it has been compiled before.
 
     Args:
-        model: The path of an ONNX file or of Relay text, an `onnx.ModelProto`, or a PyTorch module.
+        model: The path of an ONNX file or of Relay text, an ONNX file's bytes, an
+            `onnx.ModelProto`, or a PyTorch module.
         example_inputs: What to export a PyTorch module with: a tensor, a tuple of arguments, or a
             dict of keyword arguments.
         target: A target string such as "llvm -mcpu=haswell", "cuda" or "opencl". Bare "llvm" is
@@ -58,14 +59,12 @@ def compile(
     """
     # Imported here, so that a program that only loads models never pays for the compiler.
     with no_fork:
-        from tilewright.compiler.driver import compile_model
         from tilewright.compiler.options import Options
-        from tilewright.frontends.reading import bound_model
+        from tilewright.compiler.store import Wanted, load_or_compile
 
     options = Options(Machine(target, device), opt_level, thread_count(threads), precision)
-    read = bound_model(model, example_inputs, shapes, params, state)
-    compiled = compile_model(read, options, records=records, is_portable=portable)
-    return Module(compiled, {**read.sources, **titled("records", records)})
+    wanted = Wanted(model, example_inputs, shapes, params, state)
+    return Module(*load_or_compile(wanted, options, records, is_portable=portable))
 
 
 def tune(

@@ -4,10 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from rich.cells import cell_len
-from rich.console import Console
-from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
-from rich.progress import Progress as ProgressBar
+from tilewright.locks import no_fork
 
 GAP = "  "  # between the columns of a table
 
@@ -16,8 +13,9 @@ def say(text: str = "") -> None:
     print(printable(text), flush=True)
 
 
-def note(text: str) -> None:
-    print(printable(text), file=sys.stderr)
+def note(*lines: str) -> None:
+    for line in lines:
+        print(printable(line), file=sys.stderr)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Iterable[int]) -> None:
@@ -28,6 +26,9 @@ def tabulated(
     header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Iterable[int]
 ) -> str:
     """The columns whose numbers are in `numeric` are aligned to the right."""
+    with no_fork:  # slow to load, and a program that only compiles never needs it
+        from rich.cells import cell_len
+
     cells = [[printable(str(cell).replace("\n", " ")) for cell in row] for row in [header, *rows]]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     to_right, lines = set(numeric), []
@@ -41,6 +42,11 @@ def tabulated(
 @contextmanager
 def progress() -> Iterator[Callable[[str, int, int | None], None]]:
     """A bar on a terminal, and one line for each activity in a log."""
+    with no_fork:
+        from rich.console import Console
+        from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
+        from rich.progress import Progress as ProgressBar
+
     columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn()
     console = Console(stderr=True)
     is_live = console.is_interactive

@@ -20,23 +20,6 @@ PathLike = str | os.PathLike[str]
 Sources = Mapping[Path, str]
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("TILEWRIGHT_CACHE") or platformdirs.user_cache_dir("tilewright"))
-
-
-def trim_cache(pattern: str, most_bytes: int) -> None:
-    """Delete the entries that were used longest ago, until the rest fit."""
-    entries = []
-    for path in cache_folder().glob(pattern):
-        with suppress(OSError):
-            status = path.stat()
-            entries.append((status.st_mtime, status.st_size, path))
-    for _, size, path in sorted(entries, reverse=True):
-        most_bytes -= size
-        if most_bytes < 0:
-            path.unlink(missing_ok=True)
-
-
 def credentials_file(given: PathLike | None) -> Path:
     return _checked(given or platformdirs.user_config_path("tilewright") / "fleet.pem")
 

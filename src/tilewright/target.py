@@ -88,6 +88,14 @@ class Machine:
     def __repr__(self) -> str:
         return f"{self.cpu} with {self.vector_unit.name}, {self.triple}"
 
+    @property
+    def identity(self) -> str:
+        """All that the code for it depends on."""
+        instructions = self.cpu, self.vector_unit.name, sorted(self.extensions), self.is_portable
+        caches = self.level1_bytes, self.level2_bytes
+        where = self.target, self.triple, self.can_pair_products
+        return ascii((where, instructions, caches, self.gpu))
+
     def lanes(self, dtype: str) -> int:
         return self.vector_unit.vector_bytes // dtypes.byte_width(dtype)
 

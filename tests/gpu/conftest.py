@@ -2,7 +2,7 @@ import pytest
 from cuda_on_cpu import Driver
 from devices import has_real_cuda, opencl_options, require_cuda_extra, require_stand_in
 
-from tilewright.compiler import cache
+from tilewright.compiler import codes
 
 
 @pytest.fixture(scope="session")
@@ -12,7 +12,7 @@ def _stand_in(tmp_path_factory):
         yield None
         return
     require_stand_in()
-    driver, compile_source = Driver(tmp_path_factory.mktemp("driver")), cache.cuda_code
+    driver, compile_source = Driver(tmp_path_factory.mktemp("driver")), codes.cuda_code
 
     def remembering(source, *arguments):
         code = compile_source(source, *arguments)
@@ -20,7 +20,7 @@ def _stand_in(tmp_path_factory):
         return code
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cache, "cuda_code", remembering)
+        patch.setattr(codes, "cuda_code", remembering)
         yield driver
 
 

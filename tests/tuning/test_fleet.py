@@ -21,7 +21,7 @@ import tilewright as tw
 from tilewright import tvm
 from tilewright.tuner import driver, fleet
 from tilewright.tuner.session import Limits
-from tilewright.tuner.worker import Failed
+from tilewright.worker import Failed
 
 COMMAND = [sys.executable, "-m", "tilewright"]
 

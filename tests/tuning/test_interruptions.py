@@ -43,8 +43,8 @@ def test_a_stopped_run_keeps_its_trials_and_leaves_no_process(way, capfd):
 
 def test_a_hanging_worker_ends_with_its_killed_parent():
     program = (
-        "from tilewright.tuner.worker import Worker\n"
-        'Worker().call(1000, exec, \'open("began", "w")\\nwhile True: pass\')'
+        "from tilewright.worker import Worker\n"
+        'Worker("os").call(1000, exec, \'open("began", "w")\\nwhile True: pass\')'
     )
     with subprocess.Popen([sys.executable, "-c", program]) as run:
         wait_until(lambda: os.path.exists("began"))

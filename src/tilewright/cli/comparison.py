@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tilewright.compiler.driver import compile_read
+from tilewright.compiler.driver import compile_model
 from tilewright.compiler.options import Options
 from tilewright.errors import Error, pip_command
 from tilewright.frontends.onnx.importer import needed_nodes
@@ -189,7 +189,7 @@ def _prepared(
     model: OnnxModel, names: Sequence[str], feed: Arrays, options: Options
 ) -> tuple[CompiledModel, list[Value]]:
     with warnings.catch_warnings(action="ignore"):
-        return prepared(compile_read(_with_outputs(model, names), options), feed)
+        return prepared(compile_model(_with_outputs(model, names), options), feed)
 
 
 def _with_outputs(model: OnnxModel, names: Sequence[str]) -> OnnxModel:

@@ -11,10 +11,9 @@ from typing import Annotated
 
 import typer
 
-from tilewright import console
+from tilewright import cache, console
 from tilewright.cli.probes import PROBES, REFUSED
 from tilewright.errors import extra_command
-from tilewright.files import cache_folder
 
 _PACKAGES = ("tilewright", "llvmlite", "numpy", "onnx")
 _PATIENCE_SECONDS = 120
@@ -86,7 +85,9 @@ def _examine(name: str) -> Finding:
 
 
 def _examine_cache() -> Finding:
-    folder = cache_folder()
+    if not cache.is_on():
+        return Finding("cache", True, f"off, since {cache.SIZE_VARIABLE} is 0")
+    folder = cache.folder()
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

@@ -137,14 +137,17 @@ class Flags:
     def compiled(self, model: object, dumps: dict[str, list[str]] | None = None) -> CompiledModel:
         """`model` is a `Source`, or what `tw.compile` takes."""
         # Imported here, so that running a saved model never pays for the compiler.
-        from tilewright.compiler.driver import compile_model
+        from tilewright.compiler.store import Wanted, load_or_compile
 
         chosen = replace(self.settings(), dumps=dumps or {})
         with console.progress() as progress:
             progress("Reading the model", 0, None)
-            model = model.read() if isinstance(model, Source) else model
+            wanted = model.wanted() if isinstance(model, Source) else Wanted(model)
+            outputs = model.outputs if isinstance(model, Source) else ()
             chosen = replace(chosen, progress=progress)
-            return compile_model(model, chosen, records=self.records, is_portable=self.is_portable)
+            return load_or_compile(
+                wanted, chosen, self.records, is_portable=self.is_portable, outputs=outputs
+            )[0]
 
     def opened(self, source: Source) -> CompiledModel:
         """Load a saved model, or compile any other file."""

@@ -15,7 +15,7 @@ from tilewright.runtime.pool import thread_count
 from tilewright.runtime.program import Program
 from tilewright.runtime.versions import runnable
 from tilewright.tuner.places import Place, machine_of
-from tilewright.tuner.worker import Failed
+from tilewright.worker import Failed
 
 Results = tuple[dict[str, Any], list[str]]
 

@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING
 from tilewright import console
 from tilewright.errors import Error
 from tilewright.files import Sources, check_outputs, is_standard_output, titled
+from tilewright.frontends.files import is_relay_file
 from tilewright.runtime.filling import Shapes, stand_in_weights
 
 if TYPE_CHECKING:
+    from tilewright.compiler.store import Wanted
     from tilewright.frontends.model import Model
 
 
@@ -25,6 +27,14 @@ class Source:
     model_format: str | None = None
     outputs: Sequence[Path | None] = ()  # of the command
     state: Mapping[str, str] | str | None = None
+
+    def wanted(self) -> Wanted:
+        """A plain ONNX file is left unread, since the cache may have its program."""
+        from tilewright.compiler.store import Wanted
+
+        if self.params or self.model_format or is_relay_file(self.path):
+            return Wanted(self.read())
+        return Wanted(self.path, shapes=self.shapes or None, state=self.state)
 
     def read(self) -> Model:
         # Imported here, so that running a saved model never pays for the compiler.

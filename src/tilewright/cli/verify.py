@@ -46,8 +46,8 @@ def verify(
     """Compare the optimised build with a reference, and name the first node where they part."""
     from tilewright.cli.comparison import Comparison  # loads the compiler, which is slow
     from tilewright.cli.losses import losses
+    from tilewright.frontends.files import is_relay_file
     from tilewright.frontends.onnx.model import read_model
-    from tilewright.frontends.relay.model import is_relay_file
     from tilewright.frontends.signature import bind_inputs
 
     if is_archive(model):

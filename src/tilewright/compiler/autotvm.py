@@ -1,10 +1,9 @@
 """Our kernels under the names of AutoTVM's workloads, and the choices that its logs make."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tilewright import console
 from tilewright.compiler.choices import Choices
 from tilewright.compiler.options import Options
 from tilewright.kernels.workload import Workload
@@ -79,11 +78,11 @@ def logged_choices(records: Sequence[Record], options: Options) -> Choices:
     return Choices(configs, workload_key)
 
 
-def announce(records: Sequence[Record], choices: Choices, options: Options) -> None:
-    console.note(f"The AutoTVM records {choices.summary()}.")
+def remarks(records: Sequence[Record], choices: Choices, options: Options) -> Iterator[str]:
+    yield (f"The AutoTVM records {choices.summary()}.")
     keys = {kernel.key for kernel in choices.kernels.values()}
     if count := sum(not r.comparison and digest(r.workload) in keys for r in records):
-        console.note(
+        yield (
             f"TVM measured {count} of them on its own kernels, so those only seed a search: give "
             "them to a tuner's load_history, or to `tilewright tune --tuning-records`."
         )
@@ -91,4 +90,4 @@ def announce(records: Sequence[Record], choices: Choices, options: Options) -> N
     unused = (r.comparison for r in records if not r.error_no and r.comparison not in usable)
     for hardware in dict.fromkeys(comparison.hardware for comparison in unused if comparison):
         here = Hardware.of(options.machine, options.threads)
-        console.note(f"The records for {hardware} are not used, since this is {here}.")
+        yield (f"The records for {hardware} are not used, since this is {here}.")

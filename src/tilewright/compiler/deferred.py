@@ -76,6 +76,8 @@ class Deferred:
         self._deciding: frozenset[str] = frozenset()
         self._has_warned = False
         self._compiling = new_lock()
+        # Is given the first program again once that has its fallback.
+        self.on_fallback: Callable[[Program], None] = lambda _: None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The copy has the first program and any fallback, and compiles the others anew."""
@@ -156,7 +158,8 @@ class Deferred:
         try:
             if self._has_guesses:
                 graph = import_graph(self._model, may_guess=False)
-                self._general[1:] = [self._built(graph, prefix=FALLBACK_PREFIX)]
+                self._general[1:] = [fallback := self._built(graph, prefix=FALLBACK_PREFIX)]
+                self.on_fallback(replace(self.program, fallback=fallback.program))
         except Error as error:
             self._no_fallback = error
         self._has_guesses = False

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from tilewright import console
 from tilewright.compiler import autotvm
 from tilewright.compiler.choices import recorded_choices
 from tilewright.compiler.deferred import Deferred, compile_first
 from tilewright.compiler.options import Options
-from tilewright.files import PathLike
 from tilewright.frontends.model import Model
 from tilewright.frontends.reading import bound_model
-from tilewright.records.autotvm import Record, is_autotvm_log, read_log
 from tilewright.records.entries import Hardware
-from tilewright.records.file import read_records
+from tilewright.records.file import Records
+from tilewright.records.reading import AnyRecords
 from tilewright.runtime import host
 from tilewright.runtime.compiled import CompiledModel
 from tilewright.runtime.program import Program
@@ -21,18 +21,13 @@ from tilewright.target import Machine, portable_machines
 
 
 def compile_model(
-    source: Any,
-    options: Options,
-    *,
-    records: PathLike | None = None,
-    is_portable: bool = False,
+    source: Any, options: Options, records: AnyRecords | None = None
 ) -> CompiledModel:
-    options.progress("Reading the model", 0, None)
-    model = bound_model(source, None, None, None)
-    return (_compile_portable if is_portable else compile_read)(model, options, records)
+    """Unlike `store.load_or_compile`, this always compiles."""
+    return compile_remarking(bound_model(source, None, None, None), options, records)[0]
 
 
-def _compile_portable(model: Model, options: Options, records: PathLike | None) -> CompiledModel:
+def compile_portable(model: Model, options: Options, records: AnyRecords | None) -> CompiledModel:
     """The result runs the code that suits this CPU, and carries the rest along."""
     variants = compile_variants(model, options, portable_machines(options.machine), records)
     fitting = (pair for pair in variants if host.features() >= set(pair[1].platform.features))
@@ -46,7 +41,7 @@ def compile_variants(
     model: Model,
     options: Options,
     machines: Sequence[Machine],
-    records: PathLike | None,
+    records: AnyRecords | None,
     prefix: str = "",
 ) -> list[tuple[Options, Program]]:
     """Best first. Where code uses an extension that may be missing, code without it follows.
@@ -64,7 +59,7 @@ def compile_variants(
             precision=None if is_fallback else options.precision,
             symbol_prefix=prefix and f"{prefix}{len(variants)}_",
         )
-        program = compile_read(model, own, records).whole_program()
+        program = compile_model(model, own, records).whole_program()
         features = {
             feature for version in program.versions for feature in version.platform.features
         }
@@ -79,22 +74,29 @@ def compile_variants(
     return variants
 
 
-def compile_read(model: Model, options: Options, records: PathLike | None = None) -> CompiledModel:
+def compile_remarking(
+    model: Model, options: Options, records: AnyRecords | None
+) -> tuple[CompiledModel, list[str]]:
+    """Also gives what it has told the user about the records."""
     options.warn_of_missing_precision()
+    options = with_records(options, records)
+    compiled = compile_first(model, options)
+    if records is None or (choices := options.choices) is None:
+        return compiled, []
+    if isinstance(records, Records):
+        is_put_off = isinstance(compiled, Deferred) and not choices.kernels
+        outcome = "will apply to each new shape" if is_put_off else choices.summary()
+        remarks = records.remarks(Hardware.of(options.machine, options.threads), outcome)
+    else:
+        remarks = list(autotvm.remarks(records, choices, options))
+    console.note(*remarks)
+    return compiled, remarks
+
+
+def with_records(options: Options, records: AnyRecords | None) -> Options:
     if records is None:
-        return compile_first(model, options)
-    if is_autotvm_log(records):
-        return compile_logged(model, options, read_log(records))
-    found, hardware = read_records(records), Hardware.of(options.machine, options.threads)
-    choices = recorded_choices(found, hardware)
-    compiled = compile_first(model, replace(options, choices=choices))
-    is_put_off = isinstance(compiled, Deferred) and not choices.kernels
-    found.announce(hardware, "will apply to each new shape" if is_put_off else choices.summary())
-    return compiled
-
-
-def compile_logged(model: Model, options: Options, log: Sequence[Record]) -> CompiledModel:
-    choices = autotvm.logged_choices(log, options)
-    compiled = compile_first(model, replace(options, choices=choices))
-    autotvm.announce(log, choices, options)
-    return compiled
+        return options
+    if isinstance(records, Records):
+        hardware = Hardware.of(options.machine, options.threads)
+        return replace(options, choices=recorded_choices(records, hardware))
+    return replace(options, choices=autotvm.logged_choices(records, options))

@@ -4,13 +4,14 @@ import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import cast
 
 from tilewright.backends.c.dialects import DIALECTS
 from tilewright.backends.c.kernels import translate_kernels
 from tilewright.backends.llvm.functions import translate_kernel
 from tilewright.backends.llvm.objects import Effort, assembly
-from tilewright.compiler import cache
+from tilewright.compiler import codes
 from tilewright.compiler.choices import default_for
 from tilewright.compiler.options import Options
 from tilewright.errors import Error, ScheduleError
@@ -86,6 +87,21 @@ class GroupKernel:
     packed: Mapping[Tensor, Tensor]  # with the formulas that fill them at compile time
 
 
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """A group's kernel, scheduled but not yet lowered. The members are those of `GroupKernel`."""
+
+    template: str
+    arguments: list[Tensor]  # the operands, and then the result
+    inputs: Mapping[Tensor, int]
+    packed: Mapping[Tensor, Tensor]
+    operations: Size
+    compile: Callable[[Options], Kernel | GpuKernel]
+
+    def with_kernel(self, kernel: Kernel | GpuKernel) -> GroupKernel:
+        return GroupKernel(kernel, self.template, self.arguments[:-1], self.inputs, self.packed)
+
+
 def compile_schedule(
     schedule: Schedule,
     arguments: Sequence[Tensor],
@@ -135,16 +151,33 @@ def compile_group(group: Group, symbol: str, options: Options) -> GroupKernel:
 
 
 def _compile_group(group: Group, symbol: str, options: Options) -> GroupKernel:
-    if group.result.operator.kind is Kind.ROUTINE:
-        return _compile_routine(group, symbol, options)
-    workload = Workload(group, options.machine)
-    chosen = options.choices and options.choices.template_for(symbol, group, workload, options)
-    return compile_template(chosen or default_for(workload, options), workload, symbol, options)
+    plan = plan_group(group, template_for(group, symbol, options), symbol, options)
+    return plan.with_kernel(plan.compile(options))
 
 
 def compile_template(
     template: Template, workload: Workload, symbol: str, options: Options
 ) -> GroupKernel:
+    plan = _plan_template(template, workload, symbol, options)
+    return plan.with_kernel(plan.compile(options))
+
+
+def template_for(group: Group, symbol: str, options: Options) -> Template | None:
+    """None for a routine."""
+    if group.result.operator.kind is Kind.ROUTINE:
+        return None
+    workload = Workload(group, options.machine)
+    chosen = options.choices and options.choices.template_for(symbol, group, workload, options)
+    return chosen or default_for(workload, options)
+
+
+def plan_group(group: Group, template: Template | None, symbol: str, options: Options) -> Plan:
+    if template is None:
+        return _plan_routine(group, symbol)
+    return _plan_template(template, Workload(group, options.machine), symbol, options)
+
+
+def _plan_template(template: Template, workload: Workload, symbol: str, options: Options) -> Plan:
     alternative = template.alternative(workload)
     if alternative and alternative.condition is TRUE:
         schedule, alternative = alternative.schedule, None
@@ -156,11 +189,13 @@ def compile_template(
     operands = [tensor for tensor in (*workload.inputs, *workload.packed) if tensor in read]
     operations = operation_count(workload.anchor, workload.operands)
     arguments = [*operands, *schedule.outputs]
-    kernel = compile_schedule(schedule, arguments, symbol, operations, options, alternative)
-    return GroupKernel(kernel, str(template), operands, workload.inputs, workload.packed)
+    build = partial(
+        compile_schedule, schedule, arguments, symbol, operations, alternative=alternative
+    )
+    return Plan(str(template), arguments, workload.inputs, workload.packed, operations, build)
 
 
-def _compile_routine(group: Group, symbol: str, options: Options) -> GroupKernel:
+def _plan_routine(group: Group, symbol: str) -> Plan:
     node = group.result
     tensors = {n: placeholder(n.shape, n.dtype, f"x{i}") for i, n in enumerate(group.inputs)}
     result = node.operator.formula(*map(tensors.get, node.inputs), **node.attributes)
@@ -170,13 +205,14 @@ def _compile_routine(group: Group, symbol: str, options: Options) -> GroupKernel
     ordered = tuple(sorted(sizes, key=lambda size: size.serial))
     function = Function(symbol, (*operands, result), ordered, result.statement)
     inputs = {tensor: number for number, tensor in enumerate(operands)}
+    return Plan("Routine", [*operands, result], inputs, {}, 0, partial(_compile_routine, function))
+
+
+def _compile_routine(function: Function, options: Options) -> Kernel | GpuKernel:
     gpu = options.machine.gpu
-    kernel: Kernel | GpuKernel
     if gpu and (grids := as_grids(function.body, gpu.most_threads)):
-        kernel = _compile_for_gpu(replace(function, body=grids), 0, options)
-    else:
-        kernel = _compile_for_cpu(function, 0, options)
-    return GroupKernel(kernel, "Routine", operands, inputs, {})
+        return _compile_for_gpu(replace(function, body=grids), 0, options)
+    return _compile_for_cpu(function, 0, options)
 
 
 def _compile_for_gpu(function: Function, operations: Size, options: Options) -> GpuKernel:
@@ -190,7 +226,7 @@ def _compile_for_gpu(function: Function, operations: Size, options: Options) -> 
     options.dump("cl" if gpu.kind == "opencl" else "cu", lambda: source)
     if gpu.kind == "opencl":  # the driver compiles it, for whichever device loads it
         return GpuKernel(function, lambda: {"cl": source.encode()}, operations, launches)
-    code = cache.cuda_code(source, function.name, gpu.architecture)
+    code = codes.cuda_code(source, function.name, gpu.architecture)
     options.dump("ptx", lambda: code()["ptx"].decode())
     return GpuKernel(function, code, operations, launches)
 
@@ -206,7 +242,7 @@ def _compile_for_cpu(
     effort = Effort.FULL if options.leaves_vectors_to_llvm else Effort.TIDY
     options.dump("asm", lambda: assembly(source, options.machine, effort))
     return Kernel(
-        prepared, cache.object_code(source, options.machine, effort), operations, extensions
+        prepared, codes.object_code(source, options.machine, effort), operations, extensions
     )
 
 

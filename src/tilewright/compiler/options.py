@@ -12,6 +12,7 @@ from tilewright.target import Machine
 
 if TYPE_CHECKING:
     from tilewright.compiler.choices import Choices
+    from tilewright.compiler.crew import Crew
 
 # Called with an activity, how many of its parts are done, and how many there are if that is known.
 Progress = Callable[[str, int, int | None], None]
@@ -36,6 +37,7 @@ class Options:
     # Schedules that were written for TVM count on LLVM to vectorise and unroll what they do not.
     leaves_vectors_to_llvm: bool = False
     symbol_prefix: str = ""
+    crew: Crew | None = None  # processes that may be starting already
     progress: Progress = _unreported
     # The text of each of the `CODE_LEVELS` that is a key here is appended to its list.
     dumps: dict[str, list[str]] = field(default_factory=dict)
@@ -56,6 +58,12 @@ class Options:
             raise Error("The precision 'bf16' is for CPUs. Drop it, or with CUDA use 'fp16'.")
 
     @property
+    def identity(self) -> str:
+        """All that the code depends on, apart from the model and the `choices`."""
+        passes = self.opt_level, sorted(self.switches.items()), self.leaves_vectors_to_llvm
+        return ascii((self.machine.identity, passes, self.precision, self.symbol_prefix))
+
+    @property
     def optimisations(self) -> set[str]:
         from tilewright.graph.passes import LEVELS  # running a saved model needs no compiler
 
@@ -74,7 +82,7 @@ class Options:
 
     def unobserved(self) -> Options:
         """For builds that come later, when nobody watches the progress or reads the dumps."""
-        return replace(self, progress=_unreported, dumps={})
+        return replace(self, crew=None, progress=_unreported, dumps={})
 
     def dump(self, level: str, text: Callable[[], str]) -> None:
         if level in self.dumps:

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from tilewright import dtypes
 from tilewright.compiler.entries import Entries
-from tilewright.compiler.kernel import GpuKernel, GroupKernel, compile_group, symbol_for
+from tilewright.compiler.kernel import GpuKernel, symbol_for
 from tilewright.compiler.options import Options
+from tilewright.compiler.orders import Compiled, compile_groups
 from tilewright.compiler.places import byte_buffer, place, request
 from tilewright.compiler.precision import optimised_and_narrowed
 from tilewright.compiler.weights import Weights
@@ -58,8 +59,7 @@ class Sequencer:
     def __init__(self, main: Graph, options: Options) -> None:
         self._labels, self._interface, self._options = main.labels, main.interface, options
         self._folding_room = with_folding_room(main).folding_room
-        self._kernels: dict[str, GroupKernel] = {}
-        self._sizes: dict[str, list[Var]] = {}  # in terms of which each kernel was compiled
+        self._kernels: dict[str, Compiled] = {}
         self.entries = Entries(list(main.sizes), options.machine, main.derived)
         self.weights = Weights(merges_equal=any(node.operator is BRANCH for node in main.effects))
         self.steps: list[Step] = []
@@ -155,25 +155,27 @@ class Sequencer:
         return places | {node: place(slots[n]) for node, n in assign_slots(steps(False)).items()}
 
     def _compile(self, groups: Sequence[Group]) -> dict[Group, _Use]:
-        prefix, new, uses = self._options.symbol_prefix, {}, {}
+        named: dict[Group, tuple[str, list[Var]]] = {}
+        new: dict[str, Group] = {}
         for group in groups:
             name, sizes = symbol_for(group, self._options.machine)
-            if (symbol := prefix + name) not in self._sizes:
-                new[symbol], self._sizes[symbol] = group, sizes
-            uses[group] = _Use(symbol, dict(zip(self._sizes[symbol], sizes, strict=True)))
-        for number, (symbol, group) in enumerate(new.items()):
-            self._options.progress("Compiling kernels", number, len(new))
-            if isinstance(size := _bytes(node := group.result), int):
-                check_fits(size, f"The result of node {node.name!r}, {list(node.shape)},")
-            self._kernels[symbol] = compile_group(group, symbol, self._options)
-            if (count := index.of(self._kernels[symbol].kernel.operations).low) > _MOST_OPERATIONS:
-                raise Error(
-                    f"Node {node.name!r} would take {count:.0e} operations. Check its sizes."
-                )
-        return uses
+            named[group] = (symbol := self._options.symbol_prefix + name), sizes
+            if symbol not in self._kernels and new.setdefault(symbol, group) is group:
+                if isinstance(size := _bytes(node := group.result), int):
+                    check_fits(size, f"The result of node {node.name!r}, {list(node.shape)},")
+        self._kernels |= compile_groups(new, self._options)
+        for symbol, group in new.items():
+            count = index.of(self._kernels[symbol][0].kernel.operations).low
+            if count > _MOST_OPERATIONS:
+                name = group.result.name
+                raise Error(f"Node {name!r} would take {count:.0e} operations. Check its sizes.")
+        return {
+            group: _Use(symbol, dict(zip(self._kernels[symbol][1], sizes, strict=True)))
+            for group, (symbol, sizes) in named.items()
+        }
 
     def _call(self, group: Group, use: _Use, locate: Locate) -> Stmt:
-        compiled, sources = self._kernels[use.symbol], group.inputs
+        (compiled, _), sources = self._kernels[use.symbol], group.inputs
         nodes = {tensor: sources[number] for tensor, number in compiled.inputs.items()}
         operands = [
             place(self.weights.packed(compiled.packed[tensor], nodes))

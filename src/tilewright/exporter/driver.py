@@ -18,6 +18,7 @@ from tilewright.exporter.weights import WeightsFile
 from tilewright.files import PathLike, check_outputs, make_folder, real_path, replacing, titled
 from tilewright.frontends.model import Model
 from tilewright.frontends.signature import with_defaults_open
+from tilewright.records.reading import read_any_records
 from tilewright.runtime import pool
 from tilewright.runtime.program import TensorInfo, shown
 from tilewright.target import Machine
@@ -63,9 +64,10 @@ def export_model(
         check_outputs(outputs, {**model.sources, **titled("records", records)})
     _refuse_structures(model.graph.inputs + model.graph.outputs)
     # Two models, and the variants of one, may have kernels of the same structure.
+    tuned = read_any_records(records)
     variants = [
         Variant(own.machine.vector_unit, own.symbol_prefix, program)
-        for own, program in compile_variants(model, options, machines, records, f"tw_{name}_")
+        for own, program in compile_variants(model, options, machines, tuned, f"tw_{name}_")
     ]
     _refuse_structures(variants[0].program.outputs)  # which the model may not have declared
     if not shown(variants[0].program.outputs, model.state):

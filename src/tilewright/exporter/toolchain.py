@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+from tilewright import cache
 from tilewright.errors import Error, missing_extra
-from tilewright.files import cache_folder
 from tilewright.runtime import coff, host
 
 _OLDEST_GLIBC = "2.17"
@@ -129,7 +129,7 @@ def _zig() -> Path:
 
 def _run(arguments: Sequence[str], folder: Path) -> None:
     # Zig builds its stand-ins for each system's C library once, and keeps them.
-    kept = os.environ.get("ZIG_GLOBAL_CACHE_DIR") or os.path.abspath(cache_folder() / "zig")
+    kept = os.environ.get("ZIG_GLOBAL_CACHE_DIR") or os.path.abspath(cache.folder() / "zig")
     caches = {"ZIG_GLOBAL_CACHE_DIR": kept, "ZIG_LOCAL_CACHE_DIR": str(folder / "cache")}
     result = subprocess.run(
         [_zig(), *arguments],

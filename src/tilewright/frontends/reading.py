@@ -5,17 +5,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from onnx import ModelProto
+
 from tilewright.errors import Error, refusing_excess
 from tilewright.files import PathLike, titled
+from tilewright.frontends.files import Bytes, OnnxFile, is_relay_file
 from tilewright.frontends.model import Model
 from tilewright.frontends.onnx.model import read_model
-from tilewright.frontends.relay import syntax
-from tilewright.frontends.relay.model import is_relay_file, read_relay, relay_model
 from tilewright.frontends.relay.params import read_params
 from tilewright.frontends.signature import bind_inputs
 from tilewright.frontends.state.pairs import Pairs
 from tilewright.frontends.state.plan import with_state
 from tilewright.frontends.torch import is_torch_module, read_module
+from tilewright.locks import no_fork
 
 Shapes = Mapping[str, Sequence[int]]
 Params = Mapping[str, Any] | PathLike
@@ -48,7 +50,13 @@ def _read(source: Any, example_inputs: Any, shapes: Shapes | None) -> Model:
         )
     if isinstance(source, Model):
         return source
-    if isinstance(source, syntax.IRModule):
+    is_path = isinstance(source, str | os.PathLike)
+    if isinstance(source, Bytes | OnnxFile | ModelProto) or (is_path and not is_relay_file(source)):
+        return read_model(source)
+    with no_fork:  # slow to load, and ONNX models never need it
+        from tilewright.frontends.relay.model import read_relay, relay_model
+        from tilewright.frontends.relay.syntax import IRModule
+
+    if isinstance(source, IRModule):
         return relay_model(source)
-    is_relay = isinstance(source, str | os.PathLike) and is_relay_file(source)
-    return read_relay(source) if is_relay else read_model(source)
+    return read_relay(source) if is_path else read_model(source)

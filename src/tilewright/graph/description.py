@@ -31,16 +31,16 @@ def describe(group: Group) -> tuple[dict[str, Any], list[Var]]:
     sizes: list[Var] = []
 
     def source(node: Node) -> dict[str, Any]:
-        entry = {"dtype": node.dtype, "shape": _encoded(node.shape, sizes)}
+        entry = {"dtype": node.dtype, "shape": encoded(node.shape, sizes)}
         if node.scalar is not None:
-            return entry | {"value": _encoded(node.scalar, sizes)}
+            return entry | {"value": encoded(node.scalar, sizes)}
         return entry | {"is_weight": node.is_constant}
 
     def step(node: Node) -> dict[str, Any]:
         return {
             "operator": node.operator.name,
             "inputs": [numbers[operand] for operand in node.inputs],
-            "attributes": {key: _encoded(value, sizes) for key, value in node.attributes.items()},
+            "attributes": {key: encoded(value, sizes) for key, value in node.attributes.items()},
         }
 
     return {"inputs": list(map(source, group.inputs)), "nodes": list(map(step, group.nodes))}, sizes
@@ -51,14 +51,14 @@ def described_group(description: dict[str, Any]) -> tuple[Group, list[Var]]:
     sizes: list[Var] = []
     nodes, group = [], Group()
     for entry in description["inputs"]:
-        shape, dtype = _decoded(entry["shape"], sizes), entry["dtype"]
+        shape, dtype = decoded(entry["shape"], sizes), entry["dtype"]
         if "value" in entry or entry["is_weight"]:
-            value = np.array(_decoded(entry.get("value", 0), sizes), dtypes.to_numpy(dtype))
+            value = np.array(decoded(entry.get("value", 0), sizes), dtypes.to_numpy(dtype))
             nodes.append(constant(np.broadcast_to(value, shape)))
         else:
             nodes.append(Node(INPUT, shape, dtype, ""))
     for entry in description["nodes"]:
-        attributes = {key: _decoded(value, sizes) for key, value in entry["attributes"].items()}
+        attributes = {key: decoded(value, sizes) for key, value in entry["attributes"].items()}
         operands = (nodes[number] for number in entry["inputs"])
         nodes.append(node := apply(named_operators()[entry["operator"]], *operands, **attributes))
         group.nodes.append(node)
@@ -74,23 +74,23 @@ def named_operators() -> dict[str, Operator]:
     return {member.name: member for member in members if isinstance(member, Operator)}
 
 
-def _encoded(value: Any, sizes: list[Var]) -> Any:
+def encoded(value: Any, sizes: list[Var]) -> Any:
     """What JSON has no form for becomes an object with one key, which says what it is."""
 
     def each(values: Sequence[Any]) -> list[Any]:
-        return [_encoded(part, sizes) for part in values]
+        return [encoded(part, sizes) for part in values]
 
     match value:
         case tuple():
             return each(value)
         case np.generic():
-            return _encoded(value.item(), sizes)
+            return encoded(value.item(), sizes)
         case float() if not math.isfinite(value):
             return {"float": repr(value)}
         case Operator():
             return {"operator": value.name}
         case Const():
-            return _encoded(value.value, sizes)
+            return encoded(value.value, sizes)
         case Var():
             if not any(size is value for size in sizes):
                 sizes.append(value)
@@ -106,13 +106,13 @@ def _encoded(value: Any, sizes: list[Var]) -> Any:
     return value
 
 
-def _decoded(value: Any, sizes: list[Var]) -> Any:
+def decoded(value: Any, sizes: list[Var]) -> Any:
     if isinstance(value, list):
-        return tuple(_decoded(part, sizes) for part in value)
+        return tuple(decoded(part, sizes) for part in value)
     if not isinstance(value, dict):
         return value
     ((tag, content),) = value.items()
-    match tag, _decoded(content, sizes):
+    match tag, decoded(content, sizes):
         case "float", text:
             return float(text)
         case "operator", name:

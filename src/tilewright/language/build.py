@@ -1,8 +1,7 @@
-"""From a decoder's files to a saved model whose streams give the scores of the next token."""
+"""From a decoder's files to a program whose streams give the scores of the next token."""
 
 import importlib.util
 from dataclasses import replace
-from pathlib import Path
 
 from tilewright.compiler.driver import compile_model
 from tilewright.compiler.options import Options, Progress
@@ -13,15 +12,16 @@ from tilewright.frontends.reading import bound_model
 from tilewright.frontends.state.plan import with_state
 from tilewright.language.quantise import quantised
 from tilewright.language.source import WANTED, Source
-from tilewright.runtime.archive import write_program
+from tilewright.runtime.pool import thread_count
 from tilewright.runtime.program import Program
 from tilewright.stamps import stamps
 from tilewright.target import Machine
 
 
-def write_decoder(
-    source: Source, weights: str | None, machine: Machine, path: Path, progress: Progress
-) -> None:
+def build_decoder(
+    source: Source, weights: str | None, machine: Machine, progress: Progress
+) -> tuple[Program, dict[str, list[int] | None]]:
+    """Also gives the stamps of the files that it was made from."""
     made_from = stamps(source.files)
     progress("Loading the weights", 0, None)
     model = read_model(source.files[0]) if source.is_onnx else _exported(source, progress)
@@ -34,11 +34,11 @@ def write_decoder(
     decoder = with_state(bound_model(model, None, {"input_ids": (1, -1)}, None), "auto")
     decoder = replace(decoder, is_last_position_only=True)
     _check_inputs(decoder, title)
-    options = Options(machine, progress=progress)
+    options = Options(machine, threads=thread_count(None), progress=progress)
     # The first program serves every text, so its fallback is never compiled.
     program = compile_model(decoder, options).program
     _check_scores(program, title)
-    write_program(program, path, made_from)
+    return program, made_from
 
 
 def _exported(source: Source, progress: Progress) -> OnnxModel:

@@ -1,34 +1,31 @@
-"""Keeps compiled decoders in the cache folder, as saved models.
+"""Keeps compiled decoders in the cache.
 
-A file's name stands for the source's path, the options and this compiler. Its notes hold a stamp
-of each file that it was made from, so an edited source takes the place of its old entry.
+Their sources run to gigabytes and are not needed again, so unlike other models they are known by
+their paths. An entry's notes hold a stamp of each file that it was made from, and an edited source
+takes the place of its old entry.
 """
 
-import hashlib
 import math
-import os
 import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
-import llvmlite
-
+from tilewright import cache
 from tilewright.compiler.options import Progress
+from tilewright.compiler.store import model_entry, read_kept
 from tilewright.errors import Error
-from tilewright.files import PathLike, cache_folder, trim_cache
+from tilewright.files import PathLike
 from tilewright.language.hub import HubModel, is_hub_name
 from tilewright.language.source import Source, read_source
-from tilewright.locks import no_fork
-from tilewright.runtime.archive import read_noted_program, read_program
+from tilewright.runtime.archive import read_program, write_program
 from tilewright.runtime.program import Program
 from tilewright.stamps import stamps
 from tilewright.target import Machine
+from tilewright.worker import Failed, Worker, report
 
-MOST_BYTES = 16 << 30
-_FOLDER = "decoders"
+_BUILDER = "tilewright.language.build"
 
 Watcher = Callable[[], AbstractContextManager[Progress]]
 
@@ -42,11 +39,8 @@ class Order:
     machine: Machine
 
     @property
-    def path(self) -> Path:
-        machine = self.machine
-        hardware = (machine.target, machine, sorted(machine.extensions), machine.gpu)
-        identity = ascii((self.source.files, self.weights, hardware, _compiler_digest()))
-        return cache_folder() / _FOLDER / f"{hashlib.sha256(identity.encode()).hexdigest()}.tw"
+    def entry(self) -> cache.Entry:
+        return model_entry(ascii((self.source.files, self.weights, self.machine.identity)))
 
 
 def find(source: PathLike, weights: str | None, machine: Machine) -> tuple[Order, Program | None]:
@@ -64,37 +58,28 @@ def find(source: PathLike, weights: str | None, machine: Machine) -> tuple[Order
 
 def _kept_program(order: Order) -> Program | None:
     """None if it is missing, damaged or stale."""
-    try:
-        program, notes = read_noted_program(order.path)
-    except Error:
+    if not cache.is_on() or not (found := read_kept(order.entry)):
         return None
-    if not notes or notes != stamps(notes):
-        return None
-    with suppress(OSError):
-        os.utime(order.path)  # trimming goes by the last use
-    return program
+    program, notes = found
+    return program if notes["stamps"] == stamps(notes["stamps"]) else None
 
 
 def new_program(order: Order, watcher: Watcher) -> Program:
-    path = order.path
-    with suppress(OSError):
-        path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        path.parent.mkdir(mode=0o700, exist_ok=True)
-    if not (os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)):
+    entry = order.entry
+    if not entry.has_room(0):
         with tempfile.TemporaryDirectory() as folder:
-            return _built(order, Path(folder, path.name), watcher)
-    program = _built(order, path, watcher)
-    with suppress(OSError):
-        trim_cache(f"{_FOLDER}/*", max(MOST_BYTES, path.stat().st_size))
+            return _built(order, Path(folder, entry.path.name), watcher)
+    program = _built(order, entry.path, watcher)
+    if program.byte_count > entry.kind.most_bytes:  # or it would push out all others first
+        with suppress(OSError):
+            entry.path.unlink()
+    entry.mark_added(program.byte_count)
     return program
 
 
 def _built(order: Order, path: Path, watcher: Watcher) -> Program:
     """In another process, since torch and the float weights would stay in this one's memory."""
-    with no_fork:
-        from tilewright.tuner.worker import Failed, Worker
-
-    with watcher() as progress, Worker(progress) as worker:
+    with watcher() as progress, Worker(_BUILDER, progress) as worker:
         try:
             worker.call(math.inf, _build, order, path)
         except Failed as failed:
@@ -106,16 +91,7 @@ def _built(order: Order, path: Path, watcher: Watcher) -> Program:
 
 
 def _build(order: Order, path: Path) -> None:
-    from tilewright.language.build import write_decoder  # only the worker loads the compiler
-    from tilewright.tuner.worker import report
+    from tilewright.language.build import build_decoder  # only the worker loads the compiler
 
-    write_decoder(order.source, order.weights, order.machine, path, report)
-
-
-@cache
-def _compiler_digest() -> str:
-    """The version number would miss an edited or a newer clone."""
-    root, digest = Path(__file__).parents[1], hashlib.sha256(llvmlite.__version__.encode())
-    for path in sorted([*root.rglob("*.py"), *root.rglob("*.ll"), *root.rglob("prelude.*")]):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+    program, made_from = build_decoder(order.source, order.weights, order.machine, report)
+    write_program(program, path, {"key": order.entry.key, "stamps": made_from}, is_private=True)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import BinaryIO
 
-from tilewright import console
 from tilewright.errors import Error
 from tilewright.files import PathLike, appending, reading
 from tilewright.records.entries import (
@@ -40,23 +39,24 @@ class Records:
         ranked = sorted(fitting, key=lambda verdict: verdict.hardware.threads == hardware.threads)
         return {task: config for verdict in ranked for task, config in verdict.choices.items()}
 
-    def announce(self, hardware: Hardware, outcome: str) -> None:
-        """Say what the records did for a build, and why some of them did not apply."""
-        console.note(f"The records in {self.path} {outcome}.")
-        self.name_other_hardware(hardware)
+    def remarks(self, hardware: Hardware, outcome: str) -> list[str]:
+        """What the records did for a build, and why some of them did not apply."""
+        lines = [f"The records in {self.path} {outcome}.", *self.other_hardware(hardware)]
         own = [
             e
             for e in self.entries
             if isinstance(e, Trial | Verdict) and e.hardware.serves(hardware)
         ]
         if own and isinstance(own[-1], Trial):
-            console.note("The last tuning run stopped before its verdict. Tune again to finish.")
+            lines.append("The last tuning run stopped before its verdict. Tune again to finish.")
+        return lines
 
-    def name_other_hardware(self, hardware: Hardware) -> None:
+    def other_hardware(self, hardware: Hardware) -> Iterator[str]:
+        """A remark for each."""
         measured = [e for e in self.entries if isinstance(e, Trial | Verdict)]
         for other in dict.fromkeys(e.hardware for e in measured if not e.hardware.serves(hardware)):
             differs_in_threads = replace(other, threads=hardware.threads) == hardware
-            console.note(
+            yield (
                 f"The records for {other} are not used, since this is {hardware}."
                 + f" Ask for {other.threads} to use them." * differs_in_threads
             )

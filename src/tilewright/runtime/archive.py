@@ -34,7 +34,13 @@ _ZIP_MAGIC = b"PK\x03\x04"
 _CHUNK = 1 << 18
 
 
-def write_program(program: Program, path: PathLike, notes: Mapping[str, Any] | None = None) -> None:
+def write_program(
+    program: Program,
+    path: PathLike,
+    notes: Mapping[str, Any] | None = None,
+    *,
+    is_private: bool = False,
+) -> None:
     """`notes` are for `tilewright.tvm`, whose libraries may be parts of a model, and for caches."""
     if program.unloaded_siblings:
         raise Error(
@@ -50,7 +56,8 @@ def write_program(program: Program, path: PathLike, notes: Mapping[str, Any] | N
         manifest["faster"] = [
             _described(other, f"faster/{number}/", members) for number, other in enumerate(faster)
         ]
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+    mode = 0o600 if is_private else 0o666
+    with replacing(path, mode) as file, zipfile.ZipFile(file, "w") as archive:
         for name, content in {_MANIFEST: json.dumps(manifest, indent=1), **members}.items():
             archive.writestr(zipfile.ZipInfo(name), content)
 

@@ -176,6 +176,14 @@ class Program:
         return [self, *(version for other in others for version in other.versions)]
 
     @property
+    def byte_count(self) -> int:
+        """Of the code and the weights of all versions."""
+        parts = {
+            id(p): p for version in self.versions for p in (*version.objects, *version.weights)
+        }
+        return sum(map(len, parts.values()))
+
+    @property
     def kind(self) -> str:
         """Of the devices that it runs on."""
         return self.device.gpu.kind if self.device else "cpu"

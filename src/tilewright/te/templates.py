@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright import console
 from tilewright.errors import Error
 from tilewright.files import PathLike
 from tilewright.records.entries import Config, Hardware, digest, frozen
@@ -37,7 +38,7 @@ def tuned(
         if config := choices.get(key):
             instance = instantiate(template, dict(config.knobs))
         outcome = f"chose {config or 'the default'}" if key in choices else "did not match"
-        found.announce(hardware, f"{outcome} for the template {instance.name}")
+        console.note(*found.remarks(hardware, f"{outcome} for the template {instance.name}"))
     return instance.schedule, instance.arguments
 
 

@@ -28,7 +28,7 @@ from tilewright.target import Machine, Target
 from tilewright.te.kernels import check_rounds
 from tilewright.tuner import samples
 from tilewright.tuner.tasks import Candidate, KernelTask, Operand, Task
-from tilewright.tuner.worker import Failed
+from tilewright.worker import Failed
 
 # More than any last-level cache holds of one process.
 _MOST_COLD_BYTES = 256 << 20

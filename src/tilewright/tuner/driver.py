@@ -169,7 +169,7 @@ def _resume(session: Session, log: Log) -> Plan:
     hardware, studies = session.lab.hardware, session.studies
     if count := sum(len(study.trials) for study in studies.values()):
         console.note(f"Resuming after {count} trials.")
-    log.earlier.name_other_hardware(hardware)
+    console.note(*log.earlier.other_hardware(hardware))
     choices = log.earlier.choices(hardware)
     chosen = ((task, choices.get(task.entry.task)) for task in studies)
     return {task: c for task, c in chosen if c and studies[task].space.numbers.get(c)}

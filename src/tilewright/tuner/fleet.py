@@ -21,7 +21,7 @@ from tilewright import console
 from tilewright.errors import Error, missing_extra
 from tilewright.files import PathLike, credentials_file, reading, replacing
 from tilewright.records.entries import Fault
-from tilewright.tuner.worker import Failed, Worker
+from tilewright.worker import Failed, Worker
 
 try:
     import dask
@@ -109,7 +109,8 @@ class Fleet:
         return [name.removeprefix(_RESOURCE) for worker in workers for name in worker["resources"]]
 
 
-_device = Worker()  # in a worker's process, so that a crash is named and leaves it standing
+# In a worker's process, so that a crash is named and leaves it standing.
+_device = Worker("tilewright.tuner.racing")
 
 
 def _on_device(fingerprint: str, limit: float, job: bytes) -> bytes:

@@ -15,10 +15,10 @@ from typing import Any, Protocol, TypeVar
 from tilewright.compiler.options import Options
 from tilewright.hardware.cores import usable_cpus
 from tilewright.records.entries import Config, Failure, Hardware, Timing, Trial
-from tilewright.tuner import bench
+from tilewright.tuner import bench, racing
 from tilewright.tuner.bench import Effort
 from tilewright.tuner.tasks import Candidate, Task
-from tilewright.tuner.worker import STARTING_SECONDS, Failed, Worker
+from tilewright.worker import STARTING_SECONDS, Failed, Worker
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -45,7 +45,7 @@ class Workers:
     """Processes on this machine, each of which starts when it is first needed."""
 
     def __init__(self, count: int) -> None:
-        self.count, self._all = count, [Worker() for _ in range(count)]
+        self.count, self._all = count, [Worker(racing.__name__) for _ in range(count)]
         self._idle: LifoQueue[Worker] = LifoQueue()
         for worker in self._all:
             self._idle.put(worker)

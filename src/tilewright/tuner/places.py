@@ -10,7 +10,7 @@ from tilewright.runtime.devices.interface import Choice
 from tilewright.target import Machine, Target
 from tilewright.tuner.bench import machine_here
 from tilewright.tuner.lab import Devices, Workers
-from tilewright.tuner.worker import Failed
+from tilewright.worker import Failed
 
 _OPENING_SECONDS = 120
 

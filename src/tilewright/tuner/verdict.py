@@ -18,7 +18,7 @@ from tilewright.tuner.network import Network
 from tilewright.tuner.racing import LEAST_ROUNDS, Laps, race
 from tilewright.tuner.session import Clock, Session
 from tilewright.tuner.tasks import Task
-from tilewright.tuner.worker import Failed
+from tilewright.worker import Failed
 
 Plan = dict[Task, Config]  # a task that it lacks keeps its default
 

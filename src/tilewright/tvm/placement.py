@@ -11,9 +11,9 @@ from tilewright.runtime.pool import thread_count
 from tilewright.runtime.program import Program
 from tilewright.runtime.versions import runnable
 from tilewright.te.kernels import Timing
-from tilewright.tuner.worker import Failed
 from tilewright.tvm.nd import Device
 from tilewright.tvm.transform import wanted_threads
+from tilewright.worker import Failed
 
 T = TypeVar("T")
 

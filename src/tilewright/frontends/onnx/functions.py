@@ -85,7 +85,7 @@ def called(function: FunctionProto, node: OnnxNode) -> OnnxGraph:
         n for n, given in zip(function.input, node.inputs, strict=False) if given
     }
     _bind(graph, attributes, left_out, node.name)
-    return Reader(function.opset_import, f"The function {function.name!r}", None).graph(graph)
+    return Reader(function.opset_import, f"The function {function.name!r}").graph(graph)
 
 
 def _bind(

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -18,21 +17,19 @@ from onnx import AttributeProto
 
 from tilewright import dtypes
 from tilewright.errors import Error
-from tilewright.files import PathLike, reading, titled
 from tilewright.frontends.builder import Builder
+from tilewright.frontends.files import Bytes, DataFiles, OnnxFile
 from tilewright.frontends.model import Model, Signature
 from tilewright.frontends.onnx.registry import NEWEST_OPSETS
-from tilewright.frontends.onnx.tensors import DataFiles, dtype_name, read_sparse_tensor, read_tensor
+from tilewright.frontends.onnx.tensors import dtype_name, read_sparse_tensor, read_tensor
 from tilewright.frontends.onnx.wire import parse_without_weights
 from tilewright.frontends.values import Value
 from tilewright.locks import cached_property, no_fork
-from tilewright.runtime.memory import Array, allocate
+from tilewright.runtime.memory import Array
 from tilewright.runtime.program import TensorInfo
 
 Payloads = Sequence[memoryview | None]
 
-# Protobuf's limit. Larger models keep their weights in external files.
-_MOST_FILE_BYTES = 2**31 - 1
 # Before this IR version, every initializer had to be listed as an input.
 _FIRST_WITH_DEFAULTS = 4
 _OTHER_FILES = {
@@ -103,27 +100,17 @@ class OnnxModel(Model):
 
 def read_model(source: Any) -> OnnxModel:
     if isinstance(source, onnx.ModelProto):
-        return Reader(source.opset_import, "The model", None).model(source, [])
-    if isinstance(source, bytes | bytearray | memoryview):
-        return parse_model(memoryview(bytes(source)), "The model")
-    if not isinstance(source, str | os.PathLike):
+        return Reader(source.opset_import, "The model").model(source, [])
+    if not isinstance(source, str | os.PathLike | Bytes | OnnxFile):
         raise Error(
             "A model is a path, an ONNX file's bytes, an onnx.ModelProto or a torch.nn.Module, "
             f"not {type(source).__name__}."
         )
-    return parse_model(_content(source), str(source), Path(source).parent)
+    file = source if isinstance(source, OnnxFile) else OnnxFile.read(source)
+    return replace(parse_model(file.content, file.title, file.data), sources=file.sources)
 
 
-def _content(path: PathLike) -> memoryview:
-    with reading(path) as file:
-        if (size := os.fstat(file.fileno()).st_size) > _MOST_FILE_BYTES:
-            raise Error(f"{path} is over 2 GB, which no ONNX file is. Save it with external data.")
-        # Read and not mapped, since the file may be rewritten while the model is still in use.
-        content = allocate(size, str(path)).data
-        return content[: file.readinto(content)]  # type: ignore[attr-defined]
-
-
-def parse_model(content: memoryview, title: str, folder: Path | None = None) -> OnnxModel:
+def parse_model(content: memoryview, title: str, files: DataFiles | None = None) -> OnnxModel:
     if not content:
         raise Error(f"{title} is empty.")
     try:
@@ -133,14 +120,14 @@ def parse_model(content: memoryview, title: str, folder: Path | None = None) -> 
         kinds = (kind for magic, kind in _OTHER_FILES.items() if start.startswith(magic))
         default = "not an ONNX model, or it is cut off. Download or export it again"
         raise Error(f"{title} is {next(kinds, default)}.") from None
-    return Reader(proto.opset_import, title, folder).model(proto, weights)
+    return Reader(proto.opset_import, title, files).model(proto, weights)
 
 
 class Reader:
     def __init__(
-        self, opsets: Iterable[onnx.OperatorSetIdProto], title: str, folder: Path | None
+        self, opsets: Iterable[onnx.OperatorSetIdProto], title: str, files: DataFiles | None = None
     ) -> None:
-        self.title, self.files = title, DataFiles(folder)
+        self.title, self.files = title, files or DataFiles(None)
         self.opsets: dict[str, int] = {}
         for entry in opsets:
             domain = _domain(entry.domain)
@@ -184,8 +171,7 @@ class Reader:
         graph = self.graph(proto.graph, weights)
         if proto.ir_version >= _FIRST_WITH_DEFAULTS:
             graph = replace(graph, overridable=tuple(_defaults(proto.graph, graph.constants)))
-        sources = titled("model's external data", *self.files.contents)
-        return OnnxModel(graph, opset, functions, sources=sources)
+        return OnnxModel(graph, opset, functions)
 
     def graph(self, graph: onnx.GraphProto, weights: Payloads = ()) -> OnnxGraph:
         if any(isinstance(name, bytes) for name in _names(graph)):

@@ -1,9 +1,6 @@
 """ONNX's tensors as NumPy arrays."""
 
 import math
-import shutil
-import tempfile
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,35 +10,8 @@ from onnx import numpy_helper
 
 from tilewright import dtypes
 from tilewright.errors import Error
-from tilewright.runtime.memory import Array, allocate, check_fits
-
-_MOST_READ_BYTES = 1 << 24
-
-
-class DataFiles:
-    """The files beside a model. A module may compile again long after they have been rewritten, so
-    it reads from copies."""
-
-    def __init__(self, folder: Path | None) -> None:
-        self.folder = folder
-        self.contents: dict[Path, Array] = {}
-
-    def content(self, path: Path) -> Array:
-        if path not in self.contents:
-            self.contents[path] = _private_copy(path)
-        return self.contents[path]
-
-
-def _private_copy(path: Path) -> Array:
-    """A large one is a nameless file, which the system need not keep in memory."""
-    with open(path, "rb") as source:
-        if (size := path.stat().st_size) > _MOST_READ_BYTES:
-            with suppress(OSError), tempfile.TemporaryFile() as copy:
-                shutil.copyfileobj(source, copy, _MOST_READ_BYTES)
-                return np.asarray(np.memmap(copy, np.uint8, "r"))
-            source.seek(0)
-        content = allocate(size, str(path))
-        return content[: source.readinto(content.data)]
+from tilewright.frontends.files import DataFiles
+from tilewright.runtime.memory import Array, check_fits
 
 
 def dtype_name(element_type: int) -> str:
@@ -110,7 +80,7 @@ def _read_external(tensor: onnx.TensorProto, files: DataFiles) -> Array:
     if length == 0:
         return np.empty(tensor.dims, dtype)
     try:
-        content = files.content(path)[offset : offset + length]
+        content = files.content(location)[offset : offset + length]
     except OSError as error:
         raise Error(f"{subject}, but {path}: {error.strerror}. Put it beside the model.") from None
     if len(content) < length:

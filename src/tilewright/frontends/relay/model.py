@@ -1,12 +1,10 @@
 """A Relay module as a model for the driver, and the inference of its types."""
 
 import os
-import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from tilewright.errors import Error
 from tilewright.files import PathLike, reading
@@ -21,7 +19,6 @@ from tilewright.locks import no_fork
 from tilewright.runtime.program import TensorInfo
 
 MOST_FILE_BYTES = 4 << 30
-_BEGINNING = re.compile(r"\s*(#\s*\[\s*version|v0\.0\.[0-9]|def\s+@|free_var\s|//|/\*)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,12 +37,6 @@ class RelayModel(Model):
         if not outputs:
             raise SourceError(main.place, "@main must give a tensor, or a tuple of tensors.")
         return {f"output_{number}": node for number, node in enumerate(outputs)}
-
-
-def is_relay_file(path: PathLike) -> bool:
-    with reading(path) as file:
-        beginning = file.read(256).decode("utf-8-sig", errors="replace")
-    return Path(path).suffix.lower() == ".relay" or bool(_BEGINNING.match(beginning))
 
 
 def read_relay(path: PathLike) -> RelayModel:

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from tilewright.compiler.driver import compile_logged, compile_read
+from tilewright.compiler.driver import compile_model
 from tilewright.errors import Error
 from tilewright.frontends.relay import syntax
 from tilewright.frontends.relay.model import infer_types
 from tilewright.frontends.relay.syntax import IRModule
+from tilewright.records.reading import read_any_records
 from tilewright.runtime.literals import as_array
 from tilewright.tvm import nd
 from tilewright.tvm.autotvm.dispatcher import current_history
@@ -30,10 +31,7 @@ def build(
 ) -> FactoryModule:
     options = options_for(resolved(target, target_host), PassContext.current())
     model, history = with_params(mod, params), current_history()
-    if history.records:
-        compiled = compile_logged(model, options, history.records)
-    else:
-        compiled = compile_read(model, options, history.own_file)
+    compiled = compile_model(model, options, history.records or read_any_records(history.own_file))
     bound = {name: fingerprint(value) for name, value in (params or {}).items()}
     gpu = options.machine.gpu
     return FactoryModule(compiled, mod_name, bound, gpu.kind if gpu else "cpu", history.sources)

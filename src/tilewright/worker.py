@@ -17,6 +17,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
+from importlib import import_module
 from queue import SimpleQueue
 from typing import IO, Any, NamedTuple, TypeVar
 
@@ -52,8 +53,9 @@ class _Report(NamedTuple):
 class Worker:
     """Starts on first use, and again after each death. One thread at a time may call it."""
 
-    def __init__(self, on_report: Callable[..., None] = lambda *_: None) -> None:
-        self._on_report = on_report
+    def __init__(self, module: str, on_report: Callable[..., None] = lambda *_: None) -> None:
+        """It imports the `module` on starting, which keeps that out of a job's time limit."""
+        self._module, self._on_report = module, on_report
         self._process: subprocess.Popen[bytes] | None = None
         self._is_closed = False
 
@@ -66,7 +68,7 @@ class Worker:
     def call(self, limit: float, function: Callable[..., T], *arguments: Any) -> T:
         """`function` must be importable. It may take `limit` seconds."""
         if self._process is None or self._process.poll() is not None:
-            self._start()
+            self.start()
         try:
             return self._exchange(limit, function, arguments)
         except Failed as failed:
@@ -81,7 +83,7 @@ class Worker:
             process.kill()
             process.wait()
 
-    def _start(self) -> None:
+    def start(self) -> None:
         self._stop()
         if self._is_closed:
             raise Error("Tuning has stopped.")
@@ -100,7 +102,9 @@ class Worker:
             target=_collect, args=(process.stderr, self._output), daemon=True
         )
         self._listener.start()
-        self._exchange(STARTING_SECONDS, _warm_up, ())
+        if self._is_closed:  # meanwhile, and before there was a process to end
+            process.kill()
+        self._exchange(STARTING_SECONDS, _warm_up, (self._module,))
 
     def _stop(self) -> None:
         if process := self._process:
@@ -161,10 +165,8 @@ def _send(message: Any, stream: IO[bytes]) -> None:
     stream.flush()
 
 
-def _warm_up() -> None:
-    """Keeps the imports out of the first job's time limit."""
-    import tilewright.tuner.racing  # noqa: F401
-
+def _warm_up(module: str) -> None:
+    import_module(module)
     gc.freeze()  # or each collection would go through all of them again
 
 
