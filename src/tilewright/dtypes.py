@@ -74,6 +74,8 @@ def to_numpy(dtype: str) -> np.dtype[Any]:
 
 
 def byte_width(dtype: str) -> int:
+    if is_foreign(dtype):  # without loading ml_dtypes
+        return 1 if dtype in TINY else 2
     return to_numpy(dtype).itemsize
 
 

@@ -27,7 +27,7 @@ from tilewright.loops.gpu.routines import as_grids
 from tilewright.loops.prepare import prepare
 from tilewright.loops.printer import format_function
 from tilewright.loops.rewrite import load_rewriter
-from tilewright.loops.stmt import Function, branch, map_expressions, size_variables_in
+from tilewright.loops.stmt import NOTHING, Function, branch, map_expressions, size_variables_in
 from tilewright.operators.operator import Kind
 from tilewright.operators.routine import Filled
 from tilewright.schedule.instructions import BY_NAME, dot_product
@@ -50,7 +50,7 @@ class _NeedsFloat64(Error):
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    function: Function
+    function: Function  # without its body, which the collector would scan again and again
     code: Callable[[], bytes]  # waits for LLVM
     operations: Size
     extensions: frozenset[str]  # what it needs beyond the vector unit
@@ -241,9 +241,8 @@ def _compile_for_cpu(
     options.dump("ll", lambda: source)
     effort = Effort.FULL if options.leaves_vectors_to_llvm else Effort.TIDY
     options.dump("asm", lambda: assembly(source, options.machine, effort))
-    return Kernel(
-        prepared, codes.object_code(source, options.machine, effort), operations, extensions
-    )
+    code = codes.object_code(source, options.machine, effort)
+    return Kernel(replace(prepared, body=NOTHING), code, operations, extensions)
 
 
 def symbol_for(group: Group, machine: Machine) -> tuple[str, list[Var]]:

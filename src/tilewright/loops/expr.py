@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, Self, TypeAlias
-from weakref import WeakValueDictionary
+from weakref import ref
 
 import numpy as np
 
@@ -20,9 +21,14 @@ from tilewright.dtypes import INDEX
 from tilewright.errors import Error
 from tilewright.locks import new_lock
 
-_interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+# A WeakValueDictionary would do, but its callbacks in Python take a sixth of all lowering.
+# A key starts with a tuple, a name, a number or None, by its node's class.
+_interned: dict[tuple[Any, ...], ref[Any]] = {}
+_sweep_length = _LEAST_SWEPT = 1 << 14
 _interning = new_lock()
 _serials = itertools.count()
+# Keys hold these numbers, because `==` on an expression builds another one.
+_serial = operator.attrgetter("serial")
 _NONE: frozenset[Any] = frozenset()
 
 
@@ -48,23 +54,27 @@ class Expr:
     def _create(cls, dtype: str, operands: tuple[Expr, ...] = ()) -> Self:
         node = object.__new__(cls)
         node.dtype, node.operands, node.serial = dtype, operands, next(_serials)
-        node.variables = node.buffers = _NONE
-        node.may_fail = False
+        variables, buffers, may_fail = _NONE, _NONE, False
         for operand in operands:
             # Sharing an operand's set where possible spares an allocation.
-            node.variables = (
-                node.variables | operand.variables if node.variables else operand.variables
-            )
-            if operand.buffers:
-                node.buffers = node.buffers | operand.buffers if node.buffers else operand.buffers
-            node.may_fail |= operand.may_fail
+            if not (own := operand.variables) <= variables:
+                variables = own if variables <= own else variables | own
+            if own := operand.buffers:
+                buffers = own if buffers <= own else buffers | own
+            may_fail |= operand.may_fail
+        node.variables, node.buffers, node.may_fail = variables, buffers, may_fail
         node.low, node.high = -math.inf, math.inf
         return node
 
     def _shared(self, key: tuple[Any, ...]) -> Self:
         """Interns a node that is complete, unless another thread has just made the same."""
         with _interning:
-            return _interned.setdefault(key, self)
+            if (known := _interned.get(key)) and (node := known()) is not None:
+                return node
+            _interned[key] = ref(self)
+            if len(_interned) >= _sweep_length:
+                _sweep()
+            return self
 
     @property
     def is_movable(self) -> bool:
@@ -175,8 +185,8 @@ class Const(Expr):
 
     def __new__(cls, value: Any, dtype: str) -> Const:
         # repr tells -0.0 from 0.0, and makes NaN equal to itself.
-        key = (cls, value if dtype == INDEX else repr(value), dtype)
-        if (node := _interned.get(key)) is not None:
+        key = (None, value if dtype == INDEX else repr(value), dtype)
+        if (known := _interned.get(key)) and (node := known()) is not None:
             return node
         node = cls._create(dtype)
         node.value = value
@@ -218,15 +228,17 @@ class Sum(Expr):
     constant: int
 
     def __new__(cls, terms: tuple[Expr, ...], coefficients: tuple[int, ...], constant: int) -> Sum:
-        key = (cls, _serials_of(terms), coefficients, constant)
-        if (node := _interned.get(key)) is not None:
+        key = (coefficients, constant, *map(_serial, terms))
+        if (known := _interned.get(key)) and (node := known()) is not None:
             return node
         node = cls._create(INDEX, terms)
         node.coefficients, node.constant = coefficients, constant
-        node.low = node.high = constant
+        low: float = constant
+        high: float = constant
         for term, coefficient in zip(terms, coefficients, strict=True):
-            node.low += coefficient * (term.low if coefficient > 0 else term.high)
-            node.high += coefficient * (term.high if coefficient > 0 else term.low)
+            low += coefficient * (term.low if coefficient > 0 else term.high)
+            high += coefficient * (term.high if coefficient > 0 else term.low)
+        node.low, node.high = low, high
         return node._shared(key)
 
 
@@ -237,8 +249,8 @@ class Call(Expr):
     function: str
 
     def __new__(cls, function: str, operands: tuple[Expr, ...], dtype: str) -> Call:
-        key = (function, _serials_of(operands), dtype)
-        if (node := _interned.get(key)) is not None:
+        key = (function, dtype, *map(_serial, operands))
+        if (known := _interned.get(key)) and (node := known()) is not None:
             return node
         node = cls._create(dtype, operands)
         node.function = function
@@ -282,8 +294,8 @@ class Load(Expr):
     buffer: Buffer
 
     def __new__(cls, buffer: Buffer, indices: tuple[Expr, ...]) -> Load:
-        key = (cls, id(buffer), _serials_of(indices))
-        if (node := _interned.get(key)) is not None:
+        key = (id(buffer), *map(_serial, indices))
+        if (known := _interned.get(key)) and (node := known()) is not None:
             return node
         node = cls._create(buffer.dtype, indices)
         node.buffer = buffer
@@ -291,15 +303,18 @@ class Load(Expr):
         return node._shared(key)
 
 
+def _sweep() -> None:
+    """Forgets the nodes that have died, each time that the table has doubled."""
+    global _sweep_length
+    for key in [key for key, known in _interned.items() if known() is None]:
+        del _interned[key]
+    _sweep_length = max(_LEAST_SWEPT, 2 * len(_interned))
+
+
 def _conditions(*values: Operand) -> tuple[Operand, ...]:
     if any(arithmetic.expression(value).dtype != dtypes.BOOL for value in values):
         raise Error("`&`, `|` and `~` combine conditions such as `i < n`, and not bits.")
     return values
-
-
-def _serials_of(operands: Iterable[Expr]) -> tuple[int, ...]:
-    # Keys hold numbers, because `==` on an expression builds another one.
-    return tuple([operand.serial for operand in operands])
 
 
 from tilewright.loops import arithmetic, index, notation  # noqa: E402

@@ -18,12 +18,16 @@ from tilewright.loops.expr import Call, Const, Expr, Shape, Size, Sum, Var
 
 Terms = dict[Expr, int]
 
+# Lowering asks the same questions in every copy of a loop's body. More entries would save little,
+# and make work for the collector.
+_remembered = lru_cache(maxsize=512)
+
 
 def of(size: Size) -> Expr:
     return size if isinstance(size, Expr) else _constant(operator.index(size))
 
 
-@lru_cache(maxsize=4096)
+@_remembered
 def _constant(value: int) -> Const:
     return Const(value, INDEX)
 
@@ -73,14 +77,17 @@ def total(values: Iterable[Size]) -> Expr:
     return combine((value, 1) for value in values)
 
 
+@_remembered
 def add(left: Size, right: Size) -> Expr:
     return combine(((left, 1), (right, 1)))
 
 
+@_remembered
 def subtract(left: Size, right: Size) -> Expr:
     return combine(((left, 1), (right, -1)))
 
 
+@_remembered
 def multiply(left: Size, right: Size) -> Expr:
     (left_terms, left_constant), (right_terms, right_constant) = terms_of(left), terms_of(right)
     terms = {term: scale * right_constant for term, scale in left_terms.items()}
@@ -100,7 +107,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 # Each division looks into those of its dividend, so nested ones would take exponential time.
-@lru_cache(maxsize=4096)
+@_remembered
 def floor_divide(dividend: Size, divisor: Size) -> Expr:
     quotient, rest, divisor = _long_division(of(dividend), of(divisor))
     if _is_remainder(rest, divisor):
@@ -110,7 +117,7 @@ def floor_divide(dividend: Size, divisor: Size) -> Expr:
     return add(quotient, _merged_quotient(rest, divisor))
 
 
-@lru_cache(maxsize=4096)
+@_remembered
 def floor_modulo(dividend: Size, divisor: Size) -> Expr:
     _, rest, divisor = _long_division(of(dividend), of(divisor))
     if _is_remainder(rest, divisor):
@@ -123,6 +130,7 @@ def floor_modulo(dividend: Size, divisor: Size) -> Expr:
     return Call("mod", (rest, divisor), INDEX)
 
 
+@_remembered
 def ceil_divide(dividend: Size, divisor: Size) -> Size:
     if isinstance(dividend, int) and isinstance(divisor, int):
         return -(-dividend // divisor)
@@ -140,6 +148,7 @@ def divides(divisor: Size, dividend: Size) -> bool:
     return _long_division(of(dividend), of(divisor))[1] is of(0)
 
 
+@_remembered
 def minimum(left: Size, right: Size) -> Expr:
     if is_nonnegative(subtract(right, left)):
         return of(left)
@@ -152,6 +161,7 @@ def maximum(left: Size, right: Size) -> Expr:
     return of(right) if is_nonnegative(subtract(right, left)) else _extreme("max", left, right)
 
 
+@_remembered
 def less(left: Size, right: Size) -> Expr:
     """`left < right`, normalised to `difference < 0`."""
     left, right = of(left), of(right)
@@ -168,6 +178,7 @@ def less(left: Size, right: Size) -> Expr:
     return Call("lt", (difference, of(0)), BOOL)
 
 
+@_remembered
 def equal(left: Size, right: Size) -> Expr:
     difference = subtract(left, right)
     if isinstance(difference, Const) or difference.low > 0 or difference.high < 0:
@@ -175,6 +186,7 @@ def equal(left: Size, right: Size) -> Expr:
     return Call("eq", (difference, of(0)), BOOL)
 
 
+@_remembered
 def is_nonnegative(value: Expr) -> bool:
     """Whether `value >= 0` is known, from constant bounds or from run-time extents."""
     if value.low >= 0 or value.high < 0:
@@ -185,6 +197,7 @@ def is_nonnegative(value: Expr) -> bool:
     return not unchanged and is_nonnegative(combine(least, constant))
 
 
+@_remembered
 def stride_of(value: Expr, variable: Var) -> Size | None:
     """How far `value` moves for each step of `variable`, or None if that is not uniform."""
     terms = terms_of(value)[0]
@@ -287,6 +300,7 @@ def _extreme(function: str, left: Size, right: Size) -> Expr:
     return Call(function, tuple(sorted((of(left), of(right)), key=_serial)), INDEX)
 
 
+@_remembered
 def _ceiling(term: Expr) -> Expr:
     """An upper bound in terms of run-time sizes, or the term itself if there is none."""
     if term.high < math.inf:
@@ -326,6 +340,7 @@ def _without_factors(term: Expr, unwanted: tuple[Expr, ...]) -> Expr | None:
     return _monomial(tuple(factors))
 
 
+@_remembered
 def _long_division(dividend: Expr, divisor: Expr) -> tuple[Expr, Expr, Expr]:
     """Take out evident multiples: (q, rest, divisor) with dividend = q * divisor + rest."""
     terms, constant = terms_of(dividend)
@@ -397,18 +412,25 @@ def _rejoin_quotients(terms: Terms, constant: int) -> Expr:
     """n * (x // n) + x % n -> x, which undoes a fusion or a reshape."""
     if len(terms) > 1:
         for term, scale in terms.items():
-            if not scale or not isinstance(term, Call) or term.function not in ("mod", "mul"):
-                continue
-            for remainder in factors_of(term):
-                if not _is_call(remainder, "mod"):
-                    continue
-                dividend, divisor = remainder.operands
-                cofactor = _without_factors(term, (remainder,))
-                assert cofactor is not None
-                weight = multiply(cofactor, scale)
-                whole = multiply(multiply(floor_divide(dividend, divisor), divisor), weight)
-                partners = terms_of(whole)[0]
-                if partners and all(terms.get(t) == s for t, s in partners.items()):
-                    others = from_terms({**terms, term: 0}, constant)
-                    return combine([(others, 1), (whole, -1), (multiply(dividend, weight), 1)])
+            if scale and type(term) is Call and term.function in ("mod", "mul"):
+                for partners, whole, joined in _rejoinings(term, scale):
+                    if partners.items() <= terms.items():
+                        others = from_terms({**terms, term: 0}, constant)
+                        return combine([(others, 1), (whole, -1), (joined, 1)])
     return from_terms(terms, constant)
+
+
+@_remembered
+def _rejoinings(term: Expr, scale: int) -> list[tuple[Terms, Expr, Expr]]:
+    """For each remainder in a term: the quotient's terms, their sum, and what both add up to."""
+    found = []
+    for remainder in factors_of(term):
+        if _is_call(remainder, "mod"):
+            dividend, divisor = remainder.operands
+            cofactor = _without_factors(term, (remainder,))
+            assert cofactor is not None
+            weight = multiply(cofactor, scale)
+            whole = multiply(multiply(floor_divide(dividend, divisor), divisor), weight)
+            if partners := terms_of(whole)[0]:
+                found.append((partners, whole, multiply(dividend, weight)))
+    return found

@@ -2,12 +2,15 @@
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Call, Const, Expr, Load, Size, Sum, Var
 from tilewright.loops.walks import Walk, walked
 
 Rewrite = Callable[[Expr], Expr]
+
+_buffers = operator.attrgetter("buffers")
 
 
 def rebuild(value: Expr, operands: Sequence[Expr]) -> Expr:
@@ -31,44 +34,49 @@ def rewriter(
 
     If it `repeats`, what the rule gives is rewritten in turn.
     """
-    done = dict(known or {})
+    return _Rewriter(rule, is_affected, dict(known or {}), repeats).rewrite
 
-    def visit(value: Expr) -> Walk[Expr]:
+
+@dataclass(slots=True)
+class _Rewriter:
+    """Not a closure, which would refer to itself, and keep `done` until the next collection."""
+
+    rule: Rewrite | None
+    is_affected: Callable[[Expr], object]
+    done: dict[Expr, Expr]
+    repeats: bool = False
+
+    def rewrite(self, value: Expr) -> Expr:
+        result = self.done.get(value) if self.is_affected(value) else value
+        return walked(self._visit(value)) if result is None else result
+
+    def _visit(self, value: Expr) -> Walk[Expr]:
+        done, is_affected = self.done, self.is_affected
         operands: list[Expr] = []
         for operand in value.operands:
             if (new := done.get(operand) if is_affected(operand) else operand) is None:
-                new = yield visit(operand)
+                new = yield self._visit(operand)
             if not operands and type(new) is Const and is_select(value):
                 side = value.operands[1 if new.value else 2]
                 if (result := done.get(side) if is_affected(side) else side) is None:
-                    result = yield visit(side)
+                    result = yield self._visit(side)
                 return done.setdefault(value, result)
             operands.append(new)
         is_same = all(map(operator.is_, operands, value.operands))
         result = value if is_same else rebuild(value, operands)
         # A load that is all that remains of an expression has had its turn already.
-        if isinstance(value, Load) or not isinstance(result, Load):
-            before, result = result, rule(result)
-            if repeats and result is not before and is_affected(result):
-                result = done[result] if result in done else (yield visit(result))
+        if self.rule and (isinstance(value, Load) or not isinstance(result, Load)):
+            before, result = result, self.rule(result)
+            if self.repeats and result is not before and is_affected(result):
+                result = done[result] if result in done else (yield self._visit(result))
         return done.setdefault(value, result)
-
-    def rewrite(value: Expr) -> Expr:
-        result = done.get(value) if is_affected(value) else value
-        return walked(visit(value)) if result is None else result
-
-    return rewrite
 
 
 def substitution(values: Mapping[Var, Size]) -> Rewrite:
     """A function that replaces variables, all at once."""
     replacements: dict[Expr, Expr] = {key: index.of(value) for key, value in values.items()}
-    replaced = frozenset(replacements)
-    return rewriter(
-        lambda value: value,
-        lambda value: not value.variables.isdisjoint(replaced),
-        known=replacements,
-    )
+    spares = frozenset(replacements).isdisjoint
+    return _Rewriter(None, lambda value: not spares(value.variables), replacements).rewrite
 
 
 def substitute(value: Expr, values: Mapping[Var, Size]) -> Expr:
@@ -78,7 +86,7 @@ def substitute(value: Expr, values: Mapping[Var, Size]) -> Expr:
 def load_rewriter(rule: Callable[[Load], Expr], repeats: bool = False) -> Rewrite:
     return rewriter(
         lambda value: rule(value) if isinstance(value, Load) else value,
-        lambda value: value.buffers,
+        _buffers,
         repeats=repeats,
     )
 
@@ -102,7 +110,7 @@ def subexpressions(
 
 
 def loads_in(root: Expr) -> list[Load]:
-    reading = subexpressions(root, operator.attrgetter("buffers"))
+    reading = subexpressions(root, _buffers)
     return [value for value in reading if isinstance(value, Load)]
 
 

@@ -18,6 +18,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import partial
 
 from tilewright.loops import index
 from tilewright.loops.expr import Buffer, Const, Expr, Load, Size, Var
@@ -286,30 +287,28 @@ def buffers_written(root: Stmt) -> set[Buffer]:
 def map_expressions(statement: Stmt, rewrite: Rewrite) -> Stmt:
     """Rewrite a kernel's expressions, but not loop extents, which depend on sizes alone."""
 
-    def element(load: Load) -> Load:
-        result = rewrite(load)
-        assert isinstance(result, Load)
-        return result
+    match statement:
+        case Store():
+            return Store(_element(statement.element, rewrite), rewrite(statement.value))
+        case If():
+            condition, sides = rewrite(statement.condition), children(statement)
+            if isinstance(condition, Const):
+                return map_expressions(sides[0 if condition.value else 1], rewrite)
+            return If(condition, *(map_expressions(side, rewrite) for side in sides))
+        case While():
+            return While(rewrite(statement.condition), map_expressions(statement.body, rewrite))
+        case Prefetch():
+            return Prefetch(_element(statement.element, rewrite))
+        case MatrixStep():
+            parts = statement.sums, statement.left, statement.right
+            return MatrixStep(*(tuple(_element(load, rewrite) for load in part) for part in parts))
+    return map_children(statement, partial(map_expressions, rewrite=rewrite))
 
-    def visit(statement: Stmt) -> Stmt:
-        match statement:
-            case If():
-                condition = rewrite(statement.condition)
-                if isinstance(condition, Const):
-                    return visit(statement.body if condition.value else statement.otherwise)
-                return If(condition, visit(statement.body), visit(statement.otherwise))
-            case While():
-                return While(rewrite(statement.condition), visit(statement.body))
-            case Store():
-                return Store(element(statement.element), rewrite(statement.value))
-            case Prefetch():
-                return Prefetch(element(statement.element))
-            case MatrixStep():
-                parts = statement.sums, statement.left, statement.right
-                return MatrixStep(*(tuple(map(element, part)) for part in parts))
-        return map_children(statement, visit)
 
-    return visit(statement)
+def _element(load: Load, rewrite: Rewrite) -> Load:
+    result = rewrite(load)
+    assert isinstance(result, Load)
+    return result
 
 
 def instantiate(loop: For, position: Size) -> Stmt:

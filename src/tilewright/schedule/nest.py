@@ -80,7 +80,7 @@ class Nest:
     def opened(self, value: Size) -> Nest:
         """The point inside the next loop, whose variable has `value`."""
         values = {**self.values, self.tree.stage.leaves[self.depth]: index.of(value)}
-        return replace(self, depth=self.depth + 1, values=values)
+        return Nest(self.tree, self.spans, self.depth + 1, values, self.tiles)
 
     def in_full_tile(self, split: Split) -> Nest:
         return replace(self, tiles={**self.tiles, split.inner: self.step(split)})

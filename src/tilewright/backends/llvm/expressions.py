@@ -148,7 +148,7 @@ class ExpressionWriter(Writer):
     def _advance(self, pointer: Value, offset: Expr, dtype: str, depth: int, guard: Expr) -> Value:
         def advance() -> Walk[Value]:
             result = self.element_pointer(pointer, (yield self._value(offset, guard)), dtype)
-            return self.let(f'call ptr asm "", "=r,0"({result})', "ptr") if is_opaque else result
+            return self.opaque(result) if is_opaque else result
 
         walk, is_opaque = advance(), self.wants_plain_addresses and depth == len(self.levels) - 1
         return walked(self._hoisted((pointer, offset), depth, walk) if offset.is_movable else walk)
@@ -156,8 +156,8 @@ class ExpressionWriter(Writer):
     def _depth(self, expression: Expr) -> int:
         if not expression.is_movable:
             return len(self.levels) - 1
-        variables = (v for v in expression.variables if v is not self.lane)
-        return max((self.bindings[variable][1] for variable in variables), default=0)
+        bindings, lane = self.bindings, self.lane
+        return max([0, *[bindings[v][1] for v in expression.variables if v is not lane]])
 
     def _hoisted(self, key: Hashable, depth: int, walk: Walk[Value]) -> Walk[Value]:
         level = self.levels[depth]

@@ -11,6 +11,7 @@ from tilewright.loops import arithmetic, index
 from tilewright.loops.arithmetic import TRUE
 from tilewright.loops.expr import Buffer, Expr, Var
 from tilewright.loops.pauses import iterations_between_pauses
+from tilewright.loops.rewrite import loads_in
 from tilewright.loops.stmt import (
     THREADS,
     Allocate,
@@ -32,6 +33,7 @@ from tilewright.runtime.abi import Context
 from tilewright.target import Machine
 
 WORD = 8
+_MOST_REDUCED_ADDRESSES = 8
 
 
 def translate_kernel(
@@ -127,7 +129,8 @@ class FunctionWriter(ExpressionWriter):
     def loop(self, loop: For, start: Value, stop: Value) -> None:
         label = self.fresh("loop")
         with self.nested_level() as body:
-            self.bind(loop.variable, Value(f"%{label}.i", INDEX))
+            counter = Value(f"%{label}.i", INDEX)
+            self.bind(loop.variable, self.opaque(counter) if self._is_sprawling(loop) else counter)
             self.statement(loop.body)
             del self.bindings[loop.variable]
         runs = self.binary("icmp slt", start, stop)
@@ -144,6 +147,19 @@ class FunctionWriter(ExpressionWriter):
             self._iterate(label, first, last, body, "paused")
             more = self.binary("icmp ne", last, stop)
             self.do(f"br {more}, label %{label}.stretch, label %{label}.end", f"{label}.end:")
+
+    def _is_sprawling(self, loop: For) -> bool:
+        """Whether LLVM should not see how its addresses advance. Its strength reduction would try
+        each way to share registers among them, which takes over half of its time and gains nothing.
+        """
+        inside = list(statements_in(loop.body))
+        if any(isinstance(s, For) and s.kind is not LoopKind.VECTOR for s in inside):
+            return False  # it works on innermost loops only
+        stores = [statement for statement in inside if isinstance(statement, Store)]
+        loads = {s.element for s in stores}.union(*(loads_in(s.value) for s in stores))
+        is_register_tile = all(loop.variable not in store.element.variables for store in stores)
+        moving = sum(loop.variable in load.variables for load in loads)
+        return not is_register_tile and moving > _MOST_REDUCED_ADDRESSES
 
     def _iterate(self, label: str, start: Value, stop: Value, body: list[str], then: str) -> None:
         self.do(

@@ -3,7 +3,7 @@
 import struct
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright import dtypes
 from tilewright.dtypes import BOOL, INDEX
@@ -32,8 +32,12 @@ def intrinsic_suffix(dtype: str, lanes: int | None) -> str:
     return element if lanes is None else f"v{lanes}{element}"
 
 
-@dataclass(frozen=True, slots=True)
-class Value:
+@cache
+def _type(dtype: str, lanes: int | None) -> str:
+    return vector_type("ptr" if dtype == "ptr" else scalar_type(dtype), lanes)
+
+
+class Value(NamedTuple):
     """An LLVM operand. `lanes` is None for a scalar. It prints with its type."""
 
     name: str
@@ -42,13 +46,15 @@ class Value:
 
     @property
     def type(self) -> str:
-        return vector_type("ptr" if self.dtype == "ptr" else scalar_type(self.dtype), self.lanes)
+        return _type(self.dtype, self.lanes)
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+        return f"{_type(self.dtype, self.lanes)} {self.name}"
 
 
 def literal(value: Any, dtype: str = INDEX, lanes: int | None = None) -> Value:
+    if dtype == INDEX and lanes is None:  # by far the commonest
+        return Value(str(int(value)), INDEX)
     if dtype in dtypes.HALVES or dtype in dtypes.TINY:  # these travel as their bits
         value = dtypes.bits_of(value, dtype)
     name = f"0x{struct.pack('>d', value).hex()}" if dtypes.is_float(dtype) else str(int(value))
@@ -56,7 +62,8 @@ def literal(value: Any, dtype: str = INDEX, lanes: int | None = None) -> Value:
 
 
 def vector_literal(values: list[int], dtype: str) -> Value:
-    return Value(f"<{', '.join(str(literal(v, dtype)) for v in values)}>", dtype, len(values))
+    element = scalar_type(dtype)
+    return Value(f"<{', '.join([f'{element} {v:d}' for v in values])}>", dtype, len(values))
 
 
 @dataclass
@@ -89,6 +96,10 @@ class Writer:
         name = self.fresh("%v")
         self.lines.append(f"{name} = {instruction}")
         return Value(name, dtype, lanes)
+
+    def opaque(self, value: Value) -> Value:
+        """The same number or pointer, but LLVM cannot tell. It costs no instruction."""
+        return self.let(f'call {value.type} asm "", "=r,0"({value})', value.dtype)
 
     def binary(self, opcode: str, left: Value, right: Value) -> Value:
         dtype = BOOL if opcode.startswith(("icmp", "fcmp")) else left.dtype
