@@ -1,6 +1,7 @@
 """Element types, spelled as NumPy spells them."""
 
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -31,12 +32,15 @@ STORABLE = (*ORDINARY, *TINY)
 def canonical(dtype: Any) -> str:
     """The name of an element type that tensors may hold."""
     try:
-        name = np.dtype(dtype).name
+        name = _name_of(np.dtype(dtype))
     except TypeError:
         name = str(dtype)
     if name not in STORABLE:
         raise Error(f"The element type {name} is not supported. Use one of {', '.join(ORDINARY)}.")
     return name
+
+
+_name_of = cache(attrgetter("name"))  # which NumPy works out anew each time, in Python
 
 
 def is_float(dtype: str) -> bool:

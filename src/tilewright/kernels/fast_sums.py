@@ -22,7 +22,7 @@ from tilewright.kernels.tasks import share
 from tilewright.kernels.tiles import RegisterTile
 from tilewright.kernels.workload import Workload
 from tilewright.loops import index
-from tilewright.loops.arithmetic import choose, select
+from tilewright.loops.arithmetic import select
 from tilewright.loops.expr import Expr, Size
 from tilewright.operators.operator import broadcast_indices
 from tilewright.schedule.instructions import QUAD, paired_step, paired_tile
@@ -55,14 +55,11 @@ class FastWeights:
             *matrix, panel, down, across, k, column = i
             return balanced(matrix, down * depth + k, (panel * side + across) * width + column)
 
-        def factor(*i: Expr) -> Expr | Reduction:
+        def factor(*i: Expr) -> Expr:
             *matrix, number, panel, k, column = i
             if side == 1:
                 return weight(*matrix, panel, number, number, k, column)
-            down, across = reduce_axis(side), reduce_axis(side)
-            signs = [choose(down * side + across, list(map(float, row))) for row in scheme.right]
-            term = choose(number, signs) * blocks[(*matrix, panel, down, across, k, column)]
-            return reduce("sum", term, [down, across])
+            return scheme.right_factor(number, lambda *at: blocks[(*matrix, panel, *at, k, column)])
 
         def pairs(*i: Expr) -> Reduction:
             k = reduce_axis(depth // QUAD)

@@ -29,6 +29,10 @@ class Scheme:
         blocks = [block(i, j) for i in range(self.down) for j in range(self.across)]
         return choose(product, [_signed_sum(signs, blocks) for signs in self.left])
 
+    def right_factor(self, product: Expr, block: Callable[[int, int], Expr]) -> Expr:
+        blocks = [block(i, j) for i in range(self.across) for j in range(self.across)]
+        return choose(product, [_signed_sum(signs, blocks) for signs in self.right])
+
     def result(self, down: Expr, across: Expr, product: Callable[[int], Expr]) -> Expr:
         products = [product(number) for number in range(self.products)]
         blocks = [_signed_sum(signs, products) for signs in self.results]

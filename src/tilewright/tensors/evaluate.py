@@ -20,7 +20,7 @@ from tilewright.errors import Error
 from tilewright.locks import no_fork
 from tilewright.loops import index
 from tilewright.loops.expr import Call, Const, Expr, Load, Sum, Var
-from tilewright.loops.rewrite import is_select, loads_in, substitution
+from tilewright.loops.rewrite import is_select, loads_in, subexpressions, substitution
 from tilewright.loops.rounding import nearest_code
 from tilewright.loops.tiny import spelled_out
 from tilewright.loops.walks import Walk, each, walked
@@ -30,6 +30,9 @@ Array = NDArray[Any]
 
 # A formula is evaluated in slabs of about this many elements, to bound its temporaries.
 _SLAB = 1 << 20
+# Below this many elements, the time is that of walking the formula.
+_LEAST_CUT = 1 << 15
+_SHORT_AXIS, _MOST_CHOICES = 4, 8
 
 
 def _truncated_quotient(left: Array, right: Array) -> Any:
@@ -168,7 +171,9 @@ def _fill(op: Operation, arrays: dict[Tensor, Array]) -> None:
     for starts in itertools.product(*map(range, [0] * len(steps), result.shape, steps)):
         slab = result[tuple(slice(a, a + step) for a, step in zip(starts, steps, strict=True))]
         parts = tuple(Axis("part", size) for size in slab.shape)
-        body = op.at(list(map(index.add, parts, starts)))
+        body = op.at(
+            [a if part.size == 1 else part + a for part, a in zip(parts, starts, strict=True)]
+        )
         slab[...] = _Grid(parts + op.reduce_axis, arrays).reduced(op, body)
 
 
@@ -176,6 +181,8 @@ def _slab_shape(op: Operation) -> tuple[int, ...]:
     assert op.body is not None
     every = op.axis + op.reduce_axis
     sizes: dict[Var, int] = dict(zip(every, _sizes(every), strict=True))
+    if not op.reducer and math.prod(sizes.values()) > _LEAST_CUT:
+        sizes |= dict.fromkeys(_axes_to_unroll(op.body, op.axis), 1)
     # First along the axes that index every load, so that no slab repeats another's reading.
     loads = loads_in(op.body)
     order = sorted(op.axis, key=lambda axis: any(axis not in load.variables for load in loads))
@@ -186,21 +193,39 @@ def _slab_shape(op: Operation) -> tuple[int, ...]:
     return tuple(sizes[axis] for axis in op.axis)
 
 
+def _axes_to_unroll(body: Expr, axes: tuple[Axis, ...]) -> list[Axis]:
+    """A short last axis, where NumPy's loop would be all overhead, and one that picks among
+    formulas, which would each be evaluated everywhere."""
+    tests = [value.operands[0] for value in subexpressions(body) if is_select(value)]
+    picking = [test.variables for test in tests if isinstance(test, Call) and test.function == "eq"]
+    first = next((a for a in axes if a.high < _MOST_CHOICES and {a} in picking), None)
+    return [a for a in axes if a is first or (a is axes[-1] and a.high < _SHORT_AXIS)]
+
+
 def _strided(load: Load, axes: tuple[Axis, ...], arrays: Mapping[Any, Array]) -> Array | None:
     """The load at every position of the axes, if a view can give that."""
-    array = arrays[load.buffer]
-    steps: Any = [[index.stride_of(i, axis) for i in load.operands] for axis in axes]
-    bounded = zip(load.operands, array.shape, strict=True)
+    array, indices = arrays[load.buffer], load.operands
+    bounded = zip(indices, array.shape, strict=True)
     if not all(i.low >= 0 and i.high < size and not i.buffers for i, size in bounded):
         return None
-    if not all(isinstance(step, int) for row in steps for step in row):
+    steps = _steps(indices, axes)
+    if steps is None and array.flags.c_contiguous:  # then a reshape's divisions cancel
+        array, indices = array.reshape(-1), (index.ravel(indices, array.shape),)
+        steps = _steps(indices, axes)
+    if steps is None:
         return None
     first = substitution({axis: axis.start for axis in axes})
-    starts: Any = (*(slice(int(first(i).low), None) for i in load.operands), ...)
+    starts: Any = (*(slice(int(first(i).low), None) for i in indices), ...)
     corner = array[starts].view(f"u{array.itemsize}")  # as_strided fails on float8_e5m2
     shape = [size if any(row) else 1 for size, row in zip(_sizes(axes), steps, strict=True)]
     strides = [sum(map(int.__mul__, row, array.strides)) for row in steps]
     return as_strided(corner, shape, strides, writeable=False).view(array.dtype)
+
+
+def _steps(indices: tuple[Expr, ...], axes: tuple[Axis, ...]) -> list[list[int]] | None:
+    """How far each axis moves each index, if that is always the same."""
+    steps: Any = [[index.stride_of(i, axis) for i in indices] for axis in axes]
+    return steps if all(isinstance(step, int) for row in steps for step in row) else None
 
 
 class _Grid:

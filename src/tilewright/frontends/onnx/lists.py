@@ -4,6 +4,7 @@ Either has few possible outcomes, so the node is converted for each of them.
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import chain
 
 import numpy as np
@@ -34,9 +35,7 @@ def for_each_list(
     """`convert(operands)`, with lists of known lengths and with constant axes."""
     if not operands or not isinstance(x := operands[0], Node):
         return convert(operands)
-    if not onnx.defs.has(node.operator, node.opset):
-        return convert(operands)
-    roles = [formal.name for formal in onnx.defs.get_schema(node.operator, node.opset).inputs]
+    roles = _roles(node.operator, node.opset)
     fitted, open_axes = list(operands), None
     for number, (role, given) in enumerate(zip(roles, operands, strict=False)):
         if not isinstance(given, Node) or given.data is not None:
@@ -58,6 +57,15 @@ def for_each_list(
         return convert(list(fitted))
 
     return for_each_outcome(build, with_axes)
+
+
+@cache
+def _roles(operator: str, opset: int) -> list[str]:
+    """ONNX's names for the inputs."""
+    is_standard = onnx.defs.has(operator, opset)
+    return (
+        [each.name for each in onnx.defs.get_schema(operator, opset).inputs] if is_standard else []
+    )
 
 
 def _possible_lengths(node: OnnxNode, role: str, rank: int) -> Sequence[int]:
