@@ -28,6 +28,8 @@ T = TypeVar("T")
 
 STARTING_SECONDS = 120
 _MOST_KEPT_LINES = 200
+# At Python's default, collecting takes a sixth of the time of lowering.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _WINDOWS_EXITS = {
     3: "abort",
     0xC0000005: "an access violation",
@@ -167,7 +169,8 @@ def _send(message: Any, stream: IO[bytes]) -> None:
 
 def _warm_up(module: str) -> None:
     import_module(module)
-    gc.freeze()  # or each collection would go through all of them again
+    gc.freeze()  # or each collection would go through all of it again
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def report(*words: Any) -> None:
