@@ -1,33 +1,36 @@
-"""Times several engines against each other on a machine whose speed drifts.
-
-Each stays loaded in its own process and is suspended while another runs, since spinning thread
-pools slow each other down. They take short turns, and ratios are formed turn by turn.
-"""
+"""The benchmarks' races, by the method of `tilewright race`, and the checks of their results."""
 
 import math
-import multiprocessing
+import pickle
 import statistics
 import sys
-import time
+from functools import partial
+from multiprocessing import spawn
+from typing import NamedTuple
 
 import numpy as np
-import psutil
 
-TURNS, TURN_SECONDS = 40, 0.1
+from tilewright.turns.race import TURN_SECONDS as TURN_SECONDS
+from tilewright.turns.race import Race, mean_seconds
+from tilewright.turns.race import speedup as speedup
+
+TURNS = 40
 MOST_ERROR = 1e-4
+
+_is_in_engine = False
 
 
 class Unsupported(Exception):
     """A peer lacks an operator of the model."""
 
 
-def mean_seconds(run):
-    run()  # refills the caches and wakes the threads
-    start, calls = time.perf_counter(), 0
-    while time.perf_counter() - start < TURN_SECONDS:
-        run()
-        calls += 1
-    return (time.perf_counter() - start) / calls
+class _Absent(NamedTuple):
+    """Stands in for an unsupported engine, and for its result."""
+
+    reason: str
+
+    def __call__(self):
+        return self
 
 
 def race(jobs, turns=TURNS, measure=mean_seconds):
@@ -35,26 +38,17 @@ def race(jobs, turns=TURNS, measure=mean_seconds):
 
     A job that raises Unsupported has no result, and takes for ever.
     """
-    context = multiprocessing.get_context("spawn")
-    workers, results = [], []
-    try:
-        for job in jobs:
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(job, measure, theirs))
-            process.start()
-            theirs.close()
-            workers.append((psutil.Process(process.pid), ours))
-            results.append(ours.recv())
-            _tell(workers[-1][0], psutil.Process.suspend)
-        times = [[_turn(*worker) for worker in workers] for _ in range(turns)]
-    finally:
-        for process, _ in workers:
-            _tell(process, psutil.Process.kill)
+    if _is_in_engine:  # or each engine would start others, without end
+        raise RuntimeError('Engines import the script. Race under `if __name__ == "__main__":`.')
+    results = []
+    with Race() as contest:
+        for number, job in enumerate(jobs, 1):
+            result = contest.add(f"Engine {number}", partial(_load, _script(), pickle.dumps(job)))
+            if isinstance(result, _Absent):
+                print(result.reason, file=sys.stderr, flush=True)
+            results.append(None if isinstance(result, _Absent) else result)
+        times = [contest.round(partial(_seconds, measure)) for _ in range(turns)]
     return results, np.array(times).T
-
-
-def speedup(ours, theirs):
-    return statistics.median(theirs / ours)
 
 
 def milliseconds(times):
@@ -75,28 +69,22 @@ def checked_error(actual, expected):
     return found
 
 
-def _tell(process, order):
-    """An engine may be a program that its worker has started."""
-    for member in [*process.children(), process]:
-        order(member)
+def _script():
+    """How `multiprocessing` would import the running script in a child."""
+    facts = spawn.get_preparation_data("engine")
+    return {key: facts[key] for key in facts if key == "sys_argv" or key.startswith("init_main")}
 
 
-def _turn(process, connection):
-    _tell(process, psutil.Process.resume)
-    connection.send(True)
-    seconds = connection.recv()
-    _tell(process, psutil.Process.suspend)
-    return seconds
-
-
-def _serve(job, measure, connection):
+def _load(script, pickled_job):
+    """Most jobs are defined in the script, so cannot be unpickled before that is imported."""
+    global _is_in_engine
+    _is_in_engine = True
+    spawn.prepare(script)
     try:
-        run = job()
+        return pickle.loads(pickled_job)()
     except Unsupported as reason:
-        print(reason, file=sys.stderr, flush=True)
-        connection.send(None)
-        while connection.recv():
-            connection.send(math.inf)
-    connection.send(run())
-    while connection.recv():
-        connection.send(measure(run))
+        return _Absent(str(reason))
+
+
+def _seconds(measure, run):
+    return math.inf if isinstance(run, _Absent) else measure(run)

@@ -1,0 +1,1 @@
+"""Times engines against each other, for `tilewright race` and for the benchmarks."""
