@@ -1,10 +1,9 @@
 """Finds where a compiled model and a reference part."""
 
 import math
-import re
 import warnings
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,23 +11,19 @@ from typing import Any
 import numpy as np
 import onnx
 
+from tilewright.cli import peer
 from tilewright.compiler.driver import compile_read
 from tilewright.compiler.options import Options
-from tilewright.errors import Error, pip_command
 from tilewright.frontends.onnx.importer import needed_nodes
-from tilewright.frontends.onnx.model import OnnxModel, OnnxNode, read_model
-from tilewright.frontends.signature import bind_inputs
+from tilewright.frontends.onnx.model import OnnxModel, OnnxNode
 from tilewright.runtime.arguments import Value
 from tilewright.runtime.compiled import CompiledModel, prepared
-from tilewright.runtime.filling import Shapes
 from tilewright.runtime.memory import Array
 from tilewright.runtime.program import TensorInfo
 
 Arrays = Mapping[str, Any]  # or lists of them, or None
 
 _TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
-# The types, in ONNX's spelling, that ONNX Runtime does not exchange with NumPy.
-_FOREIGN = re.compile(r"\((bfloat16|float[468]e\w+|u?int[24])\)")
 
 
 @dataclass(frozen=True)
@@ -37,9 +32,15 @@ class Difference:
     text: str
     is_random: bool = False
 
-    @property
-    def verdict(self) -> str:
-        return "random" if self.is_random else "ok" if self.is_small else "DIFFERS"
+    def line(self, name: str) -> str:
+        verdict = "random" if self.is_random else "ok" if self.is_small else "DIFFERS"
+        return f"{verdict:8}{name}: {self.text}"
+
+
+def agreement(differences: Iterable[Difference], reference: str) -> str:
+    """The conclusion, if all of them are small."""
+    is_partial = any(difference.is_random for difference in differences)
+    return f"Every output agrees with {reference}{', as far as it can be compared' * is_partial}."
 
 
 def difference(actual: Any, expected: Any, tolerance: float | None) -> Difference:
@@ -86,44 +87,31 @@ def _allows_rounding(model: OnnxModel) -> bool:
 
 
 class Comparison:
-    def __init__(
-        self, path: Path, shapes: Shapes, options: Options, tolerance: float | None
-    ) -> None:
-        self.model = bind_inputs(read_model(path), shapes, None)
+    def __init__(self, model: OnnxModel, options: Options, tolerance: float | None) -> None:
+        self.model = model
         if tolerance is None and options.precision:
             tolerance = _TOLERANCES["float16" if options.precision == "fp16" else "bfloat16"]
         elif tolerance is None and _allows_rounding(self.model):
             tolerance = _TOLERANCES["bfloat16"]  # which has 8 bits too
-        self._path, self._options, self._tolerance = path, options, tolerance
+        self._options, self._tolerance = options, tolerance
         self._expected: dict[str, Any] = {}
 
-    def use_onnxruntime(self, feed: Arrays) -> None:
+    def use_onnxruntime(self, path: Path, feed: Arrays) -> None:
         """Take every tensor's expected value from there, and not from an unoptimised build."""
-        try:
-            import onnxruntime
-        except ImportError:
-            raise Error(f"ONNX Runtime is missing. Run: {pip_command('onnxruntime')}") from None
-        proto = onnx.load(self._path, format="protobuf", load_external_data=False)
+        onnxruntime = peer.imported()
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
         declared = {output.name for output in proto.graph.output}
         inner = [name for name in tensors_behind(self.model) if name not in declared]
         proto.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, inner))
         settings = onnxruntime.SessionOptions()
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        settings.log_severity_level = 4
         key = "session.model_external_initializers_file_folder_path"
-        settings.add_session_config_entry(key, str(self._path.parent))
-        try:
-            session = onnxruntime.InferenceSession(
-                proto.SerializeToString(), settings, ["CPUExecutionProvider"]
-            )
-            for value in (*session.get_inputs(), *session.get_outputs()[: len(declared)]):
-                if _FOREIGN.search(value.type):
-                    raise Error(f"it has no NumPy arrays for {value.name!r}, a {value.type}")
-            names = [o.name for o in session.get_outputs() if not _FOREIGN.search(o.type)]
+        settings.add_session_config_entry(key, str(path.parent))
+        with peer.refusals():
+            session = peer.open_session(proto.SerializeToString(), settings)
+            peer.check_exchanged([*session.get_inputs(), *session.get_outputs()[: len(declared)]])
+            names = [o.name for o in session.get_outputs() if not peer.FOREIGN.search(o.type)]
             values = session.run(names, dict(feed))
-        except Exception as error:  # its exceptions have no other common base
-            reason = str(error).splitlines()[0][:200].rstrip(".")
-            raise Error(f"ONNX Runtime cannot run the model: {reason}.") from None
         self._expected = dict(zip(names, values, strict=True))
 
     def differences(self, names: Sequence[str], feed: Arrays) -> dict[str, Difference]:
@@ -132,24 +120,28 @@ class Comparison:
         if missing := [name for name in names if name not in self._expected]:
             plain = replace(self._options, machine=self._options.machine.host, precision=None)
             self._expected |= run_for(self.model, missing, feed, replace(plain, opt_level=0))
-        return {name: self._difference(name, actual[name], feed) for name in names}
+        return self.judged({name: actual[name] for name in names}, self._expected, feed)
 
-    def _difference(self, name: str, actual: Any, feed: Arrays) -> Difference:
-        found = difference(actual, self._expected[name], self._tolerance)
+    def judged(self, actual: Arrays, expected: Arrays, feed: Arrays) -> dict[str, Difference]:
+        """For values that the model's tensors have had on this feed."""
+        return {name: self._difference(name, actual[name], expected[name], feed) for name in actual}
+
+    def _difference(self, name: str, actual: Any, expected: Any, feed: Arrays) -> Difference:
+        found = difference(actual, expected, self._tolerance)
         if found.is_small:
             return found
         compiled, arrays = _prepared(self.model, [name], feed, self._options)
         with warnings.catch_warnings(action="ignore"):
             executable = compiled.for_arrays(arrays)
         if self._tolerance is None and executable.program.uses_tensor_cores:
-            found = difference(actual, self._expected[name], _TOLERANCES["float16"])
+            found = difference(actual, expected, _TOLERANCES["float16"])
         if found.is_small or not executable.program.draws:
             return found
         text = "it depends on random draws, so its values cannot be compared"
         (info,), results = executable.outputs, executable.demands(arrays).outputs
         if not (info.is_plain and all(result.is_known for result in results)):
             return Difference(True, f"{text}, nor can its shape", is_random=True)
-        if _outline(actual) != _outline(self._expected[name]):
+        if _outline(actual) != _outline(expected):
             return found
         return Difference(True, f"{text}; its type and shape agree", is_random=True)
 

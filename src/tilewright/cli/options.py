@@ -67,6 +67,10 @@ Records = Annotated[
         "--tuning-records", help="A file that `tilewright tune` wrote, or an AutoTVM log."
     ),
 ]
+Tolerance = Annotated[
+    float | None,
+    typer.Option(min=0, help="The relative L2 error allowed. The default suits each type."),
+]
 TunedThreads = Annotated[
     int | None, typer.Option("--threads", help="The number that the records were tuned for.")
 ]

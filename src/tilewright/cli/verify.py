@@ -29,10 +29,7 @@ def verify(
         Reference | None,
         typer.Option(case_sensitive=False, help="The default is ONNX Runtime, if installed."),
     ] = None,
-    tolerance: Annotated[
-        float | None,
-        typer.Option(min=0, help="The relative L2 error allowed. The default suits each type."),
-    ] = None,
+    tolerance: options.Tolerance = None,
     original: Annotated[
         Path | None,
         typer.Option(help="The float model that MODEL was quantised from, to see what that lost."),
@@ -44,7 +41,7 @@ def verify(
     device: options.Device = None,
 ) -> None:
     """Compare the optimised build with a reference, and name the first node where they part."""
-    from tilewright.cli.comparison import Comparison  # loads the compiler, which is slow
+    from tilewright.cli.comparison import Comparison, agreement  # loads the compiler, which is slow
     from tilewright.cli.losses import losses
     from tilewright.frontends.onnx.model import read_model
     from tilewright.frontends.relay.model import is_relay_file
@@ -56,7 +53,7 @@ def verify(
         raise Error("Only an ONNX file can be verified. For Relay, compare `run -O 0` with `run`.")
     shapes = options.parse_shapes(input_shapes)
     settings = options.Flags(target, opt_level, precision, device).settings()
-    comparison = Comparison(model, shapes, settings, tolerance)
+    comparison = Comparison(bind_inputs(read_model(model), shapes, None), settings, tolerance)
     exact = bind_inputs(read_model(original), shapes, None) if original else comparison.model
     settings.warn_of_missing_precision()
     given = read_arrays(inputs) if inputs else {}
@@ -65,7 +62,7 @@ def verify(
     title = "the unoptimised build"
     if has_onnxruntime:
         try:
-            comparison.use_onnxruntime(feed)
+            comparison.use_onnxruntime(model, feed)
             title = "ONNX Runtime"
         except Error as error:
             if against:
@@ -87,9 +84,8 @@ def verify(
         rows = ((x.node.name, x.node.operator, f"{x.before:.1e}", f"{x.after:.1e}") for x in lost)
         console.table(("node", "operator", "inputs", "result"), rows, numeric=(2, 3))
     for name, difference in differences.items():
-        console.say(f"{difference.verdict:8}{name}: {difference.text}")
+        console.say(difference.line(name))
     if failed:
         console.say(culprit)
         raise typer.Exit(1)
-    is_partial = any(difference.is_random for difference in differences.values())
-    console.say(f"Every output agrees with {title}{', as far as it can be compared' * is_partial}.")
+    console.say(agreement(differences.values(), title))
