@@ -1,8 +1,10 @@
+import pickle
 import re
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import onnx
 import psutil
 import pytest
@@ -30,7 +32,7 @@ class LocalRace:
         pass
 
     def add(self, name, job):
-        self.runs[name] = job()
+        self.runs[name] = pickle.loads(pickle.dumps(job))()
         return self.runs[name]()
 
     def round(self):
@@ -46,6 +48,7 @@ def local(monkeypatch):
     return race
 
 
+@pytest.mark.full
 def test_a_race_reports_and_leaves_no_process(tilewright):
     before = psutil.Process().children()
     out = tilewright("race", "modèle.onnx", "-i", "in.npz", "--seconds", "0", "--threads", "1").out
@@ -60,7 +63,8 @@ def test_both_engines_get_the_same_terms(tilewright, local):
     ours, theirs = local.runs[contenders.OURS], local.runs[contenders.THEIRS]
     module, session = ours.func.__self__, theirs.func.__self__
     assert module.inputs[0].shape[0] == session.get_inputs()[0].shape[0] == "batch"
-    assert ours.args[-1] is theirs.args[-1] and ours.args[-1]["image:0"].shape == (7, 3, 9, 9)
+    np.testing.assert_equal(ours.args[-1], theirs.args[-1])
+    assert ours.args[-1]["image:0"].shape == (7, 3, 9, 9)
     settings = session.get_session_options()
     assert settings.intra_op_num_threads == module._compiled.first_executable.threads == 3
     assert settings.graph_optimization_level.name == "ORT_ENABLE_ALL"
