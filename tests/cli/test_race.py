@@ -168,6 +168,12 @@ def test_a_model_that_one_engine_refuses(tilewright, local, text, message):
     assert message in tilewright("race", "m.onnx", code=1).err
 
 
+def test_a_refusal_by_onnxruntime_keeps_its_cause(tmp_path):
+    onnx.save(parsed("g (float[2] x) => (y) { y = Relu(x) }", ir_version=99), tmp_path / "m.onnx")
+    with pytest.raises(tw.Error, match=r"IR version: 99.* To time Tilewright alone"):
+        contenders.onnxruntime(tmp_path / "m.onnx", 1, {})
+
+
 def test_ctrl_c(tilewright, local):
     def interrupt():
         raise KeyboardInterrupt

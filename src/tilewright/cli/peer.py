@@ -10,6 +10,7 @@ from tilewright.errors import Error, pip_command
 
 # The types, in ONNX's spelling, that ONNX Runtime does not exchange with NumPy.
 FOREIGN = re.compile(r"\((bfloat16|float[468]e\w+|u?int[24])\)")
+_MOST_LETTERS = 600  # of its errors, in which a whole C++ signature may come before the cause
 
 
 def imported() -> Any:
@@ -37,5 +38,5 @@ def refusals(way_out: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:  # its exceptions have no other common base
-        reason = (str(error) or repr(error)).splitlines()[0][:200].rstrip(".")
+        reason = (str(error) or repr(error)).splitlines()[0][:_MOST_LETTERS].rstrip(".")
         raise Error(f"ONNX Runtime cannot run the model: {reason}. {way_out}".rstrip()) from None
