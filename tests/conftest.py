@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import sys
 import warnings
@@ -12,6 +13,8 @@ from models import Net
 
 from tilewright.cli.main import main
 
+_COMPILER = re.compile(r"tilewright\.(backends|compiler|graph|kernels|loops|schedule|tensors)\b")
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -24,9 +27,26 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_kernel_cache(tmp_path_factory):
+def private_cache(tmp_path_factory):
     """Tests neither read nor fill the user's own cache."""
-    os.environ["TILEWRIGHT_CACHE"] = str(tmp_path_factory.mktemp("kernels"))
+    os.environ["TILEWRIGHT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def monkeypatch(monkeypatch):
+    """A patch to the compiler reaches neither the cache's keys nor other processes, so it turns
+    both off."""
+    patch = monkeypatch.setattr
+
+    def patch_with_care(target, *arguments, **options):
+        owner = target if isinstance(target, str) else getattr(target, "__module__", None)
+        if _COMPILER.match(owner or getattr(target, "__name__", "")):
+            monkeypatch.setenv("TILEWRIGHT_CACHE_GB", "0")
+            patch("tilewright.compiler.crew.MOST_WORKERS", 0)
+        patch(target, *arguments, **options)
+
+    monkeypatch.setattr = patch_with_care
+    return monkeypatch
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -123,7 +123,7 @@ def add_stages(schedule, chance):
 
 def split(stage, axis, chance):
     amount = {chance.choice(["factor", "factor", "nparts"]): chance.choice([1, 2, 3, 4, 5, 8, 16])}
-    outer, _ = stage.split(axis, **amount, tail=chance.choice(["peel", "mask"]))
+    outer, _ = stage.split(axis, **amount, tail=chance.choice(["peel", "mask", "halve"]))
     if chance.random() < 0.25:  # tails of tails
         split(stage, outer, chance)
 

@@ -303,13 +303,12 @@ def test_the_kept_model_is_never_stale_or_damaged(tmp_path, builds):
     check(1, 3)
 
 
-def test_the_cache_drops_its_oldest_models(folder, tmp_path, monkeypatch, builds):
+def test_a_model_beyond_the_caches_limit_is_not_kept(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path))
-    monkeypatch.setattr(store, "MOST_BYTES", 0)
-    (tmp_path / "decoders").mkdir()
-    (tmp_path / "decoders/old.tw").write_text("old")
-    tw.LanguageModel(folder)
-    assert list((tmp_path / "decoders").iterdir()) == builds
+    monkeypatch.setenv("TILEWRIGHT_CACHE_GB", "1e-6")
+    (old := tmp_path / f"{'0' * 64}.model").write_text("old")
+    assert written(tw.LanguageModel(folder)) == greedy(PROMPT, 6)
+    assert list(tmp_path.iterdir()) == [old]
 
 
 def test_a_cache_that_cannot_be_written_only_costs_time(folder, monkeypatch, builds):

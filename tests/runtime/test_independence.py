@@ -11,7 +11,7 @@ import pytest
 from models import Net, assert_same, floats, parsed, reference, run_apart
 
 import tilewright as tw
-from tilewright.frontends.onnx import tensors
+from tilewright.frontends import files
 
 
 def with_a_fallback():
@@ -25,7 +25,7 @@ def with_a_fallback():
 def rewrite_external_data(folder):
     model, feeds = with_a_fallback()
     for most_read in (0, 1 << 30):  # in a file of its own, and in memory
-        tensors._MOST_READ_BYTES = most_read
+        files._MOST_READ_BYTES = most_read
         for number, content in enumerate((bytes(64 * 48 * 4), b"")):
             name = f"{most_read}-{number}.data"
             path = f"{folder}/model.onnx"
@@ -45,8 +45,8 @@ def test_a_module_outlives_its_files(tmp_path):
 def test_large_external_data_needs_no_temporary_folder(tmp_path, monkeypatch):
     model, (feed, _) = with_a_fallback()
     onnx.save(copy.deepcopy(model), tmp_path / "model.onnx", save_as_external_data=True)
-    monkeypatch.setattr(tensors, "_MOST_READ_BYTES", 0)
-    monkeypatch.setattr(tensors.tempfile, "tempdir", str(tmp_path / "missing"))
+    monkeypatch.setattr(files, "_MOST_READ_BYTES", 0)
+    monkeypatch.setattr(files.tempfile, "tempdir", str(tmp_path / "missing"))
     assert_same(tw.compile(tmp_path / "model.onnx").run(feed), reference(model, feed))
 
 

@@ -76,6 +76,28 @@ def test_many_random_schedules(formula, seed):
     check(formula, seed)
 
 
+@pytest.mark.parametrize("is_summed", [False, True])
+def test_a_remainder_in_halves(is_summed):
+    n = te.var()
+    x, k = te.placeholder((n, 3), "int32"), te.reduce_axis((0, n if is_summed else 3))
+    if is_summed:
+        y = te.compute((3,), lambda i: te.sum(x[k, i], axis=k))
+    else:
+        sums = te.compute((n,), lambda i: te.sum(x[i, k], axis=k))
+        y = te.compute((n,), lambda i: sums[i])
+    schedule = te.create_schedule(y.op)
+    tile, row = schedule[y].split(k if is_summed else y.op.axis[0], 12, tail="halve")
+    schedule[y].unroll(row)
+    if not is_summed:
+        schedule[sums].compute_at(schedule[y], tile)
+    assert str(te.lower(schedule, [x, y])).count("unrolled(") == 4  # of 12, 8, 4 and 2
+    kernel = te.build(schedule, [x, y])
+    for rows in range(26):
+        values = np.arange(3 * rows, dtype=np.int32).reshape(rows, 3)
+        kernel(values, result := np.full(3 if is_summed else rows, -1, np.int32))
+        np.testing.assert_array_equal(result, values.sum(axis=0 if is_summed else 1))
+
+
 @pytest.mark.parametrize("tails", [("peel", "mask"), ("mask", "peel"), ("peel", "peel")])
 def test_a_tail_within_a_tail_is_summed_once(tails):
     x, k = te.placeholder((23,), "int32"), te.reduce_axis((0, 23))

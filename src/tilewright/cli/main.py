@@ -10,6 +10,7 @@ import typer
 
 from tilewright import console
 from tilewright.cli import (
+    cache,
     compile,
     demo,
     doctor,
@@ -44,6 +45,7 @@ for _command in (
     verify.verify,
     race.race,
     doctor.doctor,
+    cache.cache,
     fleet.scheduler,
     fleet.worker,
 ):

@@ -12,6 +12,7 @@ import os
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from importlib import metadata
@@ -73,7 +74,8 @@ def load_or_compile(
     known = _known_file(wanted) if is_kept else None
     shelf = _Shelf(options, read_any_records(records))
     if known:
-        wanted = replace(wanted, source=known.file)
+        # Copies, since it may be read long after the caller has changed them.
+        wanted = Wanted(known.file, shapes=deepcopy(wanted.shapes), state=deepcopy(wanted.state))
         if compiled := shelf.load(known.identity(), wanted.read):
             check_outputs(outputs, known.file.sources)
             return compiled, {**known.file.sources, **titled("records", records)}

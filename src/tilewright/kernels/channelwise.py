@@ -95,7 +95,9 @@ class Channelwise(Template):
     def _tiles(self, stage: Stage, lanes: int) -> tuple[Axis, Axis]:
         """Gives the loops over tiles of pixels and over vectors of channels."""
         *_, x, channel = stage.op.axis
-        tile, vector, x, channel = stage.tile(x, channel, self.tile_ow, lanes)
+        tile, x = stage.split(x, self.tile_ow, tail="halve")
+        vector, channel = stage.split(channel, lanes)
+        stage.reorder(tile, vector, x, channel)
         stage.unroll(x)
         stage.vectorize(channel)
         return tile, vector
@@ -107,7 +109,7 @@ class Channelwise(Template):
         stage.compute_at(reader, loop)
         stage.needed_where(*totals.needs)
         stage.reorder(*rows, *taps, x, channel)
-        # A row of open width has a copy of the tile for each remainder.
+        # A row of open width has further copies of the tile for its remainder.
         most = _MOST_UNROLLED_TAPS if isinstance(x.size, int) else _FEW_TAPS
         is_small = is_at_most(index.product(tap.size for tap in taps), most)
         for tap in (taps if is_small else taps[-1:]) if self.unroll_kw else ():

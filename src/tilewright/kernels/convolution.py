@@ -22,6 +22,7 @@ from tilewright.kernels.tiles import (
     product_traits,
     register_tiles,
     schedule_tiles,
+    tail_for,
 )
 from tilewright.kernels.workload import Template, Traits, Workload
 from tilewright.loops import index
@@ -137,6 +138,7 @@ class DirectConvolution(Template):
             panels=sums.panels if self.is_panel_major else None,
             panel_loop=task,
             unrolled=[tap] if self.unroll_kw or skipped == len(sums.window.shape) else [],
+            tail=tail_for(workload, x.size, self.tile_ow),
         )
         place = sums.tapped(*sums.total.op.axis[1:])
         schedule[sums.total].needed_where(*tests_for_data(workload, place[:skipped]))

@@ -19,6 +19,7 @@ from tilewright.kernels.tiles import (
     product_traits,
     register_tiles,
     schedule_tiles,
+    tail_for,
 )
 from tilewright.kernels.workload import Template, Traits, Workload
 from tilewright.loops import index
@@ -119,9 +120,9 @@ class Matmul(Template):
         output = workload.output(sums.shape, sums)
         schedule = workload.schedule(output)
         stage, tile = schedule[output], RegisterTile(self.tile_rows, width)
-        cut = self._cut(workload)
+        cut, tail = self._cut(workload), tail_for(workload, product.rows, tile.rows)
         if self.tile_depth is None:
-            rows, panel, row, column = in_tiles(stage, tile)
+            rows, panel, row, column = in_tiles(stage, tile, tail)
             share_panels(stage, rows, panel, cut, is_panel_major=self.is_panel_major)
         else:
             *_, row, column = output.op.axis
@@ -140,5 +141,6 @@ class Matmul(Template):
             depth_step=self.tile_depth,
             panels=panels if self.is_panel_major or self.block_rows > tile.rows else None,
             panel_loop=panel,
+            tail=tail,
         )
         return schedule

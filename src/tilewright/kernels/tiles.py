@@ -18,6 +18,7 @@ from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Call, Expr, Shape, Size
 from tilewright.loops.memory import CACHE_WAY_BYTES
 from tilewright.loops.rewrite import subexpressions
+from tilewright.operators.windows import convolution
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import Stage
 from tilewright.target import Machine
@@ -34,6 +35,7 @@ _ADDRESS_CYCLES = 25
 # A part of a panel this deep stays in the level 1 cache.
 DEPTH_STEP = 128
 _LONG_FUNCTIONS = ("erf", "exp", "expm1", "gelu", "log", "pow", "sigmoid", "tanh")
+_MANY_TILES = 32
 _CACHE_WAYS = 8  # of the level 1 cache
 
 
@@ -185,6 +187,13 @@ def in_tiles(stage: Stage, tile: RegisterTile, tail: str = "peel") -> tuple[Axis
     return number, panel, row, column
 
 
+def tail_for(workload: Workload, rows: Size, height: int) -> str:
+    """An image's pixels make so many tiles that a slower last one does not count. A text's rows
+    may be very few, whatever is typical."""
+    is_image = workload.operator is convolution and workload.anchor.ndim > 3
+    return "halve" if is_image and workload.typical(rows) >= _MANY_TILES * height else "peel"
+
+
 def has_long_epilogue(stage: Stage) -> bool:
     """One that needs registers of its own, and so takes the sums from memory, row by row."""
     steps = subexpressions(stage.op.body) if stage.op.body is not None else ()
@@ -204,6 +213,7 @@ def schedule_tiles(
     panels: Tensor | None = None,
     panel_loop: Axis | None = None,
     unrolled: Sequence[Axis] = (),
+    tail: str = "peel",
 ) -> None:
     """Schedule `sums`, and the two innermost loops of `result`: its rows, and one panel's columns.
 
@@ -217,7 +227,7 @@ def schedule_tiles(
     *taps, depth = axes
     if depth_step is None or is_at_most(depth.size, depth_step):
         if not is_at_most(row.size, height):
-            _, row = consumer.split(row, height)
+            _, row = consumer.split(row, height, tail=tail)
         if not has_long_epilogue(consumer):
             consumer.unroll(row)
         producer.compute_at(consumer, consumer.leaves[consumer.position(row, "tile") - 1])
@@ -227,7 +237,7 @@ def schedule_tiles(
     else:
         producer.compute_at(consumer, consumer.leaves[consumer.position(row, "tile") - 1])
         part, depth = producer.split(depth, depth_step)
-        tile, sum_row = producer.split(sum_row, height)
+        tile, sum_row = producer.split(sum_row, height, tail=tail)
         producer.reorder(*others, *taps, part, tile, depth, *in_word, sum_row, sum_column)
         if panels is not None:
             producer.prefetch(panels, part, 1, spread=depth)

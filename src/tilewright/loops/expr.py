@@ -59,8 +59,8 @@ class Expr:
             # Sharing an operand's set where possible spares an allocation.
             if not (own := operand.variables) <= variables:
                 variables = own if variables <= own else variables | own
-            if own := operand.buffers:
-                buffers = own if buffers <= own else buffers | own
+            if read := operand.buffers:
+                buffers = read if buffers <= read else buffers | read
             may_fail |= operand.may_fail
         node.variables, node.buffers, node.may_fail = variables, buffers, may_fail
         node.low, node.high = -math.inf, math.inf

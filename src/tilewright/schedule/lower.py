@@ -250,8 +250,8 @@ class _Builder:
         return loop(extent)
 
     def last_tile(self, nest: Nest, split: Split, scope: _Scope, initialising: bool) -> Stmt:
-        def tile(extent: Size) -> Stmt:
-            return self.peel(nest.in_last_tile(split, extent), scope, initialising)
+        def tile(extent: Size, start: Size = 0) -> Stmt:
+            return self.peel(nest.in_last_tile(split, extent, start), scope, initialising)
 
         leftover = index.of(nest.leftover(split))
         stage = nest.tree.stage
@@ -261,6 +261,12 @@ class _Builder:
         )
         if not (is_tile and leftover.variables and 1 <= leftover.high <= _MOST_REMAINDERS):
             return tile(index.plain(leftover))
+        if split.tail == "halve":
+            pieces = [1 << shift for shift in reversed(range(int(leftover.high).bit_length()))]
+            return block(
+                branch(leftover // piece % 2 > 0, tile(piece, leftover // (2 * piece) * 2 * piece))
+                for piece in pieces
+            )
         result = tile(int(leftover.high))
         for extent in reversed(range(1, int(leftover.high))):
             result = branch(index.equal(leftover, extent), tile(extent), result)

@@ -51,7 +51,7 @@ class AxisTree:
     def is_peeled(self, split: Split) -> bool:
         is_nested = self.last(split.outer) < self.first(split.inner)
         return (
-            split.tail == "peel"
+            split.tail in ("peel", "halve")
             and is_nested
             and self._bound.isdisjoint(self.positions[split.parent])
         )
@@ -70,6 +70,7 @@ class Nest:
     depth: int = 0  # how many loops are open
     values: Mapping[Axis, Expr] = field(default_factory=dict)
     tiles: Mapping[Axis, Size] = field(default_factory=dict)  # inner extents, once peeled
+    starts: Mapping[Axis, Size] = field(default_factory=dict)  # of pieces, within their tiles
 
     @classmethod
     def over(cls, stage: Stage, box: Box) -> Nest:
@@ -80,7 +81,7 @@ class Nest:
     def opened(self, value: Size) -> Nest:
         """The point inside the next loop, whose variable has `value`."""
         values = {**self.values, self.tree.stage.leaves[self.depth]: index.of(value)}
-        return Nest(self.tree, self.spans, self.depth + 1, values, self.tiles)
+        return Nest(self.tree, self.spans, self.depth + 1, values, self.tiles, self.starts)
 
     def in_full_tile(self, split: Split) -> Nest:
         return replace(self, tiles={**self.tiles, split.inner: self.step(split)})
@@ -93,9 +94,10 @@ class Nest:
         tile = index.minimum(Position(self).relative(split.outer), count - 1)
         return replace(nest, values={**nest.values, split.outer: tile})
 
-    def in_last_tile(self, split: Split, extent: Size) -> Nest:
+    def in_last_tile(self, split: Split, extent: Size, start: Size = 0) -> Nest:
         values = {**self.values, split.outer: index.of(self.full_tiles(split))}
-        return replace(self, values=values, tiles={**self.tiles, split.inner: extent})
+        tiles, starts = {**self.tiles, split.inner: extent}, {**self.starts, split.inner: start}
+        return replace(self, values=values, tiles=tiles, starts=starts)
 
     @property
     def is_in_last_tile(self) -> bool:
@@ -171,7 +173,8 @@ class Position:
             return index.of(0) if nest.extent(axis) == 1 else self.free[axis]
         step = self.tree.used_by[axis]
         if isinstance(step, Split):
-            return self.relative(step.outer) * nest.step(step) + self.relative(step.inner)
+            tile = self.relative(step.outer) * nest.step(step)
+            return index.total([tile, nest.starts.get(step.inner, 0), self.relative(step.inner)])
         shape = (nest.extent(step.outer), nest.extent(step.inner))
         return index.unravel(self.relative(step.fused), shape)[0 if axis is step.outer else 1]
 

@@ -115,7 +115,7 @@ def _formula_over_loops(stage: Stage, loops: dict[Axis, Axis]) -> Expr:
     op = stage.op
     assert op.body is not None and op.reducer is not None
     stage.steps = [
-        replace(step, tail="mask") if isinstance(step, Split) and step.tail == "peel" else step
+        replace(step, tail="mask") if isinstance(step, Split) and step.tail != "pad" else step
         for step in stage.steps
     ]
     nest = Nest.over(stage, whole(op.tensor.shape))

@@ -20,7 +20,7 @@ from tilewright.tensors.tensor import Axis, Operation, Tensor, in_dependency_ord
 
 MOST_UNROLLED = 4096
 SCOPES = ("global", "local", "shared", "warp")
-_TAILS = ("peel", "mask", "pad")
+_TAILS = ("peel", "halve", "mask", "pad")
 _HINTS = ("auto_unroll_max_step", "unroll_explicit")
 
 
@@ -125,6 +125,9 @@ class Stage:
         loops; "mask" runs a whole tile and skips what lies outside. A tile whose inner loop is
         moved outside its outer loop, or fused with it, or bound, is always masked. "pad" masks
         too, and keeps the tile whole even where the loop is shorter than one.
+
+        An unrolled tile whose remainder is open is peeled once for each size that it may have.
+        "halve" takes it in pieces of 1, 2, 4... instead, which is less code and a little slower.
 
         `factor` may be a formula of open sizes, if it is sure to be positive.
         """
