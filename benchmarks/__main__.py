@@ -32,8 +32,8 @@ SECTIONS = {
     "optimised": ["-m benchmarks.optimised"],
     "sizes": ["-m benchmarks.lengths", "-m benchmarks.everyday --turns 10"],
     "startup": [
-        "-m benchmarks.startup resnet50",
-        "-m benchmarks.startup bert",
+        "-m benchmarks.startup",
+        "-m benchmarks.startup genai-int4",
         "-m benchmarks.growth",
     ],
     "tuning": [

@@ -4,7 +4,17 @@
 only the engine that it measures.
 """
 
-from benchmarks.turns import Unsupported
+from pathlib import Path
+
+
+class Unsupported(Exception):
+    """A peer lacks an operator of the model."""
+
+
+def peak_bytes():
+    """Of this process. getrusage would count the parent's peak too."""
+    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+    return 1024 * int(status["VmHWM"].split()[0])
 
 
 def tilewright(path, threads, shapes, **options):

@@ -142,6 +142,8 @@ def export(name, batch, path):
         optimise(zoo.model_path("minilm"), partial)
     elif name == "minilm-int4":
         quantise.in_4_bits(zoo.model_path("minilm"), partial)
+    elif name == "smollm-int4":
+        quantise.in_4_bits(zoo.tool_folder("smollm") / "model.onnx", partial)
     elif name in zoo.DYNAMIC:
         quantise.dynamically(zoo.model_path(zoo.DYNAMIC[name]), partial)
     elif name in zoo.INT8:

@@ -7,13 +7,15 @@ import argparse
 import json
 import os
 import statistics
+import subprocess
+import sys
 import time
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks import startup, turns, writers, zoo
+from benchmarks import engines, startup, turns, writers, zoo
 from benchmarks.writers import Task, Work
 
 TURNS = 12
@@ -121,18 +123,29 @@ def print_row(title, files, threads, task, count):
     print(f"| {title} | {rates} | {ratio:.2f}x | {share} | {gap:.2f} |", flush=True)
 
 
-def start(folder, threads, task):
-    """The seconds to the first token, imports included, and the peak of memory."""
-    beginning = time.perf_counter()
+def second_start_seconds(folder, threads, prompt):
+    """To the first token, in a process that has imported nothing yet."""
+    script = (
+        "import time, tilewright as tw;"
+        f"model = tw.LanguageModel({str(folder)!r}, None, {threads});"
+        f"next(model.tokens({list(prompt)}, stop=[])); print(time.time())"
+    )
+    beginning = time.time()
+    return float(subprocess.check_output([sys.executable, "-c", script])) - beginning
+
+
+def peak_bytes(folder, threads, task):
     writers.tilewright(folder, threads, task)()
-    return time.perf_counter() - beginning, startup.peak_bytes()
+    return engines.peak_bytes()
 
 
 def print_start_and_memory(files, threads):
     """Each in a new process, once the races have left the compiled model in the cache."""
     length, count = max(ROWS.values())
-    seconds, _ = startup.in_new_process(start, files.folder, threads, Task(files.text(8), 0))
-    _, peak = startup.in_new_process(start, files.folder, threads, Task(files.text(length), count))
+    seconds = second_start_seconds(files.folder, threads, files.text(8))
+    peak = startup.in_new_process(
+        peak_bytes, files.folder, threads, Task(files.text(length), count)
+    )
     weights = sum(path.stat().st_size for path in files.folder.glob("model.onnx*"))
     cache = files.cache_bytes(length + count)
     print(f"\nA second start takes {seconds:.2f} s to its first token.")

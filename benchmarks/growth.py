@@ -1,6 +1,6 @@
 """How compile time grows with a model: `python -m benchmarks.growth`.
 
-Each figure is the least of a few compiles with an empty kernel cache. It fails if ten times the
+Each figure is the least of a few compiles with an empty cache. It fails if ten times the
 size costs more than 15 times the time.
 """
 

@@ -1,53 +1,73 @@
-"""Time to the first result, and peak memory: `python -m benchmarks.startup [MODEL]`.
+"""From a new process to a compiled model, and peak memory: `python -m benchmarks.startup [MODEL]`.
 
-Each figure comes from a new process, and times include the engine's imports.
+Sizes are left open. The engines take turns, and a ratio is the median of the rounds' ratios.
 """
 
 import argparse
+import compileall
+import json
+import math
 import multiprocessing
 import os
+import pickle
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import engines, zoo
+import tilewright
+from benchmarks import deployed, store, zoo
 
 ROUNDS = 5
+MODELS = ("resnet50", "bert", "minilm", "yolo11n", "smollm-int4")
+# It imports nothing before the engine, so that each pays for all that it needs.
+_SCRIPT = """
+import pathlib, sys, time
+from benchmarks import engines
+engine, path, threads = sys.argv[1:]
+try:
+    run = getattr(engines, engine)(pathlib.Path(path), int(threads), None)
+except engines.Unsupported:
+    sys.exit(print("null"))
+ready = time.time()
+import pickle
+run(pickle.load(sys.stdin.buffer))
+print([ready, time.time(), engines.peak_bytes()])
+"""
 
 
 class Start(NamedTuple):
     ready_seconds: float
     result_seconds: float
-    peak_bytes: int
+    peak_bytes: float
 
 
-def start(engine, path, name, threads):
-    feed = zoo.sample_inputs(name)
-    with tempfile.TemporaryDirectory() as os.environ["TILEWRIGHT_CACHE"]:
-        beginning = time.perf_counter()
-        run = engine(path, threads, {key: array.shape for key, array in feed.items()})
-        ready = time.perf_counter()
-        run(feed)
-        result = time.perf_counter()
-        for _ in range(10):
-            run(feed)
-    return Start(ready - beginning, result - beginning, peak_bytes())
+def start(engine, path, feed, threads, cache):
+    command = [sys.executable, "-c", _SCRIPT, engine, path, str(threads)]
+    settings = {"cwd": store.FOLDER.parent.parent, "env": os.environ | {"TILEWRIGHT_CACHE": cache}}
+    given, beginning = pickle.dumps(feed), time.time()
+    output = subprocess.run(command, input=given, stdout=subprocess.PIPE, check=True, **settings)
+    ready, result, peak = json.loads(output.stdout) or [math.nan] * 3
+    return Start(ready - beginning, result - beginning, peak)
 
 
-def peak_bytes():
-    """Of this process. getrusage would count the parent's peak too."""
-    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    return 1024 * int(status["VmHWM"].split()[0])
+def one_round(path, feed, threads):
+    """With an empty cache, with a full one, and then the peers."""
+    with tempfile.TemporaryDirectory() as cache:
+        engines = ("tilewright", "tilewright", "onnxruntime", "openvino")
+        return [start(engine, path, feed, threads, cache) for engine in engines]
 
 
-def save(path, name, saved):
-    import tilewright as tw
-
-    shapes = {key: array.shape for key, array in zoo.sample_inputs(name).items()}
-    tw.compile(path, shapes=shapes).save(saved)
+def file_and_feed(name):
+    if name in deployed.FILES:
+        return deployed.model_path(name), deployed.sample_feeds(name)[0]
+    is_decoder = name == "smollm-int4"
+    feed = deployed.sample_feeds("smollm")[0] if is_decoder else zoo.sample_inputs(name)
+    return zoo.model_path(name, "open"), feed
 
 
 def in_new_process(function, *arguments):
@@ -55,40 +75,47 @@ def in_new_process(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
+def medians(rounds, field):
+    return [statistics.median(getattr(s, field) for s in own) for own in zip(*rounds, strict=True)]
+
+
+def print_row(name, *cells):
+    print(f"| {' | '.join([name, *cells])} |".replace("nan", "-"), flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="resnet50")
+    parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
     arguments = parser.parse_args()
-    name, path = arguments.model, zoo.model_path(arguments.model)
-    with tempfile.TemporaryDirectory() as folder:
-        saved = Path(folder, "model.tw")
-        in_new_process(save, path, name, saved)
-        cases = {
-            "Tilewright, compiling with an empty cache": (engines.tilewright, path),
-            "Tilewright, loading the saved model": (engines.tilewright, saved),
-            "ONNX Runtime": (engines.onnxruntime, path),
-            "OpenVINO": (engines.openvino, path),
-        }
-        rounds = [
-            [in_new_process(start, *case, name, arguments.threads) for case in cases.values()]
-            for _ in range(ROUNDS)
+    # As pip does, but not for an editable install.
+    compileall.compile_dir(Path(tilewright.__file__).parent, quiet=1)
+    titles = "Empty cache", "Full cache", "ONNX Runtime", "OpenVINO"
+    print_row("Ready, s", *titles, "Empty, against OpenVINO", "Full, against ONNX Runtime")
+    print("|---" + "|--:" * 6 + "|")
+    measured, ratios = {}, []
+    for name in arguments.models:
+        path, feed = file_and_feed(name)
+        rounds = measured[name] = [
+            one_round(path, feed, arguments.threads) for _ in range(arguments.rounds)
         ]
-    medians = [
-        Start(*map(statistics.median, zip(*starts, strict=True)))
-        for starts in zip(*rounds, strict=True)
-    ]
-    print(f"| {name} | Ready, s | First result, s | Peak memory, MB |\n|---|--:|--:|--:|")
-    for title, (ready, result, peak) in zip(cases, medians, strict=True):
-        print(f"| {title} | {ready:.2f} | {result:.2f} | {peak / 1e6:.0f} |")
-    compiling, loading, onnxruntime, openvino = medians
-    ratios = {
-        "compiling, against OpenVINO's first result": compiling[1] / openvino.result_seconds,
-        "compiling's memory, against the file's size": compiling[2] / path.stat().st_size,
-        "loading, against an ONNX Runtime session": loading[0] / onnxruntime.ready_seconds,
-        "running's memory, against ONNX Runtime": loading[2] / onnxruntime.peak_bytes,
-    }
-    print("", *(f"{ratio:.2f}x {title}" for title, ratio in ratios.items()), sep="\n")
+        ratios.append(
+            [
+                statistics.median(r[ours].ready_seconds / r[peer].ready_seconds for r in rounds)
+                for ours, peer in ((0, 3), (1, 2))
+            ]
+        )
+        seconds = (f"{value:.2f}" for value in medians(rounds, "ready_seconds"))
+        print_row(name, *seconds, *(f"{ratio:.2f}x" for ratio in ratios[-1]))
+    means = (f"{statistics.geometric_mean(column):.2f}x" for column in zip(*ratios, strict=True))
+    print_row("Geometric mean", *[""] * len(titles), *means)
+    print()
+    print_row("First result, s / peak, MB", *titles)
+    print("|---" + "|--:" * len(titles) + "|")
+    for name, rounds in measured.items():
+        pairs = zip(medians(rounds, "result_seconds"), medians(rounds, "peak_bytes"), strict=True)
+        print_row(name, *(f"{seconds:.2f} / {peak / 1e6:,.0f}" for seconds, peak in pairs))
 
 
 if __name__ == "__main__":

@@ -56,6 +56,8 @@ def main():
         shapes = {key: array.shape for key, array in feed.items()}
         with tempfile.TemporaryDirectory() as folder:
             os.environ["TILEWRIGHT_CACHE"], records = folder, Path(folder, "records.jsonl")
+            if arguments.poor:  # the cache cannot tell that the defaults are patched
+                os.environ["TILEWRIGHT_CACHE_GB"] = "0"
             options = {"shapes": shapes, "inputs": feed, "threads": arguments.threads}
             start = time.monotonic()
             with defaults(arguments.poor):

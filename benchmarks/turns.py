@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.engines import Unsupported
 from tilewright.turns.race import TURN_SECONDS as TURN_SECONDS
 from tilewright.turns.race import Race, mean_seconds
 from tilewright.turns.race import speedup as speedup
@@ -18,10 +19,6 @@ TURNS = 40
 MOST_ERROR = 1e-4
 
 _is_in_engine = False
-
-
-class Unsupported(Exception):
-    """A peer lacks an operator of the model."""
 
 
 class _Absent(NamedTuple):
