@@ -42,10 +42,20 @@ def read_module(
 
     Tidying is torch's own optimiser, which is slow on deep models and copies tied weights.
     """
-    if importlib.util.find_spec("onnxscript") is None:
-        raise missing_extra("A PyTorch module", "torch", "onnxscript is not installed")
-    with _EXPORTING:
+    check_exporter("A PyTorch module")
+    with exporting():
         return _exported(module, example_inputs, shapes, is_tidied)
+
+
+def check_exporter(need: str) -> None:
+    if importlib.util.find_spec("onnxscript") is None:
+        raise missing_extra(need, "torch", "onnxscript is not installed")
+
+
+@contextmanager
+def exporting() -> Iterator[None]:
+    with _EXPORTING, silenced():
+        yield
 
 
 def _exported(
@@ -65,7 +75,7 @@ def _exported(
     if positional and isinstance(positional[-1], dict) and not arguments.kwargs:
         positional = (*positional, {})  # the exporter takes a last dict for the keyword arguments
     try:
-        with _evaluating(module), _silenced():
+        with _evaluating(module):
             program = torch.onnx.export(
                 module,
                 positional,
@@ -168,7 +178,7 @@ def _is_heard(_: logging.LogRecord) -> bool:
 
 
 @contextmanager
-def _silenced() -> Iterator[None]:
+def silenced() -> Iterator[None]:
     """Drops this thread's warnings and torch's logs. Swapping streams or filters would hit all."""
     loggers = logging.root.manager.loggerDict.copy()
     own = (logger for name, logger in loggers.items() if name.partition(".")[0] == "torch")

@@ -1,0 +1,1 @@
+"""The back end that `torch.compile(backend="tilewright")` finds. It imports torch."""
