@@ -227,7 +227,7 @@ def test_changed_inputs_and_buffers(compiles):
 
         def forward(self, x, cache):
             cache[1:3] = x[:2]
-            self.total += x.sum(0)
+            self.total.add_(x.sum(0))
             return self.norm(x.mul_(2)) + self.total, cache
 
     model = Counter()
@@ -274,7 +274,7 @@ def test_tensors_are_not_copied_whatever_their_layout(monkeypatch, dynamic):
     monkeypatch.setattr(tw.Module, "run", spy)
     x = torch.randn(2, 3, 6, 5).contiguous(memory_format=torch.channels_last)
     y = check(nn.Conv2d(3, 4, 3), x, dynamic=dynamic)
-    ((given,), (result,)) = (side.values() for side in runs[0])
+    ((*_, given), (result,)) = (side.values() for side in runs[0])
     assert given.flags.c_contiguous and given.ctypes.data == x.data_ptr()
     assert result.ctypes.data == y.data_ptr()
     x.resize_(1000)

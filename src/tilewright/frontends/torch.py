@@ -36,11 +36,12 @@ def read_module(
     module: Any,
     example_inputs: Any,
     shapes: Mapping[str, Sequence[int]] | None,
-    is_tidied: bool = True,
+    is_tidied: bool = False,
 ) -> OnnxModel:
     """Sizes are the examples', except that those for which `shapes` differs are left open.
 
-    Tidying is torch's own optimiser, which is slow on deep models and copies tied weights.
+    Tidying is torch's own optimiser, which is slow on deep models, copies tied weights, and finds
+    nothing that the graph passes do not.
     """
     check_exporter("A PyTorch module")
     with exporting():

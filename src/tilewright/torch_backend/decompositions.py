@@ -15,12 +15,16 @@ from torch._export.utils import _get_decomp_for_cia
 from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.onnx._internal.exporter import _decomp
 
+from tilewright.torch_backend import fused
 from tilewright.torch_backend.operators import ATTENTION, registry
 
 aten = torch.ops.aten
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_OWN: dict[Any, Callable[..., Any]] = {}
+_OWN: dict[Any, Callable[..., Any]] = {
+    aten._native_multi_head_attention.default: fused.multi_head_attention,
+    aten._transformer_encoder_layer_fwd.default: fused.encoder_layer,
+}
 # Torch's own decompositions of these are exact, where their translations are not.
 _MISTRANSLATED = (
     aten._native_batch_norm_legit.default,
@@ -36,7 +40,8 @@ _MISTRANSLATED = (
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     kept = set(_decomp.get_onnx_implemented_overloads(registry())).difference(_MISTRANSLATED)
-    table = _decomp.create_onnx_friendly_decomposition_table(kept)
+    # `torch.tensor` passes that one a real tensor, on which its decomposition cannot be traced.
+    table = _decomp.create_onnx_friendly_decomposition_table(kept | {aten.lift_fresh.default})
     return {target: table[target] for target in table if not is_random(target)} | _OWN
 
 
@@ -113,6 +118,28 @@ def _full(shape: Sequence[int], number: Any, **options: Any) -> Any:
     if options.get("dtype") != torch.float64:
         return NotImplemented
     return torch.scalar_tensor(number, dtype=torch.float64).expand(shape).contiguous()
+
+
+def _extreme(target: Any, x: Tensor, axes: Sequence[int] = (), keepdim: bool = False) -> Any:
+    """The translation needs the axes."""
+    return NotImplemented if axes or not x.ndim else target(x, list(range(x.ndim)), keepdim)
+
+
+_OWN |= {target: partial(_extreme, target) for target in (aten.amax.default, aten.amin.default)}
+
+
+@_decomposes(aten.scatter_reduce.two)
+def _scatter_mean(
+    x: Tensor, axis: int, indices: Tensor, values: Tensor, kind: str, *, include_self: bool = True
+) -> Any:
+    """The translation takes the last value for the mean."""
+    if kind != "mean":
+        return NotImplemented
+    sums, counts = (
+        whole.scatter_reduce(axis, indices, parts, "sum", include_self=include_self)
+        for whole, parts in [(x, values), (torch.ones_like(x), torch.ones_like(values))]
+    )
+    return sums / counts if x.is_floating_point() else sums // counts
 
 
 @_decomposes(aten.aminmax.default)

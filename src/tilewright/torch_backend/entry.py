@@ -48,8 +48,10 @@ def _traced(
     from tilewright.torch_backend.partition import with_programs
 
     def for_inference(graph: torch.fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        traced = torch._guards.TracingContext.get().fw_metadata
-        return make_boxed_func(with_programs(graph, _weights(graph, traced), settings).forward)
+        context = torch._guards.TracingContext.get()
+        with context.fake_mode, torch._dispatch.python.enable_python_dispatcher():
+            outer = with_programs(graph, _weights(graph, context.fw_metadata), settings)
+        return make_boxed_func(outer.forward)
 
     backend = aot_autograd(
         fw_compiler=partial(_refuse, _NEEDS_GRADIENTS),

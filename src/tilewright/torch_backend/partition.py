@@ -12,6 +12,7 @@ program, and starts the next.
 
 import operator
 from collections.abc import Callable, Iterable, Sequence, Set
+from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -40,7 +41,6 @@ class _Partition:
         self._constants = {node for node in weights if settings.constant_weights and _gains(node)}
         self._constants.update(node for node in self._nodes if node.op == "get_attr")
         self._evaluated = scalars.evaluate_in_python(module.graph)
-        self._sizes = scalars.sizes_of_inputs(module.graph)
         self._stages = _stages(self._nodes)
         self._roots = [
             *module.graph.find_nodes(op="placeholder"),
@@ -79,19 +79,22 @@ class _Partition:
         def is_given(node: Node) -> bool:
             is_copied = _is_free(node) and node not in self._evaluated
             is_own = self._stages.get(node) == stage or _is_subgraph(node)
-            return not (is_own or is_copied or node in self._sizes)
+            return not is_own and not is_copied
 
         results = [n for n in self._nodes if n in self._results and self._stages[n] == stage]
         needed = _ancestors(results, is_given)
-        needed |= {self._sizes[node][0] for node in needed if node in self._sizes}
         given = [node for node in self._nodes if node in needed and is_given(node)]
         graph = self._inner(given, [node for node in self._nodes if node in needed], results)
         program = Program(graph, [node in self._constants for node in given], self._settings)
-        arguments = (self._permuted(self._copy(n), memory_order(n.meta["val"])) for n in given)
-        call = self._outer.call_function(program.run, tuple(arguments))
+        call = self._outer.call_function(program.run, tuple(map(self._argument, given)))
         for number, node in enumerate(results):
             result = self._outer.call_function(operator.getitem, (call, number))
             self._copies[node] = self._permuted(result, inverse(memory_order(node.meta["val"])))
+
+    def _argument(self, node: Node) -> Node:
+        if scalars.is_natural(node.meta["val"]):
+            return self._outer.call_function(scalars.as_size, (self._copy(node),))
+        return self._permuted(self._copy(node), memory_order(node.meta["val"]))
 
     def _permuted(self, node: Node, order: Sequence[int]) -> Node:
         return self._outer.call_method("permute", (node, order)) if order else node
@@ -99,23 +102,28 @@ class _Partition:
     def _inner(self, given: list[Node], nodes: list[Node], results: list[Node]) -> GraphModule:
         """It takes and gives each tensor with its axes in the order that they have in memory."""
         graph = Graph()
-        copies = {node: graph.placeholder(node.name) for node in given}
-        for node in given:
-            order = memory_order(example := node.meta["val"])
-            copies[node].meta["val"] = example.permute(order) if order else example
-            if order:
-                copies[node] = append(graph, aten.permute.default, copies[node], inverse(order))
+        parameters = {node: graph.placeholder(node.name) for node in given}
+        copies = {node: _received(parameters[node], node.meta["val"]) for node in given}
         for node in nodes:
-            if node in self._sizes:
-                tensor, axis = self._sizes[node]
-                copies[node] = append(graph, aten.sym_size.int, copies[tensor], axis)
-            elif node not in copies:
+            if node not in copies:
                 copies[node] = graph.node_copy(node, copies.__getitem__)
         for node in results:
             if order := memory_order(node.meta["val"]):
                 copies[node] = append(graph, aten.permute.default, copies[node], order)
         graph.output([copies[node] for node in results])
         return GraphModule(self._module, graph)
+
+
+def _received(parameter: Node, example: Any) -> Node:
+    """Undoes, inside a program, what was done to an argument on its way there."""
+    if scalars.is_natural(example):
+        parameter.meta["val"] = scalars.as_size(example)
+        return append(parameter.graph, aten.sym_size.int, parameter, 0)
+    if order := memory_order(example):
+        parameter.meta["val"] = example.permute(order)
+        return append(parameter.graph, aten.permute.default, parameter, inverse(order))
+    parameter.meta["val"] = example
+    return parameter
 
 
 def _stages(nodes: Iterable[Node]) -> dict[Node, int]:

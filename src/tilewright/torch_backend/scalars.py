@@ -6,13 +6,12 @@ exporter takes floats for float32. So `int(0.29 * length)` is worked out by Pyth
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 aten = torch.ops.aten
 
@@ -33,23 +32,19 @@ def evaluate_in_python(graph: Graph) -> set[Node]:
         if node.op == "call_function" and isinstance(number, _NUMBERS) and not _is_exact(node):
             symbols = sorted(number.node.expr.free_symbols, key=str)
             if all(symbol in inputs for symbol in symbols):
-                node.target = _evaluator(number.node.expr, symbols)
+                node.target = _evaluator(number.node.expr, symbols, number.node.pytype)
                 node.args, node.kwargs = tuple(inputs[symbol] for symbol in symbols), {}
                 evaluated.add(node)
     return evaluated
 
 
-def sizes_of_inputs(graph: Graph) -> dict[Node, tuple[Node, int]]:
-    """The integer inputs that are the size of a tensor among the inputs, with it and the axis.
+def is_natural(example: Any) -> bool:
+    return isinstance(example, torch.SymInt) and statically_known_true(example >= 0)
 
-    Read from there, they are open sizes to the compiler. As integers they would be data.
-    """
-    axes: dict[Any, tuple[Node, int]] = {}
-    for node in graph.find_nodes(op="placeholder"):
-        for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
-            if isinstance(size, torch.SymInt):
-                axes.setdefault(size.node.expr, (node, axis))
-    return {node: axes[size] for size, node in _integer_inputs(graph).items() if size in axes}
+
+def as_size(number: int) -> torch.Tensor:
+    """As the size of an empty tensor, a number is an open size to the compiler, and not data."""
+    return torch.empty(number, 0, dtype=torch.uint8, device="cpu")
 
 
 def _integer_inputs(graph: Graph) -> dict[Any, Node]:
@@ -67,9 +62,9 @@ def _is_exact(node: Node) -> bool:
     return is_exact and isinstance(node.meta["val"], torch.SymInt)
 
 
-def _evaluator(formula: Any, symbols: Sequence[Any]) -> Callable[..., Any]:
+def _evaluator(formula: Any, symbols: Sequence[Any], kind: type) -> Callable[..., Any]:
+    @lru_cache
     def evaluate(*values: int) -> Any:
-        known = dict(zip(symbols, values, strict=True))
-        return sympy_interp(PythonReferenceAnalysis, known, formula)
+        return kind(formula.subs(dict(zip(symbols, values, strict=True))))
 
     return evaluate

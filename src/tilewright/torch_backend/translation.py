@@ -28,10 +28,9 @@ class _Promotion(type_promotion._TypePromotionInterpreter):  # type: ignore[misc
 
 
 def promote_types(module: torch.fx.GraphModule) -> None:
-    """Adds the casts that ATen implies and ONNX wants. It needs Dynamo's fake tensors."""
-    with torch._guards.detect_fake_mode(), torch._dispatch.python.enable_python_dispatcher():
-        for part in _fx_passes.remove_assertion_nodes(module).modules():
-            _Promotion(part, type_promotion.TypePromotionTable()).run()
+    """Adds the casts that ATen implies and ONNX wants. Call it in Dynamo's fake mode."""
+    for part in _fx_passes.remove_assertion_nodes(module).modules():
+        _Promotion(part, type_promotion.TypePromotionTable()).run()
 
 
 def translate(module: torch.fx.GraphModule) -> OnnxModel:
