@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import importlib
 import sys
 import tomllib
 import weakref
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from benchmarks import pytorch, turns, zoo
 from tilewright import api
 
 pytest.importorskip("onnxscript")
@@ -95,6 +97,20 @@ def test_changing_numbers_share_a_program(compiles):
     fast, x = compiled(function, dynamic=True), torch.randn(20, 2)
     for start in range(2, 7):
         assert_close(fast(x, start, start / 3), function(x, start, start / 3))
+    assert len(compiles) == 1
+
+
+def test_the_sizes_of_a_strided_convolution_stay_open(compiles):
+    def function(x):
+        batch, channels, height, width = (y := convolution(x)).shape
+        tokens = y.flatten(2).transpose(1, 2).reshape(batch, height * width, -1, 4).transpose(1, 2)
+        mixed = functional.scaled_dot_product_attention(tokens, tokens, tokens)
+        return mixed.mT.reshape(batch, channels, height, width)[:, :, : (height - 1) // 2] * 2
+
+    convolution = nn.Conv2d(3, 8, 3, stride=2, padding=1)
+    fast = compiled(function, dynamic=True)
+    for shape in [(2, 3, 11, 14), (4, 3, 16, 9)]:
+        assert_close(fast(x := torch.randn(shape)), function(x))
     assert len(compiles) == 1
 
 
@@ -397,3 +413,77 @@ def test_recurrent_layers(compiles, kind):
         x = torch.randn(2, length, 6)
         assert_close(fast(x), model(x))
     assert compiles
+
+
+def assigned(x, index, value):
+    y = x.clone()
+    y[index] = value
+    return y
+
+
+def attention(x, **options):
+    return functional.scaled_dot_product_attention(x, x * 2, x + 1, **options)
+
+
+LARGE = 2**40 + 1
+# Where the translation of torch's exporter is missing, or differs from eager PyTorch.
+CORRECTED = {
+    "broadcast copy": lambda x: assigned(x, (0, slice(1, 3)), x[1, 0, 0]),
+    "floor division": lambda x: torch.div((x * 9).long() * LARGE, -7, rounding_mode="floor"),
+    "truncating division": lambda x: torch.div((x * 9).long() * LARGE, 7, rounding_mode="trunc"),
+    "doubles": lambda x: (x.double() * 0.1 + torch.full((6,), 0.3, dtype=torch.float64)) * 1e9 % 1,
+    "extremes": lambda x: (x.amax(), x.amin(1), *x.aminmax()),
+    "stable sort": lambda x: (x > 0).float().sort(stable=True, descending=True),
+    "distances": lambda x: torch.cdist(x, x + 1, p=1),
+    "adaptive maximum": lambda x: functional.adaptive_max_pool2d(x, (2, 1)),
+    "diagonal": lambda x: torch.diagonal_scatter(x, x[..., 0], 1, 2, 3),
+    "scattered mean": lambda x: x.scatter_reduce(2, (x > 0).long(), x * 2, "mean"),
+    "instance norm": lambda x: functional.instance_norm(x),
+    "blind queries": lambda x: attention(x, attn_mask=torch.ones(4, 4).tril(-1).bool()),
+    "causal attention": lambda x: attention(x, is_causal=True, scale=0.3),
+    "empty constant": lambda x: torch.cat([torch.tensor([]), x], 2) + torch.tensor([1.0]),
+    "whole scale": lambda x: functional.interpolate(x, scale_factor=2, mode="bilinear"),
+    "other scale": lambda x: functional.interpolate(x, scale_factor=1.7, mode="bilinear"),
+    "scale of a line": lambda x: functional.interpolate(x[0], scale_factor=1.7, mode="linear"),
+}
+
+
+@pytest.mark.parametrize("name", CORRECTED)
+def test_operators(name):
+    check(CORRECTED[name], torch.randn(2, 3, 4, 6))
+
+
+def test_an_argument_that_the_translation_would_lose_is_refused():
+    pool = nn.AvgPool2d(2, divisor_override=1)
+    with pytest.raises(tw.Error, match=r"avg_pool2d\.default with divisor_override"):
+        compiled(pool)(torch.randn(1, 2, 4, 4))
+
+
+@pytest.mark.parametrize("is_norm_first", [False, True])
+def test_torchs_own_transformer_layer(is_norm_first):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, norm_first=is_norm_first).eval()
+    x, padding = torch.randn(2, 5, 8), torch.arange(5) > torch.tensor([[2], [4]])
+    check(lambda x: layer(x, src_key_padding_mask=padding), x)
+    check(lambda x: layer(x, src_mask=torch.ones(5, 5).triu(1).bool()), x)
+
+
+def test_generating_text(compiles):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 99}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2)
+    model, prompt = transformers.LlamaForCausalLM(config).eval(), torch.randint(3, 99, (1, 5))
+    options = {"min_new_tokens": 12, "max_new_tokens": 12, "return_dict_in_generate": True}
+    expected = model.generate(prompt, output_logits=True, **options).logits
+    model.forward = compiled(model.forward, fullgraph=True)
+    assert_close(model.generate(prompt, output_logits=True, **options).logits, expected)
+    assert len(compiles) <= 3
+
+
+@pytest.mark.parametrize("name", pytorch.MODELS)
+def test_the_benchmark_models(name):
+    pytest.importorskip("diffusers")  # of the benchmark extra
+    export = importlib.import_module("benchmarks.export")
+    feed = zoo.sample_inputs(name)
+    model, inputs = export.network(name, feed), list(map(torch.from_numpy, feed.values()))
+    actual, expected = compiled(model, fullgraph=True)(*inputs), model(*inputs)
+    assert turns.error([actual.numpy()], [expected.numpy()]) < turns.MOST_ERROR

@@ -1,4 +1,4 @@
-"""Changes to a traced graph, where torch and ONNX mean different things by one operator."""
+"""Changes to a program's graph, so that its translation means the same and has open sizes."""
 
 import operator
 from collections.abc import Callable
@@ -10,10 +10,12 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tilewright.errors import Error
+from tilewright.torch_backend.scalars import is_natural
 from tilewright.torch_backend.tensors import memory_order
 
 aten = torch.ops.aten
 
+_RESHAPES = (aten.view.default, aten._unsafe_view.default)
 # The position of the indices among the arguments.
 _LOOKUPS = {aten.embedding.default: 1, aten.index_select.default: 2, aten.gather.default: 2}
 
@@ -21,12 +23,15 @@ _LOOKUPS = {aten.embedding.default: 1, aten.index_select.default: 2, aten.gather
 def rewrite(module: GraphModule) -> None:
     """Also in the sides of branches and the bodies of loops."""
     for part in module.modules():
+        _read_sizes_off_tensors(part.graph)
         for node in list(part.graph.nodes):
             with part.graph.inserting_before(node):
                 if node.target in _LOOKUPS:
                     _reject_negative_indices(node)
                 elif node.target is aten.as_strided.default:
                     _stride_through_memory(node)
+                elif node.target is operator.floordiv:
+                    _bound_dividend(node)
 
 
 def append(graph: Graph, target: Callable[..., Any], *arguments: Any) -> Node:
@@ -34,6 +39,34 @@ def append(graph: Graph, target: Callable[..., Any], *arguments: Any) -> Node:
     node = graph.call_function(target, arguments)
     node.meta["val"] = target(*torch.fx.map_arg(arguments, lambda source: source.meta["val"]))
     return node
+
+
+def _read_sizes_off_tensors(graph: Graph) -> None:
+    """The compiler has its own formulas for sizes, and may not see that torch's are the same."""
+    axes: dict[Any, tuple[Node, int]] = {}
+
+    def known(size: Any, otherwise: Any) -> Any:
+        if isinstance(size, int) or (formula := size.node.expr).is_number:
+            return int(size)
+        return append(graph, aten.sym_size.int, *axes[formula]) if formula in axes else otherwise
+
+    for node in list(graph.nodes):
+        example = node.meta.get("val")
+        with graph.inserting_before(node):
+            if node.target in _RESHAPES:
+                node.update_arg(1, list(map(known, example.shape, node.args[1])))
+            elif isinstance(example, torch.SymInt) and example.node.expr in axes:
+                node.replace_all_uses_with(known(example, node))
+        for axis, size in enumerate(getattr(example, "shape", ())):
+            if isinstance(size, torch.SymInt):
+                axes.setdefault(size.node.expr, (node, axis))
+
+
+def _bound_dividend(node: Node) -> None:
+    """Torch knows that sizes are 2 or more. The compiler must be told that this is not negative."""
+    dividend = node.args[0]
+    if isinstance(dividend, Node) and is_natural(dividend.meta["val"]):
+        node.update_arg(0, append(node.graph, torch.sym_max, dividend, 0))
 
 
 def _reject_negative_indices(node: Node) -> None:
