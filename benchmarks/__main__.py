@@ -30,6 +30,7 @@ SECTIONS = {
         "-m benchmarks.tuning held-out --budget 120",
     ],
     "optimised": ["-m benchmarks.optimised"],
+    "pytorch": ["-m benchmarks.pytorch"],
     "sizes": ["-m benchmarks.lengths", "-m benchmarks.everyday --turns 10"],
     "startup": [
         "-m benchmarks.startup resnet50",

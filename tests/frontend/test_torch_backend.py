@@ -114,6 +114,15 @@ def test_the_sizes_of_a_strided_convolution_stay_open(compiles):
     assert len(compiles) == 1
 
 
+def test_a_stride_that_varies():
+    def function(x, stride):
+        return functional.conv1d(x, weight, stride=stride)
+
+    weight, x = nn.Parameter(torch.randn(4, 3, 2)), torch.randn(1, 3, 20)
+    for stride in (2, 3):
+        check(function, x, stride, dynamic=True)
+
+
 def test_arithmetic_on_sizes_is_pythons(compiles):
     def function(x):
         length = (y := torch.cat([x, x])).shape[0]
@@ -128,7 +137,12 @@ def test_arithmetic_on_sizes_is_pythons(compiles):
 def test_sizes_and_numbers_from_data():
     def function(x):
         kept = x[x > 0]
-        return kept * 2 + 1, kept.shape[0], x.sum().item(), (x.max() > 0).item()
+        return (
+            kept * 2 + (3 - 2 * kept.shape[0]) // 4,
+            kept.shape[0],
+            x.sum().item(),
+            (x.max() > 0).item(),
+        )
 
     fast = compiled(function, fullgraph=True)
     for x in (torch.randn(9), -torch.ones(9)):
@@ -187,6 +201,16 @@ def test_inference_tensors_as_weights():
         fast(x)
         model[0].weight[1, 2] = 4
         assert_close(fast(x), model(x))
+
+
+def test_a_cache_that_is_an_inference_tensor():
+    with torch.inference_mode():
+        holder = nn.Module()
+        holder.cache = nn.Buffer(torch.zeros(600, 700))
+        fast = compiled(lambda x: holder.cache.sum() + x)
+        for total in range(3):
+            holder.cache[3, 5] = total
+            assert fast(torch.zeros(())) == total
 
 
 @pytest.mark.parametrize("cure", ["table", "option", "version"])
@@ -387,16 +411,22 @@ def test_refusals_name_their_cause_even_if_dynamo_is_set_to_hide_errors(monkeypa
     def twice(x: torch.Tensor) -> torch.Tensor:
         return x * 2
 
+    def noise(x):
+        return torch.rand_like(x)
+
     twice.register_fake(torch.empty_like)
     x = torch.randn(3)
     for function, given, options, message in [
         (lambda x: twice(x) + 1, x, {}, r"not supported: tilewright_tests\.twice"),
+        (lambda x: x.as_strided((2,), (1,)) + 1, x[::2], {}, "without gaps"),
+        (lambda x: torch.cond(x.sum() > 0, noise, noise, (x,)), x, {}, "in a branch"),
         (lambda x: x + 1, x.to("meta"), {}, "device meta"),
         (lambda x: x + 1, x, {"mode": "max-autotune"}, "default back end"),
         (lambda x: x + 1, x, {"options": {"optlevel": 1}}, "Did you mean 'opt_level'"),
         (lambda x: x + 1, x, {"options": {"opt_level": 7}}, "must be 0, 1, 2 or 3"),
         (lambda x: x + 1, x, {"options": {"constant_weights": "no"}}, "True or False"),
     ]:
+        torch.compiler.reset()
         with pytest.raises(tw.Error, match=message):
             compiled(function, **options)(given)
     monkeypatch.setitem(sys.modules, "onnxscript", None)

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch._export.utils import _get_decomp_for_cia
 from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.onnx._internal.exporter import _decomp
+from torch.utils import _pytree as pytree
 
 from tilewright.torch_backend import fused
 from tilewright.torch_backend.operators import ATTENTION, registry
@@ -100,6 +101,14 @@ def _copy(destination: Tensor, source: Tensor, non_blocking: bool = False) -> An
     if source.shape == destination.shape:
         return NotImplemented
     return aten.copy.default(destination, source.expand(destination.shape))
+
+
+@_decomposes(aten.convolution.default)
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Any:
+    """ONNX needs numbers for the strides and the like. Asking makes Dynamo guard on them."""
+    if not any(isinstance(size, torch.SymInt) for size in pytree.tree_leaves(geometry)):
+        return NotImplemented
+    return aten.convolution(x, weight, bias, *pytree.tree_map_only(torch.SymInt, int, geometry))
 
 
 @_decomposes(aten.div.Tensor_mode, aten.div.Scalar_mode)

@@ -10,6 +10,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.utils import get_static_address_type
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput, PlainAOTInput
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.utils import _pytree as pytree
 
@@ -48,9 +50,8 @@ def _traced(
     from tilewright.torch_backend.partition import with_programs
 
     def for_inference(graph: torch.fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        context = torch._guards.TracingContext.get()
-        with context.fake_mode, torch._dispatch.python.enable_python_dispatcher():
-            outer = with_programs(graph, _weights(graph, context.fw_metadata), settings)
+        with torch._guards.detect_fake_mode(), torch._dispatch.python.enable_python_dispatcher():
+            outer = with_programs(graph, _weights(graph.graph, examples), settings)
         return make_boxed_func(outer.forward)
 
     backend = aot_autograd(
@@ -62,11 +63,26 @@ def _traced(
         return backend(captured, examples)
 
 
-def _weights(graph: torch.fx.GraphModule, traced: Any) -> set[torch.fx.Node]:
-    """The inputs that are parameters, buffers or other tensors of modules, and are only read."""
-    inputs = graph.graph.find_nodes(op="placeholder")
-    positions = {*traced.static_input_indices} - {*traced.mutated_inp_runtime_indices}
-    return {inputs[position] for position in positions}
+def _weights(graph: torch.fx.Graph, examples: Sequence[Any]) -> set[torch.fx.Node]:
+    """The inputs that belong to modules, and that the graph does not change."""
+    results = graph.output_node().meta["desc"]
+    changed = {r.mutated_input for r in results if isinstance(r, InputMutationAOTOutput)}
+    origins = {node: node.meta["desc"] for node in graph.find_nodes(op="placeholder")}
+    return {
+        node
+        for node, origin in origins.items()
+        if isinstance(origin, PlainAOTInput)
+        and origin not in changed
+        and _is_weight(examples[origin.idx])
+    }
+
+
+def _is_weight(example: Any) -> bool:
+    if isinstance(example, torch.nn.Parameter):
+        return True
+    # A buffer may be a cache. Only in a vector is every write to an inference tensor noticed.
+    is_static = get_static_address_type(example) is not None
+    return is_static and (example.ndim < 2 or not example.is_inference())
 
 
 def _check_tensors(captured: torch.fx.GraphModule) -> None:
@@ -82,12 +98,12 @@ def _check_tensors(captured: torch.fx.GraphModule) -> None:
             if value.layout != torch.strided:
                 raise Error(f"The tensor {node.name!r} is a {value.layout}. Make it dense.")
             # AOTAutograd would come to the same, but only after tracing the backward pass.
-            if node.op != "placeholder" and value.grad_fn and _is_result(node):
+            if torch.is_grad_enabled() and value.grad_fn and _is_computed_result(node):
                 raise Error(_NEEDS_GRADIENTS)
 
 
-def _is_result(node: torch.fx.Node) -> bool:
-    return torch.is_grad_enabled() and any(user.op == "output" for user in node.users)
+def _is_computed_result(node: torch.fx.Node) -> bool:
+    return node.op != "placeholder" and any(user.op == "output" for user in node.users)
 
 
 def _refuse(message: str, *_: Any, **__: Any) -> NoReturn:

@@ -63,21 +63,18 @@ def encoder_layer(
 ) -> Tensor:
     def attend(x: Tensor) -> Tensor:
         layers = in_weight, in_bias, out_weight, out_bias
-        return multi_head_attention(x, x, x, width, heads, *layers, mask, False, False, mask_kind)[
-            0
-        ]
+        result, _ = multi_head_attention(x, x, x, width, heads, *layers, mask, mask_kind=mask_kind)
+        return result
 
     def feed_forward(x: Tensor) -> Tensor:
         activation = functional.gelu if uses_gelu else functional.relu
         inner = activation(functional.linear(x, up_weight, up_bias))
         return functional.linear(inner, down_weight, down_bias)
 
-    for block, *affine in (
-        (attend, first_scale, first_shift),
-        (feed_forward, second_scale, second_shift),
-    ):
+    blocks = (attend, first_scale, first_shift), (feed_forward, second_scale, second_shift)
+    for block, scale, shift in blocks:
         if is_norm_first:
-            x = x + block(functional.layer_norm(x, [width], *affine, epsilon))
+            x = x + block(functional.layer_norm(x, [width], scale, shift, epsilon))
         else:
-            x = functional.layer_norm(x + block(x), [width], *affine, epsilon)
+            x = functional.layer_norm(x + block(x), [width], scale, shift, epsilon)
     return x

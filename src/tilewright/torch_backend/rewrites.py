@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch._prims_common import is_non_overlapping_and_dense_or_false
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tilewright.errors import Error
-from tilewright.torch_backend.scalars import is_natural
+from tilewright.torch_backend.scalars import has_natural_operands
 from tilewright.torch_backend.tensors import memory_order
 
 aten = torch.ops.aten
@@ -31,13 +31,13 @@ def rewrite(module: GraphModule) -> None:
                 elif node.target is aten.as_strided.default:
                     _stride_through_memory(node)
                 elif node.target is operator.floordiv:
-                    _bound_dividend(node)
+                    _divide_downwards(node)
 
 
 def append(graph: Graph, target: Callable[..., Any], *arguments: Any) -> Node:
     """A new node, with the example of its value that a traced one would have."""
     node = graph.call_function(target, arguments)
-    node.meta["val"] = target(*torch.fx.map_arg(arguments, lambda source: source.meta["val"]))
+    node.meta["val"] = target(*map_arg(arguments, lambda source: source.meta["val"]))
     return node
 
 
@@ -62,11 +62,15 @@ def _read_sizes_off_tensors(graph: Graph) -> None:
                 axes.setdefault(size.node.expr, (node, axis))
 
 
-def _bound_dividend(node: Node) -> None:
-    """Torch knows that sizes are 2 or more. The compiler must be told that this is not negative."""
-    dividend = node.args[0]
-    if isinstance(dividend, Node) and is_natural(dividend.meta["val"]):
+def _divide_downwards(node: Node) -> None:
+    """ONNX divides towards zero, which is the same if nothing is negative, or left over."""
+    dividend, divisor = node.args
+    if has_natural_operands(node):
+        # Torch knows that sizes are 2 or more. The compiler must be told, to fold the quotient.
         node.update_arg(0, append(node.graph, torch.sym_max, dividend, 0))
+    else:
+        remainder = append(node.graph, operator.mod, dividend, divisor)
+        node.update_arg(0, append(node.graph, operator.sub, dividend, remainder))
 
 
 def _reject_negative_indices(node: Node) -> None:

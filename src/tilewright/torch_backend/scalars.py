@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 aten = torch.ops.aten
@@ -42,6 +42,11 @@ def is_natural(example: Any) -> bool:
     return isinstance(example, torch.SymInt) and statically_known_true(example >= 0)
 
 
+def has_natural_operands(node: Node) -> bool:
+    operands = map_arg(node.args, lambda source: source.meta["val"])
+    return all(statically_known_true(operand >= 0) for operand in operands)
+
+
 def as_size(number: int) -> torch.Tensor:
     """As the size of an empty tensor, a number is an open size to the compiler, and not data."""
     return torch.empty(number, 0, dtype=torch.uint8, device="cpu")
@@ -54,12 +59,10 @@ def _integer_inputs(graph: Graph) -> dict[Any, Node]:
 
 
 def _is_exact(node: Node) -> bool:
-    if node.target is operator.floordiv:
-        operands = torch.fx.map_arg(node.args, lambda source: source.meta["val"])
-        is_exact = all(statically_known_true(operand >= 0) for operand in operands)
-    else:
-        is_exact = node.target in _EXACT
-    return is_exact and isinstance(node.meta["val"], torch.SymInt)
+    is_plain_quotient = node.target is operator.floordiv and has_natural_operands(node)
+    return isinstance(node.meta["val"], torch.SymInt) and (
+        node.target in _EXACT or is_plain_quotient
+    )
 
 
 def _evaluator(formula: Any, symbols: Sequence[Any], kind: type) -> Callable[..., Any]:

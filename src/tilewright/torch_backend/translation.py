@@ -14,6 +14,7 @@ from torch.onnx._internal.fx.passes import type_promotion
 from tilewright.errors import Error
 from tilewright.frontends.onnx.model import OnnxModel, read_model
 from tilewright.frontends.torch import exporting, first_cause
+from tilewright.torch_backend.decompositions import is_random
 from tilewright.torch_backend.operators import OPSET, ignored_arguments, registry
 
 WAY_OUT = "Move that part into a function under @torch.compiler.disable, which torch then runs."
@@ -55,6 +56,7 @@ def _refuse_unsupported(module: torch.fx.GraphModule) -> None:
     calls = [node for node in nodes if node.op == "call_function"]
     missing = {str(n.target) for n in calls if not _dispatching.dispatch(n, registry())[0]}
     missing |= {f"{node.target} with {name}" for node in calls for name in ignored_arguments(node)}
+    missing |= {f"{node.target} in a branch or loop" for node in calls if is_random(node.target)}
     if missing:
         raise Error(f"These operators are not supported: {', '.join(sorted(missing))}. {WAY_OUT}")
 
