@@ -386,6 +386,18 @@ def test_threads_and_options(compiles):
     assert [(options["threads"], options["opt_level"]) for options in compiles] == [(1, 1), (2, 1)]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it is tried only with GNU's OpenMP")
+def test_torchs_threads_are_paused_only_for_a_long_run(monkeypatch):
+    openmp = importlib.import_module("tilewright.torch_backend.openmp")
+    pause, outcomes, threads = openmp._pause, [], torch.get_num_threads()
+    monkeypatch.setattr(openmp, "_pause", lambda kind: outcomes.append(pause(kind)))
+    x = torch.ones(10**6).exp()
+    for seconds in (1e-5, 1):
+        openmp.clear_cores(2, seconds)
+    assert outcomes == [0]
+    assert torch.get_num_threads() == threads and x.log().allclose(torch.ones(()))
+
+
 def test_calls_from_several_threads():
     model, inputs = network(), torch.randn(40, 3, 8).unbind()
     with ThreadPoolExecutor(4) as pool:

@@ -1,5 +1,6 @@
 """A graph of ATen operators as a function on torch's tensors, compiled by its first call."""
 
+import time
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
@@ -13,6 +14,7 @@ from tilewright.locks import cached_property
 from tilewright.runtime.memory import Array
 from tilewright.runtime.module import Module
 from tilewright.runtime.program import TensorInfo
+from tilewright.torch_backend.openmp import clear_cores
 from tilewright.torch_backend.rewrites import rewrite
 from tilewright.torch_backend.settings import Settings
 from tilewright.torch_backend.snapshots import Weights
@@ -33,12 +35,17 @@ class Program:
         self._weights = list(compress(self._inputs, are_weights))
         self._results = [node.meta["val"] for node in graph.graph.output_node().args[0]]
         self._threads = torch.get_num_threads()  # Dynamo captures anew if that changes
+        self._last_seconds = 0.0
         self._versions = Versions(self._compile_with)
 
     def run(self, *arguments: Any) -> list[Any]:
         given = dict(zip(self._inputs, arguments, strict=True))
         module = self._versions.module_for({name: given[name] for name in self._weights})
-        results = module.run({info.name: _array(given[info.name]) for info in module.inputs})
+        inputs = {info.name: _array(given[info.name]) for info in module.inputs}
+        clear_cores(self._threads, self._last_seconds)
+        start = time.perf_counter()
+        results = module.run(inputs)
+        self._last_seconds = time.perf_counter() - start
         return list(map(_result, results.values(), self._results))
 
     @cached_property

@@ -59,7 +59,7 @@ class _Mark:
         self._storage = weakref.ref(tensor.untyped_storage(), on_freed)
         elements = _borrowed(tensor)
         self._probes = [elements] if is_whole or tensor.ndim < 2 else _cross(elements)
-        self._values = [probe.tobytes() for probe in self._probes]
+        self._values = self._read()
 
     def matches(self, tensor: torch.Tensor) -> bool:
         # The address comes first, since it tells that the probes can be read. Dynamo has already
@@ -68,8 +68,12 @@ class _Mark:
             tensor.data_ptr() == self.address
             and self._storage() is not None
             and _version(tensor) == self._version
-            and [probe.tobytes() for probe in self._probes] == self._values
+            and self._read() == self._values
         )
+
+    def _read(self) -> list[bytes]:
+        # On strided elements, `tobytes` alone waits for each cache miss in turn.
+        return [np.ascontiguousarray(probe).tobytes() for probe in self._probes]
 
 
 def _version(tensor: torch.Tensor) -> int | None:
