@@ -295,7 +295,7 @@ def test_changed_inputs_that_overlap():
 def test_results_share_memory_as_in_eager_code():
     def function(x):
         y = x + 1
-        return x[1:].T, y, y[0], y.expand(2, 3, 4), x.clone(), x + 1, *y.split(2), None, 3
+        return x[1:].T, y, y[0], y.expand(2, 3, 4), x.clone(), y.clone(), *y.split(2), None, 3
 
     x = torch.randn(3, 4)
     view, y, row, expanded, clone, twin, *_ = check(function, x)

@@ -207,6 +207,17 @@ def first_cause(error: BaseException) -> str:
     return f"{first_sentence[:300].rstrip('.: ')}."
 
 
+def separate_outputs(graph: Any) -> None:
+    """So that each can have its own name, in a graph of the exporter's."""
+    import onnx_ir as ir
+
+    for number, value in enumerate(list(graph.outputs)):
+        if value.producer() is None or value in graph.outputs[:number]:
+            copy = ir.Value(name=f"result {number}", type=value.type, shape=value.shape)
+            graph.append(ir.node("Identity", [value], outputs=[copy]))
+            graph.outputs[number] = copy
+
+
 def _rename(program: Any, input_names: list[str]) -> None:
     """Name inputs after forward's parameters, and outputs after the keys of its result."""
     graph, structure = program.model.graph, program.exported_program.call_spec.out_spec
@@ -221,6 +232,7 @@ def _rename(program: Any, input_names: list[str]) -> None:
     if len(graph.outputs) != len(output_names):
         raise Error("forward must return tensors, or lists or dicts of them, and change no input.")
     output_names = [f"output_{name}" if name in input_names else name for name in output_names]
+    separate_outputs(graph)
     wanted = dict(zip([*graph.inputs, *graph.outputs], input_names + output_names, strict=True))
     for value in [*graph.initializers.values(), *(v for node in graph for v in node.outputs)]:
         if value not in wanted and value.name in wanted.values():

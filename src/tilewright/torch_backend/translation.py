@@ -13,7 +13,7 @@ from torch.onnx._internal.fx.passes import type_promotion
 
 from tilewright.errors import Error
 from tilewright.frontends.onnx.model import OnnxModel, read_model
-from tilewright.frontends.torch import exporting, first_cause
+from tilewright.frontends.torch import exporting, first_cause, separate_outputs
 from tilewright.torch_backend.decompositions import is_random
 from tilewright.torch_backend.operators import OPSET, ignored_arguments, registry
 
@@ -41,7 +41,8 @@ def translate(module: torch.fx.GraphModule) -> OnnxModel:
     try:
         with exporting():
             _fill(model, model.graph, module)
-            _name_apart(model.graph, module)
+            _restore_names(model.graph, module)
+            separate_outputs(model.graph)
             _ir_passes.add_opset_imports(model)
             version_converter.convert_version(model, OPSET)
     except Exception as error:  # the functions for operators may raise anything
@@ -80,12 +81,8 @@ def _fill(model: ir.Model, target: ir.Graph | ir.Function, module: torch.fx.Grap
     )
 
 
-def _name_apart(graph: ir.Graph, module: torch.fx.GraphModule) -> None:
-    """An operator that does nothing renames its operand, and two results may be one value."""
+def _restore_names(graph: ir.Graph, module: torch.fx.GraphModule) -> None:
+    """An operator that does nothing gives its own name to its operand."""
     inputs = module.graph.find_nodes(op="placeholder")
     for value, node in zip(graph.inputs, inputs, strict=True):
         value.name = node.name
-    for number, value in enumerate(list(graph.outputs)):
-        result = ir.Value(name=f"result {number}", type=value.type, shape=value.shape)
-        graph.append(ir.node("Identity", [value], outputs=[result]))
-        graph.outputs[number] = result
