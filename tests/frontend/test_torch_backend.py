@@ -474,6 +474,7 @@ CORRECTED = {
     "floor division": lambda x: torch.div((x * 9).long() * LARGE, -7, rounding_mode="floor"),
     "truncating division": lambda x: torch.div((x * 9).long() * LARGE, 7, rounding_mode="trunc"),
     "doubles": lambda x: (x.double() * 0.1 + torch.full((6,), 0.3, dtype=torch.float64)) * 1e9 % 1,
+    "scaled halves": lambda x: (x.half() / 1e5, x.bfloat16() * 0.3),
     "extremes": lambda x: (x.amax(), x.amin(1), *x.aminmax()),
     "stable sort": lambda x: (x > 0).float().sort(stable=True, descending=True),
     "distances": lambda x: torch.cdist(x, x + 1, p=1),

@@ -121,6 +121,20 @@ def _divide(x: Tensor, y: Any, *, rounding_mode: str | None) -> Any:
     return torch.floor_divide(x if rounding_mode == "floor" else x - torch.fmod(x, y), y)
 
 
+def _scaled(target: Any, x: Any, number: Any) -> Any:
+    """The translation would round the number to 16 bits, where it may overflow."""
+    is_half = isinstance(x, Tensor) and x.dtype in (torch.float16, torch.bfloat16)
+    if not is_half or isinstance(number, Tensor | complex):
+        return NotImplemented
+    return target(x.float(), number).to(x.dtype)
+
+
+_OWN |= {
+    target: partial(_scaled, target)
+    for target in (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar)
+}
+
+
 @_decomposes(aten.full.default)
 def _full(shape: Sequence[int], number: Any, **options: Any) -> Any:
     """The translation takes floats through float32."""
