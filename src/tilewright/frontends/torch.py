@@ -36,16 +36,27 @@ def read_module(
     module: Any,
     example_inputs: Any,
     shapes: Mapping[str, Sequence[int]] | None,
-    is_tidied: bool = True,
+    is_tidied: bool = False,
 ) -> OnnxModel:
     """Sizes are the examples', except that those for which `shapes` differs are left open.
 
-    Tidying is torch's own optimiser, which is slow on deep models and copies tied weights.
+    Tidying is torch's own optimiser, which is slow on deep models, copies tied weights, and finds
+    nothing that the graph passes do not.
     """
-    if importlib.util.find_spec("onnxscript") is None:
-        raise missing_extra("A PyTorch module", "torch", "onnxscript is not installed")
-    with _EXPORTING:
+    check_exporter("A PyTorch module")
+    with exporting():
         return _exported(module, example_inputs, shapes, is_tidied)
+
+
+def check_exporter(need: str) -> None:
+    if importlib.util.find_spec("onnxscript") is None:
+        raise missing_extra(need, "torch", "onnxscript is not installed")
+
+
+@contextmanager
+def exporting() -> Iterator[None]:
+    with _EXPORTING, silenced():
+        yield
 
 
 def _exported(
@@ -65,7 +76,7 @@ def _exported(
     if positional and isinstance(positional[-1], dict) and not arguments.kwargs:
         positional = (*positional, {})  # the exporter takes a last dict for the keyword arguments
     try:
-        with _evaluating(module), _silenced():
+        with _evaluating(module):
             program = torch.onnx.export(
                 module,
                 positional,
@@ -168,7 +179,7 @@ def _is_heard(_: logging.LogRecord) -> bool:
 
 
 @contextmanager
-def _silenced() -> Iterator[None]:
+def silenced() -> Iterator[None]:
     """Drops this thread's warnings and torch's logs. Swapping streams or filters would hit all."""
     loggers = logging.root.manager.loggerDict.copy()
     own = (logger for name, logger in loggers.items() if name.partition(".")[0] == "torch")
@@ -196,6 +207,17 @@ def first_cause(error: BaseException) -> str:
     return f"{first_sentence[:300].rstrip('.: ')}."
 
 
+def separate_outputs(graph: Any) -> None:
+    """So that each can have its own name, in a graph of the exporter's."""
+    import onnx_ir as ir
+
+    for number, value in enumerate(list(graph.outputs)):
+        if value.producer() is None or value in graph.outputs[:number]:
+            copy = ir.Value(name=f"result {number}", type=value.type, shape=value.shape)
+            graph.append(ir.node("Identity", [value], outputs=[copy]))
+            graph.outputs[number] = copy
+
+
 def _rename(program: Any, input_names: list[str]) -> None:
     """Name inputs after forward's parameters, and outputs after the keys of its result."""
     graph, structure = program.model.graph, program.exported_program.call_spec.out_spec
@@ -210,6 +232,7 @@ def _rename(program: Any, input_names: list[str]) -> None:
     if len(graph.outputs) != len(output_names):
         raise Error("forward must return tensors, or lists or dicts of them, and change no input.")
     output_names = [f"output_{name}" if name in input_names else name for name in output_names]
+    separate_outputs(graph)
     wanted = dict(zip([*graph.inputs, *graph.outputs], input_names + output_names, strict=True))
     for value in [*graph.initializers.values(), *(v for node in graph for v in node.outputs)]:
         if value not in wanted and value.name in wanted.values():
