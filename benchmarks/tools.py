@@ -9,6 +9,7 @@ import subprocess
 import sys
 import sysconfig
 import tarfile
+import tomllib
 import venv
 from functools import partial
 from pathlib import Path
@@ -20,8 +21,12 @@ from benchmarks import store, zoo
 
 LLAMA_CPP = "llama-cpp-python==0.3.38"  # whose source package carries llama.cpp's
 # These tools get an environment each, since they need other versions than the benchmarks do.
+_PROJECT = Path(__file__).parents[1] / "pyproject.toml"
+_OURS = tomllib.loads(_PROJECT.read_text("utf-8"))["project"]["dependencies"]
+_OPTIMUM = ["optimum-onnx[onnxruntime]", "accelerate", "torch==2.13.0", "transformers==4.57.*"]
 REQUIREMENTS = {
-    "optimum": ["optimum-onnx[onnxruntime]", "accelerate", "torch==2.13.0", "transformers==4.57.*"],
+    "applications": ["fastembed", "onnxruntime", "piper-tts", "rapidocr", *_OURS],
+    "optimum": [*_OPTIMUM, *_OURS],
     "ultralytics": ["onnxruntime", "onnxslim", "torch==2.13.0", "ultralytics-opencv-headless"],
 }
 _YOLO = """
@@ -42,11 +47,13 @@ def python_with(tool):
     """The interpreter of a tool's own environment, which is made on first use."""
     folder = store.FOLDER.resolve() / "environments" / tool
     python = Path(sysconfig.get_path("scripts", "venv", {"base": folder}), "python")
+    wanted = "\n".join(REQUIREMENTS[tool])
     if not (finished := folder / "finished").exists():
         venv.create(folder, clear=True, with_pip=True)
+    if not finished.exists() or finished.read_text() != wanted:
         install = [python, "-m", "pip", "install", "--quiet", "--no-compile"]
         subprocess.run([*install, *REQUIREMENTS[tool]], check=True)
-        finished.touch()
+        finished.write_text(wanted)
     return python
 
 
@@ -89,8 +96,16 @@ def optimum(model, folder):
 
 
 def piper(folder):
-    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-    shutil.copyfile(hf_hub_download("rhasspy/piper-voices", voice), folder / "model.onnx")
+    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium"
+    for suffix in (".onnx", ".onnx.json"):
+        source = hf_hub_download("rhasspy/piper-voices", voice + suffix)
+        shutil.copyfile(source, folder / f"model{suffix}")
+
+
+def embedder(folder):
+    files = ["*.json", "onnx/model.onnx"]
+    source = snapshot_download("Xenova/all-MiniLM-L6-v2", allow_patterns=files)
+    shutil.copytree(source, folder, dirs_exist_ok=True)
 
 
 def kokoro(folder):
@@ -115,6 +130,7 @@ TOOLS = {
     "wav2vec2": partial(optimum, "facebook/wav2vec2-base-960h"),
     "whisper": partial(optimum, "openai/whisper-tiny"),
     "piper": piper,
+    "embedder": embedder,
     "kokoro": kokoro,
     "yolo": yolo,
 }

@@ -17,7 +17,9 @@ from tilewright.cli import (
     fleet,
     generate,
     inspect,
+    ort,
     run,
+    scripts,
     tune,
     tvm,
     tvmc,
@@ -46,7 +48,8 @@ for _command in (
     fleet.worker,
 ):
     app.command()(_command)
-app.command(context_settings=tvm.SETTINGS)(tvm.tvm)
+app.command(context_settings=scripts.SETTINGS)(ort.ort)
+app.command(context_settings=scripts.SETTINGS)(tvm.tvm)
 
 
 def _print_version(is_wanted: bool) -> None:

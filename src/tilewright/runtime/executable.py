@@ -1,7 +1,6 @@
 """A program that is linked into this process, ready to run from any number of threads."""
 
 import itertools
-import secrets
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, TypeVar
@@ -10,7 +9,7 @@ import numpy as np
 
 from tilewright.errors import Error
 from tilewright.locks import new_lock, no_fork
-from tilewright.runtime import abi, arguments, host
+from tilewright.runtime import abi, arguments, draws, host
 from tilewright.runtime.arguments import Argument, Operand, Value
 from tilewright.runtime.devices.dlpack import GpuArray
 from tilewright.runtime.devices.interface import Choice, Device
@@ -140,7 +139,7 @@ class Executable:
             return arrays
         operands = taken_apart(arrays, self.inputs)
         if self.program.draws:
-            state = (0, 0) if turn is None else (secrets.randbits(64), turn)
+            state = (0, 0) if turn is None else (draws.fresh_bits(), turn)
             operands.append(np.array(state, np.uint64))
         return operands
 

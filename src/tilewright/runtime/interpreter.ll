@@ -44,11 +44,14 @@ define internal ptr @due_alarm(ptr %context) nounwind {
 define internal void @wind(ptr %context) nounwind {
   %alarm = call ptr @due_alarm(ptr %context)
   %is_running = icmp eq ptr %alarm, null
-  br i1 %is_running, label %done, label %restart
-restart:
-  store atomic i64 0, ptr %alarm monotonic, align 8
+  br i1 %is_running, label %done, label %due
+due:
   %winding_field = getelementptr %Alarm, ptr %alarm, i64 0, i32 1
   %winding = load ptr, ptr %winding_field
+  %is_brake = icmp eq ptr %winding, null  ; whose alarm has no thread, and stays due
+  br i1 %is_brake, label %done, label %restart
+restart:
+  store atomic i64 0, ptr %alarm monotonic, align 8
   call void $PyThread_release_lock(ptr %winding)
   br label %done
 done:

@@ -1,4 +1,4 @@
-"""Calls generated code so that a signal can stop it. interpreter.ll holds the logic.
+"""Calls generated code so that a signal or a brake can stop it. interpreter.ll holds the logic.
 
 Python runs signal handlers only in its main thread, and only when asked to. A thread raises a flag,
 the alarm, ten times a second. Long loops look at it, and when it is due they ask.
@@ -9,14 +9,16 @@ Threads and semaphores come from CPython's portable C API, which needs no interp
 import ctypes
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from ctypes import c_int, c_int64, c_size_t, c_ulong, c_void_p
 from functools import cache
 from importlib import resources
 from string import Template
 from typing import Any
 
-from tilewright.locks import after_fork
+from tilewright.locks import after_fork, new_lock
 from tilewright.runtime import abi, llvm
 from tilewright.runtime.linker import link
 
@@ -98,8 +100,63 @@ def new_context(owner: object) -> abi.Context:
     return abi.Context(owner=id(owner), **functions)
 
 
+class Stopped(Exception):
+    """A brake has ended the run."""
+
+
+class Brake:
+    """Lets any thread stop the runs that are made under it."""
+
+    def __init__(self) -> None:
+        self.is_on, self._lock = False, new_lock()
+        self._runs: dict[int, tuple[abi.Context, _Alarm]] = {}
+
+    def apply(self) -> None:
+        with self._lock:
+            self.is_on = True
+            for context, alarm in self._runs.values():
+                context.error, alarm.is_due = 1, True
+
+    def release(self) -> None:
+        """For later runs. Those that it has met still stop."""
+        self.is_on = False
+
+    @contextmanager
+    def over_runs(self) -> Iterator[None]:
+        """Over those that this thread makes meanwhile."""
+        token = _brake.set(self)
+        try:
+            yield
+        finally:
+            _brake.reset(token)
+
+    @contextmanager
+    def watching(self, context: abi.Context) -> Iterator[None]:
+        alarm = _Alarm(is_due=False)
+        if context.alarm == _SILENT_ALARM:  # the ticking one soon shows the error too
+            context.alarm = ctypes.addressof(alarm)
+        try:
+            with self._lock:
+                self._runs[id(context)] = context, alarm
+                if self.is_on:
+                    raise Stopped
+            yield
+        finally:
+            with self._lock:
+                self._runs.pop(id(context), None)
+        if alarm.is_due:
+            raise Stopped
+
+
+_brake: ContextVar[Brake | None] = ContextVar("brake", default=None)
+
+
 def call(entry: int, context: abi.Context, buffers: int, sizes: int) -> None:
     """Raises whatever a signal's handler or the context's owner raises meanwhile."""
     is_main = threading.get_ident() == threading.main_thread().ident
     context.alarm = _ticking_alarm() if is_main else _SILENT_ALARM
-    _enter()(entry, context, buffers, sizes)
+    if (brake := _brake.get()) is None:
+        _enter()(entry, context, buffers, sizes)
+        return
+    with brake.watching(context):
+        _enter()(entry, context, buffers, sizes)

@@ -1,0 +1,1 @@
+"""Whole applications of ONNX Runtime, with Tilewright under them."""
