@@ -58,7 +58,7 @@ class Model:
 
     def run(self, feed: Mapping[str, Any], out: Mapping[str, Array] | None) -> dict[str, Any]:
         inputs = self._arrays(feed)
-        module = self._module(tuple(np.ndim(inputs.get(name, 0)) for name in self._unranked))
+        module = self._module(tuple([np.ndim(inputs.get(name, 0)) for name in self._unranked]))
         try:
             return module.run(inputs, out=out)
         except UnmetRequirement as error:

@@ -33,6 +33,10 @@ def check_names(given: Any, known: Sequence[str], role: str, argument: str) -> N
 
 def input_arrays(inputs: Mapping[str, Any], expected: Sequence[TensorInfo]) -> list[Value]:
     """A dense array for each expected input, or a list of them, or None."""
+    if type(inputs) is dict and len(inputs) == len(expected):
+        ready = [x for i in expected if _is_ready(x := inputs.get(i.name), i) and not i.is_sequence]
+        if len(ready) == len(expected):  # as in most runs, which then need no other check
+            return ready
     check_names(inputs, [info.name for info in expected], "input", "The inputs")
     if missing := [str(i) for i in expected if i.name not in inputs and not i.is_optional]:
         raise Error(f"These inputs are missing: {'; '.join(missing)}.")
@@ -40,6 +44,15 @@ def input_arrays(inputs: Mapping[str, Any], expected: Sequence[TensorInfo]) -> l
         input_array(inputs[i.name], i) if i.is_plain else host_value(inputs.get(i.name), i)
         for i in expected
     ]
+
+
+def _is_ready(value: Any, info: TensorInfo) -> bool:
+    return (
+        type(value) is np.ndarray
+        and value.dtype == dtypes.to_numpy(info.dtype)
+        and (flags := value.flags).c_contiguous
+        and flags.aligned
+    )
 
 
 def host_value(value: Any, info: TensorInfo) -> Array | list[Array] | None:
@@ -76,13 +89,12 @@ def destination_array(value: Any, name: str) -> Argument:
 def dense_array(value: Any, info: TensorInfo) -> Array:
     array = as_array(value, f"Input {info.name!r}", info.dtype)
     dtype = dtypes.to_numpy(info.dtype)
-    if array.dtype != dtype and array.dtype.name != info.dtype:
+    if not _has_type(array, info.dtype):
         raise Error(
             f"Input {info.name!r} must be {info.dtype}, not {array.dtype}. "
             f"Convert it, as with NumPy's .astype({info.dtype!r})."
         )
-    is_ready = array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned
-    return array if is_ready else np.array(array, dtype, order="C")
+    return array if _is_ready(array, info) else np.array(array, dtype, order="C")
 
 
 def check_shape(array: Any, info: TensorInfo) -> None:
@@ -96,9 +108,11 @@ def check_shape(array: Any, info: TensorInfo) -> None:
 def bind_sizes(arrays: Sequence[Operand], expected: Sequence[TensorInfo]) -> dict[str, int]:
     """The value of each named size, once every shape is checked."""
     sizes: dict[str, int] = {}
+    seen = set()  # a decoder's dozens of caches have the same shapes
     for array, info in zip(arrays, expected, strict=True):
-        if array.shape == info.shape:
+        if (pair := (array.shape, info.shape)) in seen or array.shape == info.shape:
             continue
+        seen.add(pair)
         check_shape(array, info)
         for name, size in zip(info.shape, array.shape, strict=True):
             if isinstance(name, str) and sizes.setdefault(name, size) != size:
@@ -114,12 +128,17 @@ def check_destinations(out: Mapping[str, Argument], results: Sequence[TensorInfo
     for info in results:
         if info.name in out:
             array = out[info.name]
-            if array.shape != info.shape or array.dtype.name != info.dtype:
+            if array.shape != info.shape or not _has_type(array, info.dtype):
                 given = f"{array.dtype}{list(array.shape)}"
                 raise Error(f"The destination for {info} is {given}. They must be the same.")
     for first, second in combinations(out, 2):
         if overlap(out[first], out[second]):
             raise Error(f"The destinations for {first!r} and {second!r} overlap. Separate them.")
+
+
+def _has_type(array: Argument, dtype: str) -> bool:
+    """In either byte order. NumPy is slow to name a type."""
+    return array.dtype == dtypes.to_numpy(dtype) or array.dtype.name == dtype
 
 
 def overlap(first: Operand, second: Operand) -> bool:

@@ -1,7 +1,7 @@
 """A program that is linked into this process, ready to run from any number of threads."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, TypeVar
 
@@ -15,7 +15,7 @@ from tilewright.runtime.devices.dlpack import GpuArray
 from tilewright.runtime.devices.interface import Choice, Device
 from tilewright.runtime.devices.opening import check_choice, open_device
 from tilewright.runtime.linker import link
-from tilewright.runtime.memory import Array
+from tilewright.runtime.memory import Array, address_of
 from tilewright.runtime.offload import DeviceWorkspace, Resident
 from tilewright.runtime.program import Program, TensorInfo, UnmetRequirement, shown
 from tilewright.runtime.store import Store
@@ -146,7 +146,9 @@ class Executable:
     def _demands(
         self, arrays: Sequence[Operand], store: Store | None, last: Demands | None = None
     ) -> Demands:
-        program = self.program
+        program, shapes = self.program, [array.shape for array in arrays]
+        if last is not None and last.shapes == shapes and not store:
+            return last
         named = arguments.bind_sizes(arrays, program.operands)
         known = named | store.sizes if store else named
         sizes = [known[name] for name in program.sizes]
@@ -157,18 +159,16 @@ class Executable:
         dimensions = sum(len(info.shape) for info in program.results)
         count = abi.MEASURED_TOTALS + dimensions + (abi.MEASURED_NEEDS if store else 0)
         table = np.zeros(count + len(program.steps), np.int64)
-        buffers, size_array = np.array([table.ctypes.data], np.uintp), np.array(sizes, np.int64)
-        self.measure_entry(abi.Context(), buffers.ctypes.data, size_array.ctypes.data)
+        buffers, size_array = np.array([address_of(table)], np.uintp), np.array(sizes, np.int64)
+        self.measure_entry(abi.Context(), address_of(buffers), address_of(size_array))
         numbers = iter(table[:count].tolist())
         broken, arena, shared, thread = itertools.islice(numbers, abi.MEASURED_TOTALS)
         if broken:
             values = ", ".join(f"{name} = {size}" for name, size in named.items())
             raise UnmetRequirement(f"{program.requirements[broken - 1]} Here, {values}.")
-        outputs = [
-            replace(info, shape=tuple(_measured(size, next(numbers)) for size in info.shape))
-            for info in program.results
-        ]
-        return Demands(size_array, arena, shared, thread, outputs, list(numbers), table[count:])
+        outputs = [_measured(info, numbers) for info in program.results]
+        needs, operations = list(numbers), table[count:]
+        return Demands(size_array, arena, shared, thread, outputs, needs, operations, shapes)
 
     def new_workspace(self) -> Workspace:
         self.link()
@@ -233,8 +233,9 @@ def restored(kind: Callable[..., T], program: Program, *arguments: Any) -> T:
     return kind(program.resident(), *arguments)
 
 
-def _measured(size: int | str, number: int) -> int | str:
-    return number if number >= 0 else size
+def _measured(info: TensorInfo, numbers: Iterator[int]) -> TensorInfo:
+    pairs = zip(info.shape, numbers, strict=False)
+    return TensorInfo(info.name, tuple([n if n >= 0 else size for size, n in pairs]), info.dtype)
 
 
 def _destination(

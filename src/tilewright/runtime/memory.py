@@ -4,6 +4,7 @@ import math
 import mmap
 from collections.abc import Sequence
 from contextlib import suppress
+from ctypes import c_size_t
 from itertools import accumulate
 from typing import Any
 
@@ -18,6 +19,15 @@ Array = NDArray[Any]
 
 _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
+_OBJECT_HEADER = object.__basicsize__
+
+
+def address_of(array: Array) -> int:
+    """As `array.ctypes.data`, which takes six times as long.
+
+    NumPy's C interface fixes the address as the first field after an object's header.
+    """
+    return c_size_t.from_address(id(array) + _OBJECT_HEADER).value
 
 
 def format_bytes(count: float) -> str:

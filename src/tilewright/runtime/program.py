@@ -60,7 +60,7 @@ class TensorInfo:
 
     @property
     def is_known(self) -> bool:
-        return all(isinstance(size, int) for size in self.shape)
+        return str not in map(type, self.shape)
 
     def __str__(self) -> str:
         kind = "optional " * self.is_optional + "sequence of " * self.is_sequence

@@ -4,13 +4,14 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from tilewright.errors import Error
 from tilewright.runtime import abi, interpreter, pool
 from tilewright.runtime.arguments import Operand
-from tilewright.runtime.memory import Array, allocate
+from tilewright.runtime.memory import Array, address_of, allocate
 from tilewright.runtime.program import Program, TensorInfo
 from tilewright.runtime.recycling import Recycler
 from tilewright.runtime.storage import Stored
@@ -33,6 +34,7 @@ class Demands:
     outputs: list[TensorInfo]  # a size that depends on the data is still a name
     needs: list[int]  # of a stream: its capacity and its journal length
     operations: Array  # of each step
+    shapes: list[tuple[int, ...]]  # of the operands
 
 
 class Workspace:
@@ -89,11 +91,11 @@ class Workspace:
         self.context.ticks = None if ticks is None else ticks.ctypes.data
         pool.attach(self.context, self.threads)
         sizes = self.demands.sizes
-        interpreter.call(entry, self.context, self.buffers.ctypes.data, sizes.ctypes.data)
+        interpreter.call(entry, self.context, address_of(self.buffers), address_of(sizes))
 
     def new_output(self, info: TensorInfo) -> Array:
-        shape, purpose = list(map(int, info.shape)), f"Output {info.name!r}"
-        return self._recyclers[info.name].new_array(shape, info.dtype, purpose)
+        shape: Any = info.shape  # which is known by now
+        return self._recyclers[info.name].new_array(shape, info.dtype, f"Output {info.name!r}")
 
     def read(self, description: Array, info: TensorInfo) -> Array:
         """An output whose shape the run has found."""
@@ -126,7 +128,7 @@ def enlarged(old: int, needed: int) -> int:
 
 def _host_address(array: Operand) -> int:
     if isinstance(array, np.ndarray):
-        return array.ctypes.data
+        return address_of(array)
     if isinstance(array, Stored):
         return array.memory.address
     raise Error(NOT_ON_CUDA)
