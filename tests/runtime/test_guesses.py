@@ -35,6 +35,14 @@ def test_a_size_that_is_at_most_one_takes_the_first_program(tmp_path):
     assert loaded._compiled.for_arrays([floats(2, 9, 3)]).program is loaded._compiled.program
 
 
+def test_a_slice_to_a_large_round_number_takes_the_whole_axis(tmp_path):
+    net = Net()
+    x = net.input(floats(3), ["n"])
+    model = net.model(net.Slice(x, [0], [10**6]))
+    module, _ = assert_serves(model, feeds([(3,)], [(10**6 + 5,)]), tmp_path)
+    assert module.outputs[0].shape == ("n",)
+
+
 def test_one_timestep_for_a_batch_of_images(tmp_path):
     net = Net()
     x, time = net.input(floats(2, 8, 5, 5), ["b", 8, "h", "w"]), net.input(floats(2), ["steps"])

@@ -16,6 +16,8 @@ from tilewright.operators.operator import Kind, replace_at
 
 # Exporters write the largest 32-bit or 64-bit integer for "to the end".
 _BEYOND_ANY_SIZE = 2**31 - 1
+# Some write a large round number instead, such as 10**9.
+_BEYOND_USUAL_SIZES = 10**6
 _MOST_STEPS_BACK = 8
 
 
@@ -95,6 +97,9 @@ def _slice(
         build.require(arithmetic.not_equal(step, 0), "steps other than 0")
         if isinstance(step, int):
             step = max(-_BEYOND_ANY_SIZE, min(step, _BEYOND_ANY_SIZE))
+        if isinstance(end, int) and _BEYOND_USUAL_SIZES <= end < _BEYOND_ANY_SIZE:
+            if build.guesses(index.less(size, end), f"a size below {end}"):
+                end = _BEYOND_ANY_SIZE
         is_backward = arithmetic.select(index.less(step, 0), 1, 0)
         first = _clamped(start, size, 0, size - is_backward)
         stop = _clamped(end, size, -is_backward, size - is_backward)
