@@ -164,6 +164,14 @@ def test_threads_and_levels_reach_the_compiler(compiled_with):
     assert [(how["threads"], how["opt_level"]) for how in compiled_with] == [(None, 3), (3, 0)]
 
 
+def test_a_decoder_with_a_cache_keeps_the_plain_products(compiled_with):
+    model = parsed("g (float[n] past_0) => (float[n] present_0) { present_0 = Neg(past_0) }")
+    ort.InferenceSession(model.SerializeToString())
+    model.opset_import.add(domain="com.microsoft", version=1)
+    ort.InferenceSession(model.SerializeToString())
+    assert [how["opt_level"] for how in compiled_with] == [2, 3]
+
+
 @ENGINES
 def test_sizes_and_initializers_are_overridden(engine):
     model, options = parsed(SCALING), engine.SessionOptions()

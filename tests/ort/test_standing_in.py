@@ -9,6 +9,8 @@ import onnx
 import pytest
 from models import parsed
 
+from tilewright import ort
+
 NOTE = "in place of ONNX Runtime"
 APPLICATION = """
 import importlib.metadata, importlib.util, multiprocessing, sys
@@ -87,11 +89,13 @@ def test_installing_after_the_import():
     assert "has no onnxruntime.ModelCompiler" in said.splitlines()[-1]
 
 
-def test_a_module_is_run_without_loading_onnx():
+def test_a_module_starts_again_without_loading_onnx():
+    ort.InferenceSession("model.onnx")
     Path("light.py").write_text(
         "import sys, onnxruntime\n"
+        "onnxruntime.InferenceSession('model.onnx').run(None, {'x': [1, 2]})\n"
         "assert __name__ == '__main__' and 'onnx' not in sys.modules\n"
         "onnxruntime.InferenceSession(sys.argv[1])\n"
     )
     said = python("-m", "tilewright", "ort", "-m", "light", "absent.onnx", code=1).stderr
-    assert "light.py, line 3" in said and "NO_SUCHFILE : Cannot read absent.onnx" in said
+    assert "light.py, line 4" in said and "NO_SUCHFILE : Cannot read absent.onnx" in said

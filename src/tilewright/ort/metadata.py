@@ -46,6 +46,7 @@ class Declarations:
     inputs: list[NodeArg]
     outputs: list[NodeArg]
     overridable: list[NodeArg]
+    domains: set[str]  # of its operators
     metadata: ModelMetadata
 
 
@@ -110,6 +111,7 @@ def _declarations(model: _Message) -> Declarations:
         inputs=[argument for argument in inputs if argument.name not in constants],
         outputs=list(map(_argument, graph.children(12))),
         overridable=[arg for arg in inputs if has_defaults and arg.name in constants],
+        domains={opset.text(1) for opset in model.children(8)},
         metadata=ModelMetadata(
             producer_name=model.text(2),
             graph_name=graph.text(2),

@@ -12,7 +12,7 @@ from tilewright.errors import Error
 from tilewright.locks import new_lock, no_fork
 from tilewright.ort import elements, environment, errors
 from tilewright.ort.errors import Fail, InvalidArgument, WrongType, WrongValue
-from tilewright.ort.metadata import NodeArg, Size, read_declarations
+from tilewright.ort.metadata import Declarations, NodeArg, Size, read_declarations
 from tilewright.ort.options import GraphOptimizationLevel, SessionOptions
 from tilewright.ort.values import OrtValue
 from tilewright.runtime.memory import Array
@@ -32,8 +32,8 @@ _OPT_LEVELS = {
 
 class Model:
     def __init__(self, source: str | bytes, options: SessionOptions) -> None:
-        self._source, self._settings = source, _settings(options)
         declared = read_declarations(source)
+        self._source, self._settings = source, _settings(options, declared)
         self.inputs = [_pinned(argument, options) for argument in declared.inputs]
         self.outputs, self.metadata = declared.outputs, declared.metadata
         self.overridable = declared.overridable
@@ -108,7 +108,7 @@ class Model:
             return self._modules[ranks]
 
 
-def _settings(options: SessionOptions) -> dict[str, Any]:
+def _settings(options: SessionOptions, declared: Declarations) -> dict[str, Any]:
     """As arguments of `compile`."""
     if options.enable_profiling:
         raise errors.NotImplemented(
@@ -122,10 +122,17 @@ def _settings(options: SessionOptions) -> dict[str, Any]:
     if not isinstance(threads, int | np.integer):
         raise WrongType(f"The number of threads must be an integer, not {threads!r}.")
     return {
-        "opt_level": _OPT_LEVELS[level],
+        "opt_level": min(_OPT_LEVELS[level], _best_level(declared)),
         "threads": min(threads, MOST_THREADS) if threads > 0 else None,
         "params": {name: value.numpy() for name, value in options._initializers.items()} or None,
     }
+
+
+def _best_level(declared: Declarations) -> int:
+    """A decoder with a cache mostly multiplies one row, for which the products of level 3 are
+    slower. But ONNX Runtime's own operators may need that level, to round their inputs."""
+    has_cache = any(argument.name.startswith("past") for argument in declared.inputs)
+    return 2 if has_cache and "com.microsoft" not in declared.domains else 3
 
 
 def _pinned(argument: NodeArg, options: SessionOptions) -> NodeArg:
