@@ -1,5 +1,6 @@
 """Element types under their three names: ONNX's number, ONNX Runtime's word and NumPy's."""
 
+from functools import cache
 from numbers import Integral
 from typing import Any
 
@@ -41,6 +42,7 @@ def number_of(dtype: np.dtype[Any]) -> int:
     return _NUMBERS[dtype.name]
 
 
+@cache  # a decoder binds dozens of tensors for each token
 def numpy_type(element_type: Any) -> np.dtype[Any]:
     """From ONNX's number, or from anything that NumPy takes for a type."""
     if isinstance(element_type, Integral):

@@ -131,6 +131,9 @@ def check_destinations(out: Mapping[str, Argument], results: Sequence[TensorInfo
             if array.shape != info.shape or not _has_type(array, info.dtype):
                 given = f"{array.dtype}{list(array.shape)}"
                 raise Error(f"The destination for {info} is {given}. They must be the same.")
+
+
+def check_separate(out: Mapping[str, Argument]) -> None:
     for first, second in combinations(out, 2):
         if overlap(out[first], out[second]):
             raise Error(f"The destinations for {first!r} and {second!r} overlap. Separate them.")

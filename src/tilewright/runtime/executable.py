@@ -187,6 +187,7 @@ class Executable:
         demands = self._provide(workspace, arrays, store)
         if out:
             arguments.check_destinations(out, [info for info in demands.outputs if info.is_known])
+            arguments.check_separate(out)
         results: dict[str, Any] = {
             info.name: store.destination(info)
             if store and info.name in self._swapped and info.is_known
@@ -204,7 +205,8 @@ class Executable:
                 results[info.name] = store.taken_from(address, replace(info, shape=tuple(shape)))
             else:
                 found = results[info.name] = workspace.read(results[info.name], info)
-                arguments.check_destinations(out, [replace(info, shape=found.shape)])
+                if info.name in out:
+                    arguments.check_destinations(out, [replace(info, shape=found.shape)])
         return results
 
     def _provide(
