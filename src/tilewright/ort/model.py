@@ -6,9 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import EncodeError
 
 from tilewright import api, dtypes
 from tilewright.errors import Error
+from tilewright.files import replacing
 from tilewright.locks import new_lock, no_fork
 from tilewright.ort import elements, environment, errors
 from tilewright.ort.errors import Fail, InvalidArgument, WrongType, WrongValue
@@ -172,6 +174,7 @@ def _write_copy(source: str | bytes, path: str) -> None:
     warnings.warn(f"{path} gets the model as it is: Tilewright optimises no files.", stacklevel=4)
     model = onnx.load(source) if isinstance(source, str) else onnx.load_from_string(source)
     try:
-        onnx.save(model, path, format="protobuf")
-    except (OSError, ValueError) as error:
-        raise Fail(f"Cannot write {path}: {error}") from None
+        with replacing(path) as file:
+            file.write(model.SerializeToString())
+    except (Error, EncodeError) as error:
+        raise Fail(f"optimized_model_filepath cannot be honoured. {error}") from None

@@ -36,14 +36,14 @@ class InferenceSession:
             raise WrongType(_foreign(sess_options, SessionOptions))
         check_providers(providers, provider_options)
         source = path_or_bytes if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
+        self._sess_options = sess_options or SessionOptions()
+        # Unlike a plain name, this one is safe from an application's subclass.
+        self.__model = model = Model(source, self._sess_options)
+        self.__output_names = [output.name for output in model.outputs]
         # Applications read these private names of ONNX Runtime's.
         self._model_path = source if isinstance(source, str) else None
         self._model_bytes = source if isinstance(source, bytes) else None
-        self._sess_options = sess_options or SessionOptions()
-        self._providers = [CPU]
-        # Unlike a plain name, this one is safe from an application's subclass.
-        self.__model = Model(source, self._sess_options)
-        self.__output_names = dict.fromkeys(output.name for output in self.__model.outputs)
+        self._inputs_meta, self._outputs_meta, self._providers = model.inputs, model.outputs, [CPU]
 
     def run(
         self,
