@@ -32,6 +32,7 @@ SECTIONS = {
     "optimised": ["-m benchmarks.optimised"],
     "pytorch": ["-m benchmarks.pytorch"],
     "sizes": ["-m benchmarks.lengths", "-m benchmarks.everyday --turns 10"],
+    "applications": ["-m benchmarks.applications"],
     "startup": [
         "-m benchmarks.startup",
         "-m benchmarks.startup genai-int4",

@@ -137,3 +137,10 @@ def test_sizes_beyond_memory_are_refused(length, is_output):
     with pytest.raises(tw.Error, match="memory"):
         module.run({x: np.zeros(length, np.float32)})
     assert_same(module.run(net.feed), reference(net.model(result), net.feed))
+
+
+def test_scratch_follows_the_size_and_not_its_bound():
+    net = Net()
+    x = net.input(net.normal(5, 7, 6), ["a", "b", 6])
+    part = net.Slice(x, [0, 0], [900_000] * 2, [0, 1])
+    net.check(net.MatMul(part, net.Transpose(part, perm=[0, 2, 1])))

@@ -125,11 +125,23 @@ def test_other_files_are_refused(net, tmp_path):
             tw.load(tmp_path / name)
 
 
-@pytest.mark.parametrize("path", [None, 10_000, b"model", "a\0b"])
+@pytest.mark.parametrize("path", [None, 10_000, "a\0b"])
 def test_what_is_not_a_path_is_refused(saved, path):
     for use in (tw.load, tw.compile, tw.load(saved).save):
         with pytest.raises(tw.Error, match="path"):
             use(path)
+
+
+def test_bytes_are_a_model_and_never_a_path(net, saved):
+    model = net.model("Add0_0")
+    for kind in (bytes, bytearray, memoryview):
+        module = tw.compile(kind(model.SerializeToString()))
+        assert_same(module.run(net.feed), reference(model, net.feed))
+    with pytest.raises(tw.Error, match="not an ONNX model"):
+        tw.compile(b"model.onnx")
+    for use in (tw.load, tw.load(saved).save):
+        with pytest.raises(tw.Error, match="path"):
+            use(b"model")
 
 
 @pytest.mark.parametrize("name", ["absent/model.tw", "folder"])

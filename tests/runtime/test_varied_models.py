@@ -57,6 +57,7 @@ def test_several_threads_may_need_them_at_once():
 def test_a_child_that_is_forked_during_a_compilation_compiles_for_itself():
     script = """
 import os, signal, tilewright, varied_models
+os.environ['TILEWRIGHT_CACHE_GB'] = '0'
 model, feeds = varied_models.flexible()
 module = tilewright.compile(model)
 module.run(feeds[0])

@@ -18,8 +18,10 @@ from tilewright.cli import (
     fleet,
     generate,
     inspect,
+    ort,
     race,
     run,
+    scripts,
     tune,
     tvm,
     tvmc,
@@ -50,7 +52,8 @@ for _command in (
     fleet.worker,
 ):
     app.command()(_command)
-app.command(context_settings=tvm.SETTINGS)(tvm.tvm)
+app.command(context_settings=scripts.SETTINGS)(ort.ort)
+app.command(context_settings=scripts.SETTINGS)(tvm.tvm)
 
 
 def _print_version(is_wanted: bool) -> None:

@@ -244,5 +244,6 @@ def _on_host(name: str, array: Value) -> Array:
 def _warn(message: str) -> None:
     """At the first line outside this package."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    own = itertools.takewhile(lambda f: f.f_globals["__name__"].startswith("tilewright."), frames)
+    modules = (frame.f_globals.get("__name__", "") for frame in frames)  # generated code has none
+    own = itertools.takewhile(lambda module: module.startswith("tilewright."), modules)
     warnings.warn(message, stacklevel=1 + len(list(own)))

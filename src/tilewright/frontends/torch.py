@@ -36,16 +36,11 @@ def read_module(
     module: Any,
     example_inputs: Any,
     shapes: Mapping[str, Sequence[int]] | None,
-    is_tidied: bool = False,
 ) -> OnnxModel:
-    """Sizes are the examples', except that those for which `shapes` differs are left open.
-
-    Tidying is torch's own optimiser, which is slow on deep models, copies tied weights, and finds
-    nothing that the graph passes do not.
-    """
+    """Sizes are the examples', except that those for which `shapes` differs are left open."""
     check_exporter("A PyTorch module")
     with exporting():
-        return _exported(module, example_inputs, shapes, is_tidied)
+        return _exported(module, example_inputs, shapes)
 
 
 def check_exporter(need: str) -> None:
@@ -60,7 +55,7 @@ def exporting() -> Iterator[None]:
 
 
 def _exported(
-    module: Any, example_inputs: Any, shapes: Mapping[str, Sequence[int]] | None, is_tidied: bool
+    module: Any, example_inputs: Any, shapes: Mapping[str, Sequence[int]] | None
 ) -> OnnxModel:
     import torch
 
@@ -87,7 +82,8 @@ def _exported(
                     else None
                 ),
                 dynamo=True,
-                optimize=is_tidied,
+                # That is slow, copies tied weights, and finds nothing that our passes do not.
+                optimize=False,
                 verbose=False,
             )
     except Exception as error:  # the export runs the caller's code, which may raise anything

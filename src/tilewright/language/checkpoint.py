@@ -44,7 +44,7 @@ def read_checkpoint(folder: Path, progress: Progress) -> OnnxModel:
     shapes = {f"past_{n}": (*part.shape[:2], -1, part.shape[3]) for n, part in enumerate(past)}
     examples = (torch.zeros(1, 2, dtype=torch.int64), past)
     try:
-        return read_module(decoder, examples, {"input_ids": (1, -1), **shapes}, is_tidied=False)
+        return read_module(decoder, examples, {"input_ids": (1, -1), **shapes})
     except Error as error:  # whose advice is for those who wrote the module
         cause = first_cause(error.__context__ or error)
         raise Error(f"torch could not export {folder}: {cause} {_ADVICE}") from None

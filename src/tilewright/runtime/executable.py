@@ -1,8 +1,7 @@
 """A program that is linked into this process, ready to run from any number of threads."""
 
 import itertools
-import secrets
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, TypeVar
 
@@ -10,13 +9,13 @@ import numpy as np
 
 from tilewright.errors import Error
 from tilewright.locks import new_lock, no_fork
-from tilewright.runtime import abi, arguments, host
+from tilewright.runtime import abi, arguments, draws, host
 from tilewright.runtime.arguments import Argument, Operand, Value
 from tilewright.runtime.devices.dlpack import GpuArray
 from tilewright.runtime.devices.interface import Choice, Device
 from tilewright.runtime.devices.opening import check_choice, open_device
 from tilewright.runtime.linker import link
-from tilewright.runtime.memory import Array
+from tilewright.runtime.memory import Array, address_of
 from tilewright.runtime.offload import DeviceWorkspace, Resident
 from tilewright.runtime.program import Program, TensorInfo, UnmetRequirement, shown
 from tilewright.runtime.store import Store
@@ -140,14 +139,16 @@ class Executable:
             return arrays
         operands = taken_apart(arrays, self.inputs)
         if self.program.draws:
-            state = (0, 0) if turn is None else (secrets.randbits(64), turn)
+            state = (0, 0) if turn is None else (draws.fresh_bits(), turn)
             operands.append(np.array(state, np.uint64))
         return operands
 
     def _demands(
         self, arrays: Sequence[Operand], store: Store | None, last: Demands | None = None
     ) -> Demands:
-        program = self.program
+        program, shapes = self.program, [array.shape for array in arrays]
+        if last is not None and last.shapes == shapes and not store:
+            return last
         named = arguments.bind_sizes(arrays, program.operands)
         known = named | store.sizes if store else named
         sizes = [known[name] for name in program.sizes]
@@ -158,18 +159,16 @@ class Executable:
         dimensions = sum(len(info.shape) for info in program.results)
         count = abi.MEASURED_TOTALS + dimensions + (abi.MEASURED_NEEDS if store else 0)
         table = np.zeros(count + len(program.steps), np.int64)
-        buffers, size_array = np.array([table.ctypes.data], np.uintp), np.array(sizes, np.int64)
-        self.measure_entry(abi.Context(), buffers.ctypes.data, size_array.ctypes.data)
+        buffers, size_array = np.array([address_of(table)], np.uintp), np.array(sizes, np.int64)
+        self.measure_entry(abi.Context(), address_of(buffers), address_of(size_array))
         numbers = iter(table[:count].tolist())
         broken, arena, shared, thread = itertools.islice(numbers, abi.MEASURED_TOTALS)
         if broken:
             values = ", ".join(f"{name} = {size}" for name, size in named.items())
             raise UnmetRequirement(f"{program.requirements[broken - 1]} Here, {values}.")
-        outputs = [
-            replace(info, shape=tuple(_measured(size, next(numbers)) for size in info.shape))
-            for info in program.results
-        ]
-        return Demands(size_array, arena, shared, thread, outputs, list(numbers), table[count:])
+        outputs = [_measured(info, numbers) for info in program.results]
+        needs, operations = list(numbers), table[count:]
+        return Demands(size_array, arena, shared, thread, outputs, needs, operations, shapes)
 
     def new_workspace(self) -> Workspace:
         self.link()
@@ -188,6 +187,7 @@ class Executable:
         demands = self._provide(workspace, arrays, store)
         if out:
             arguments.check_destinations(out, [info for info in demands.outputs if info.is_known])
+            arguments.check_separate(out)
         results: dict[str, Any] = {
             info.name: store.destination(info)
             if store and info.name in self._swapped and info.is_known
@@ -205,7 +205,8 @@ class Executable:
                 results[info.name] = store.taken_from(address, replace(info, shape=tuple(shape)))
             else:
                 found = results[info.name] = workspace.read(results[info.name], info)
-                arguments.check_destinations(out, [replace(info, shape=found.shape)])
+                if info.name in out:
+                    arguments.check_destinations(out, [replace(info, shape=found.shape)])
         return results
 
     def _provide(
@@ -234,8 +235,9 @@ def restored(kind: Callable[..., T], program: Program, *arguments: Any) -> T:
     return kind(program.resident(), *arguments)
 
 
-def _measured(size: int | str, number: int) -> int | str:
-    return number if number >= 0 else size
+def _measured(info: TensorInfo, numbers: Iterator[int]) -> TensorInfo:
+    pairs = zip(info.shape, numbers, strict=False)
+    return TensorInfo(info.name, tuple([n if n >= 0 else size for size, n in pairs]), info.dtype)
 
 
 def _destination(

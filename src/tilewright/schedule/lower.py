@@ -7,7 +7,6 @@ Attached stages are built anew in each branch, so a partial register tile has co
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -54,6 +53,7 @@ from tilewright.tensors.tensor import Axis, Tensor, combine, identity_of
 
 # A register tile of run-time height gets a copy for each possible remainder, up to this many.
 _MOST_REMAINDERS = 16
+_MOST_FIXED_EXTENT = 4096
 
 
 def lower(
@@ -139,9 +139,10 @@ class _Scope:
 
 
 def _buffer_for(stage: Stage, box: Box) -> Buffer:
-    # A bounded run-time extent takes its bound, which keeps strides constant.
+    # A run-time extent with a small bound takes that, which keeps strides constant.
     bounds = [index.of(span.extent).high for span in box]
-    shape = tuple(s.extent if math.isinf(b) else int(b) for s, b in zip(box, bounds, strict=True))
+    pairs = zip(box, bounds, strict=True)
+    shape = tuple(int(bound) if bound <= _MOST_FIXED_EXTENT else s.extent for s, bound in pairs)
     strides: list[Size] = []
     stride: Size = 1
     for dimension in reversed(range(len(shape))):
