@@ -7,7 +7,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from models import Net, assert_same
+from models import Net, assert_same, reference
 
 import tilewright as tw
 from tilewright.hardware.processors import AVX2, AVX512, SSE4
