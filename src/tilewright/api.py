@@ -68,7 +68,7 @@ def compile(
 
 
 def tune(
-    model: PathLike | onnx.ModelProto | torch.nn.Module | Callable[..., Any],
+    model: PathLike | bytes | onnx.ModelProto | torch.nn.Module | Callable[..., Any],
     *,
     records: PathLike,
     budget: float = 300,
@@ -136,7 +136,7 @@ def tune(
 
 
 def export(
-    model: PathLike | onnx.ModelProto | torch.nn.Module,
+    model: PathLike | bytes | onnx.ModelProto | torch.nn.Module,
     folder: PathLike,
     *,
     name: str | None = None,

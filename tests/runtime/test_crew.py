@@ -65,9 +65,15 @@ def test_the_caller_does_what_a_worker_cannot(function):
     assert sorted(shared(function, [1] * 6)) == [(number, None) for number in range(6)]
 
 
-@pytest.mark.parametrize(("name", "value"), [("executable", "missing"), ("frozen", True)])
-def test_without_a_python_to_start(name, value, monkeypatch):
+@pytest.mark.parametrize(("name", "value"), [("executable", "/bin/application"), ("frozen", True)])
+def test_an_application_is_never_started_again(name, value, monkeypatch):
     monkeypatch.setattr(sys, name, value, raising=False)
+    monkeypatch.setattr(crew, "Worker", lambda _: pytest.fail("started"))
+    assert sorted(shared(hex, [1, 2])) == [(0, None), (1, None)]
+
+
+def test_a_python_that_does_not_start(monkeypatch):
+    monkeypatch.setattr(sys, "executable", "python-that-is-missing")
     assert sorted(shared(hex, [1, 2])) == [(0, None), (1, None)]
 
 

@@ -26,7 +26,7 @@ REFUSALS = [
     (lambda t: t.D.split(t.i, 0), "not a positive integer"),
     (lambda t: t.D.split(t.i, nparts=2.5), "not a positive integer"),
     (lambda t: t.D.split(t.i, te.var()), "not a positive integer"),
-    (lambda t: t.D.split(t.i, 2, tail="drop"), "'peel', 'mask', 'pad'"),
+    (lambda t: t.D.split(t.i, 2, tail="drop"), "'peel', 'halve', 'mask', 'pad'"),
     (lambda t: t.D.split(t.k, 2), "k is not one of its loops"),
     (lambda t: (t.D.split(t.i, 2), t.D.unroll(t.i)), "i is not one of its loops"),
     (lambda t: (t.D.unroll(t.i), t.D.split(t.i, 2)), "already unrolled"),

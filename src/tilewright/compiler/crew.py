@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, as_completed
+from pathlib import Path
 from typing import Any, TypeVar
 
 from tilewright.hardware.cores import usable_cpus
@@ -25,8 +26,9 @@ class Crew:
     loses a worker, only costs time."""
 
     def __init__(self, threads: int) -> None:
-        # A frozen application's executable is the application, and not Python.
-        can_start = sys.executable and not getattr(sys, "frozen", False)
+        # Where Python is frozen or embedded, the executable is the application itself.
+        is_python = Path(sys.executable or "").name.lower().startswith("python")
+        can_start = is_python and not getattr(sys, "frozen", False)
         self._most = min(threads - 1, usable_cpus() - 1, MOST_WORKERS) if can_start else 0
         self._workers: list[Worker] = []
         self._jobs: deque[tuple[Callable[[Any], Any], Any, Future[Any]]] = deque()
