@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from tilewright.cli.scripts import Arguments, run_module, run_script
-from tilewright.ort import install
 
 
 def ort(
@@ -17,6 +16,8 @@ def ort(
     ] = False,
 ) -> None:
     """Run an application of ONNX Runtime's, with Tilewright in its place."""
+    from tilewright.ort import install  # loads protobuf, which other commands may not need
+
     if is_module:
         run_module(script, arguments, install)
     else:

@@ -79,7 +79,7 @@ def logged_choices(records: Sequence[Record], options: Options) -> Choices:
 
 
 def remarks(records: Sequence[Record], choices: Choices, options: Options) -> Iterator[str]:
-    yield (f"The AutoTVM records {choices.summary()}.")
+    yield f"The AutoTVM records {choices.summary()}."
     keys = {kernel.key for kernel in choices.kernels.values()}
     if count := sum(not r.comparison and digest(r.workload) in keys for r in records):
         yield (
@@ -90,4 +90,4 @@ def remarks(records: Sequence[Record], choices: Choices, options: Options) -> It
     unused = (r.comparison for r in records if not r.error_no and r.comparison not in usable)
     for hardware in dict.fromkeys(comparison.hardware for comparison in unused if comparison):
         here = Hardware.of(options.machine, options.threads)
-        yield (f"The records for {hardware} are not used, since this is {here}.")
+        yield f"The records for {hardware} are not used, since this is {here}."

@@ -250,7 +250,7 @@ def symbol_for(group: Group, machine: Machine) -> tuple[str, list[Var]]:
     in two such groups correspond."""
     description, sizes = describe(group)
     if group.pitches:
-        description["pitches"] = list(map(group.pitches.get, [*group.inputs, group.result]))
+        description["pitches"] = group.listed_pitches
     if machine.can_pair_products:
         description["has_even_weights"] = has_even_weights(group)
     digest = hashlib.sha256(json.dumps(description).encode()).hexdigest()

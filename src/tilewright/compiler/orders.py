@@ -42,9 +42,9 @@ class _Order:
 
     @classmethod
     def of(cls, group: Group, symbol: str, options: Options) -> "_Order":
-        pitches = list(map(group.pitches.get, [*group.inputs, group.result]))
+        template = template_for(group, symbol, options)
         own = Options(options.machine, leaves_vectors_to_llvm=options.leaves_vectors_to_llvm)
-        return cls(symbol, describe(group)[0], pitches, template_for(group, symbol, options), own)
+        return cls(symbol, describe(group)[0], group.listed_pitches, template, own)
 
     @property
     def entry(self) -> Entry:

@@ -47,6 +47,11 @@ class Group:
         return list(dict.fromkeys(source for source in sources if source not in members))
 
     @property
+    def listed_pitches(self) -> list[int | None]:
+        """Of the inputs, and then of the result."""
+        return list(map(self.pitches.get, [*self.inputs, self.result]))
+
+    @property
     def is_view(self) -> bool:
         return all(node.operator.kind is Kind.VIEW for node in self.nodes)
 

@@ -28,7 +28,7 @@ _sweep_length = _LEAST_SWEPT = 1 << 14
 _interning = new_lock()
 _serials = itertools.count()
 # Keys hold these numbers, because `==` on an expression builds another one.
-_serial = operator.attrgetter("serial")
+serial_of = operator.attrgetter("serial")
 _NONE: frozenset[Any] = frozenset()
 
 
@@ -228,7 +228,7 @@ class Sum(Expr):
     constant: int
 
     def __new__(cls, terms: tuple[Expr, ...], coefficients: tuple[int, ...], constant: int) -> Sum:
-        key = (coefficients, constant, *map(_serial, terms))
+        key = (coefficients, constant, *map(serial_of, terms))
         if (known := _interned.get(key)) and (node := known()) is not None:
             return node
         node = cls._create(INDEX, terms)
@@ -249,7 +249,7 @@ class Call(Expr):
     function: str
 
     def __new__(cls, function: str, operands: tuple[Expr, ...], dtype: str) -> Call:
-        key = (function, dtype, *map(_serial, operands))
+        key = (function, dtype, *map(serial_of, operands))
         if (known := _interned.get(key)) and (node := known()) is not None:
             return node
         node = cls._create(dtype, operands)
@@ -294,7 +294,7 @@ class Load(Expr):
     buffer: Buffer
 
     def __new__(cls, buffer: Buffer, indices: tuple[Expr, ...]) -> Load:
-        key = (id(buffer), *map(_serial, indices))
+        key = (id(buffer), *map(serial_of, indices))
         if (known := _interned.get(key)) and (node := known()) is not None:
             return node
         node = cls._create(buffer.dtype, indices)

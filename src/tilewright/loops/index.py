@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from tilewright.dtypes import BOOL, INDEX
-from tilewright.loops.expr import Call, Const, Expr, Shape, Size, Sum, Var
+from tilewright.loops.expr import Call, Const, Expr, Shape, Size, Sum, Var, serial_of
 
 Terms = dict[Expr, int]
 
@@ -47,7 +47,7 @@ def terms_of(value: Size) -> tuple[Terms, int]:
 
 
 def from_terms(terms: Terms, constant: int = 0) -> Expr:
-    ordered = sorted([term for term, scale in terms.items() if scale], key=_serial)
+    ordered = sorted([term for term, scale in terms.items() if scale], key=serial_of)
     if not ordered:
         return _constant(constant)
     if len(ordered) == 1 and constant == 0 and terms[ordered[0]] == 1:
@@ -283,9 +283,6 @@ def bounds_of_call(function: str, operands: tuple[Expr, ...]) -> tuple[float, fl
     return -math.inf, math.inf
 
 
-_serial = operator.attrgetter("serial")
-
-
 def _is_call(value: Expr, function: str) -> bool:
     return isinstance(value, Call) and value.function == function
 
@@ -293,11 +290,11 @@ def _is_call(value: Expr, function: str) -> bool:
 def _monomial(factors: tuple[Expr, ...]) -> Expr:
     if len(factors) <= 1:
         return factors[0] if factors else of(1)
-    return Call("mul", tuple(sorted(factors, key=_serial)), INDEX)
+    return Call("mul", tuple(sorted(factors, key=serial_of)), INDEX)
 
 
 def _extreme(function: str, left: Size, right: Size) -> Expr:
-    return Call(function, tuple(sorted((of(left), of(right)), key=_serial)), INDEX)
+    return Call(function, tuple(sorted((of(left), of(right)), key=serial_of)), INDEX)
 
 
 @_remembered

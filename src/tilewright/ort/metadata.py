@@ -8,15 +8,13 @@ from dataclasses import dataclass, field
 
 from google.protobuf.message import DecodeError
 
-from tilewright.frontends.onnx.fields import DELIMITED, VARINT, fields, varint
+from tilewright.frontends.onnx.fields import DELIMITED, FIRST_WITH_DEFAULTS, VARINT, fields, varint
 from tilewright.ort import elements
 from tilewright.ort.errors import InvalidArgument, InvalidProtobuf, NoSuchFile
 
 Size = int | str | None
 
 _NO_VERSION = 2**63 - 1
-# Before this IR version, every initializer had to be listed as an input.
-_FIRST_WITH_DEFAULTS = 4
 
 
 @dataclass
@@ -106,7 +104,7 @@ def _declarations(model: _Message) -> Declarations:
     tensors = [*graph.children(5), *(sparse.child(1) for sparse in graph.children(15))]
     constants = {tensor.text(8) for tensor in tensors}
     inputs = list(map(_argument, graph.children(11)))
-    has_defaults = model.numbers.get(1, 0) >= _FIRST_WITH_DEFAULTS
+    has_defaults = model.numbers.get(1, 0) >= FIRST_WITH_DEFAULTS
     return Declarations(
         inputs=[argument for argument in inputs if argument.name not in constants],
         outputs=list(map(_argument, graph.children(12))),

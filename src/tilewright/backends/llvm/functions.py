@@ -152,10 +152,10 @@ class FunctionWriter(ExpressionWriter):
         """Whether LLVM should not see how its addresses advance. Its strength reduction would try
         each way to share registers among them, which takes over half of its time and gains nothing.
         """
-        inside = list(statements_in(loop.body))
-        if any(isinstance(s, For) and s.kind is not LoopKind.VECTOR for s in inside):
+        inner_loops = (s for s in statements_in(loop.body) if isinstance(s, For))
+        if any(inner.kind is not LoopKind.VECTOR for inner in inner_loops):
             return False  # it works on innermost loops only
-        stores = [statement for statement in inside if isinstance(statement, Store)]
+        stores = [s for s in statements_in(loop.body) if isinstance(s, Store)]
         loads = {s.element for s in stores}.union(*(loads_in(s.value) for s in stores))
         is_register_tile = all(loop.variable not in store.element.variables for store in stores)
         moving = sum(loop.variable in load.variables for load in loads)

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from google.protobuf.message import DecodeError
 
 VARINT, _FIXED_64, DELIMITED, _FIXED_32 = 0, 1, 2, 5
+# Before this IR version, every initializer had to be listed as an input.
+FIRST_WITH_DEFAULTS = 4
 
 
 def fields(content: memoryview) -> Iterator[tuple[int, int, int, int]]:

@@ -20,6 +20,7 @@ from tilewright.errors import Error
 from tilewright.frontends.builder import Builder
 from tilewright.frontends.files import Bytes, DataFiles, OnnxFile
 from tilewright.frontends.model import Model, Signature
+from tilewright.frontends.onnx.fields import FIRST_WITH_DEFAULTS
 from tilewright.frontends.onnx.registry import NEWEST_OPSETS
 from tilewright.frontends.onnx.tensors import dtype_name, read_sparse_tensor, read_tensor
 from tilewright.frontends.onnx.wire import parse_without_weights
@@ -30,8 +31,6 @@ from tilewright.runtime.program import TensorInfo
 
 Payloads = Sequence[memoryview | None]
 
-# Before this IR version, every initializer had to be listed as an input.
-_FIRST_WITH_DEFAULTS = 4
 _OTHER_FILES = {
     b"version https://git-lfs": "a Git LFS pointer, not the model. Fetch that with `git lfs pull`",
     b"PK\x03\x04": "a ZIP archive. Open a saved model with `load`, and export a checkpoint to ONNX",
@@ -169,7 +168,7 @@ class Reader:
         for tensor in _external_tensors(*copies) if self.files.folder else ():
             tensor.CopyFrom(onnx.numpy_helper.from_array(read_tensor(tensor, self.files)))
         graph = self.graph(proto.graph, weights)
-        if proto.ir_version >= _FIRST_WITH_DEFAULTS:
+        if proto.ir_version >= FIRST_WITH_DEFAULTS:
             graph = replace(graph, overridable=tuple(_defaults(proto.graph, graph.constants)))
         return OnnxModel(graph, opset, functions)
 
