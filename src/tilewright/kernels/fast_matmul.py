@@ -14,6 +14,7 @@ from tilewright.kernels.tasks import has_share_for_each_thread, share_panels, sh
 from tilewright.kernels.tiles import RegisterTile, in_tiles, product_traits
 from tilewright.kernels.workload import Alternative, Template, Traits, Workload
 from tilewright.loops import index
+from tilewright.operators.reductions import matmul
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import Stage
 
@@ -83,7 +84,7 @@ class FastMatmul(Template):
         schedule, sums, stage = self._sums(workload, self._method.shared_scheme)
         tile, panel, _, _ = in_tiles(stage, sums.tile, tail="pad")
         cut = Product.of(workload).cut(workload, sums.tile, _BLOCK_ROWS)
-        task, _ = share_panels(stage, tile, panel, cut)
+        task, _ = share_panels(stage, tile, panel, cut, may_be_few=workload.operator is matmul)
         sums.arrange(schedule, stage, task, None)
         return schedule
 

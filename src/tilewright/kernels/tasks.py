@@ -88,16 +88,23 @@ def share_panels(
     height: int = 1,
     *,
     is_panel_major: bool = False,
+    may_be_few: bool = False,
 ) -> tuple[Axis, Axis]:
     """Makes a task of each slice of each block of a product's rows, in each of its panels.
 
     `rows` counts register tiles, or else rows of which `height` make one. The loops before it are
     the batch. Neighbouring tasks share their panel, and then their block unless `is_panel_major`.
     Gives the loop over tasks, and that over a slice.
+
+    Rows that `may_be_few`, like a text's, wait for the weights. So a slice is no longer than they
+    are, or most of the prefetches would be spread over tiles that do not exist.
     """
     batch = stage.leaves[: stage.position(rows, "share_panels")]
+    length: Size = cut.tiles * height
+    if may_be_few:
+        length = index.plain(index.minimum(index.maximum(rows.size, 1), length))
     # Whole tiles are masked, so that the last slice shares its code with the others.
-    part, rows = stage.split(rows, cut.tiles * height, tail="mask" if height == 1 else "peel")
+    part, rows = stage.split(rows, length, tail="mask" if height == 1 else "peel")
     blocks = index.maximum(index.ceil_divide(part.size, cut.slices), 1)
     slices = index.plain(index.minimum(_step(part.size, blocks), cut.slices))
     block, part = stage.split(part, slices if cut.slices > 1 else 1, tail="mask")
