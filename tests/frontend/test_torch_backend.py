@@ -16,6 +16,7 @@ import pytest
 import tilewright as tw
 from benchmarks import pytorch, turns, zoo
 from tilewright import api
+from tilewright.api import compile as compile_module  # which `compiles` does not count
 
 pytest.importorskip("onnxscript")
 torch = pytest.importorskip("torch")
@@ -496,10 +497,24 @@ def test_operators(name):
     check(CORRECTED[name], torch.randn(2, 3, 4, 6))
 
 
+@pytest.mark.parametrize("name", CORRECTED)
+def test_a_module_as_a_model_has_the_same_corrections(name):
+    class Network(nn.Module):
+        def forward(self, x):
+            results = CORRECTED[name](x)
+            results = results if isinstance(results, tuple) else [results]
+            return [y.float() if y.dtype == torch.bfloat16 else y for y in results]
+
+    x = torch.randn(2, 3, 4, 6)
+    outputs = compile_module(Network(), example_inputs=x).run({"x": x})
+    assert_close(list(map(torch.from_numpy, outputs.values())), Network()(x))
+
+
 def test_an_argument_that_the_translation_would_lose_is_refused():
-    pool = nn.AvgPool2d(2, divisor_override=1)
-    with pytest.raises(tw.Error, match=r"avg_pool2d\.default with divisor_override"):
-        compiled(pool)(torch.randn(1, 2, 4, 4))
+    pool, x = nn.AvgPool2d(2, divisor_override=1), torch.randn(1, 2, 4, 4)
+    for attempt in (compiled(pool), lambda x: compile_module(pool, example_inputs=x)):
+        with pytest.raises(tw.Error, match=r"avg_pool2d\.default with divisor_override"):
+            attempt(x)
 
 
 @pytest.mark.parametrize("is_norm_first", [False, True])

@@ -59,6 +59,8 @@ def _exported(
 ) -> OnnxModel:
     import torch
 
+    from tilewright.frontends import aten
+
     arguments = _bind(module, example_inputs)
     tensors = _named_tensors(arguments)
     shapes = {} if shapes is None else shapes
@@ -71,7 +73,7 @@ def _exported(
     if positional and isinstance(positional[-1], dict) and not arguments.kwargs:
         positional = (*positional, {})  # the exporter takes a last dict for the keyword arguments
     try:
-        with _evaluating(module):
+        with _evaluating(module), aten.correcting_exporter():
             program = torch.onnx.export(
                 module,
                 positional,
@@ -82,6 +84,7 @@ def _exported(
                     else None
                 ),
                 dynamo=True,
+                custom_translation_table=aten.TRANSLATIONS,
                 # That is slow, copies tied weights, and finds nothing that our passes do not.
                 optimize=False,
                 verbose=False,
@@ -91,6 +94,11 @@ def _exported(
             f"torch could not export {type(module).__name__}: {first_cause(error)} Check that it "
             "runs on example_inputs, or call torch.onnx.export on it for the full report."
         ) from None
+    if lost := aten.ignored_arguments(program.exported_program.graph_module):
+        raise Error(
+            f"These operators are not supported: {', '.join(sorted(lost))}. Write that part of "
+            "the module without the argument."
+        )
     _rename(program, list(tensors))
     return _with_readable_sizes(_read_program(program), open_axes)
 

@@ -1,208 +1,37 @@
-"""Which ATen operators are made of simpler ones while a graph is traced, and how.
+"""Which ATen operators are made of simpler ones while Dynamo's graph is traced."""
 
-Those are the ones that torch's exporter cannot translate, and those whose translation would differ
-from eager PyTorch. A decomposition that returns NotImplemented leaves its operator as it is.
-"""
-
-from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cache, partial
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch._export.utils import _get_decomp_for_cia
 from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.onnx._internal.exporter import _decomp
-from torch.utils import _pytree as pytree
 
+from tilewright.frontends.aten import LAYERS, Table, aten, decomposition_table
 from tilewright.torch_backend import fused
 from tilewright.torch_backend.operators import ATTENTION, registry
 
-aten = torch.ops.aten
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-_OWN: dict[Any, Callable[..., Any]] = {
+_FUSED: Table = {
     aten._native_multi_head_attention.default: fused.multi_head_attention,
     aten._transformer_encoder_layer_fwd.default: fused.encoder_layer,
 }
-# Torch's own decompositions of these are exact, where their translations are not.
-_MISTRANSLATED = (
-    aten._native_batch_norm_legit.default,
-    aten._native_batch_norm_legit.no_stats,
-    aten._native_batch_norm_legit_functional.default,
-    aten.upsample_linear1d.default,
-    aten.upsample_bilinear2d.default,
-    aten.upsample_bicubic2d.default,
-    aten.upsample_trilinear3d.default,
-)
 
 
 @cache
-def decompositions() -> dict[Any, Callable[..., Any]]:
-    kept = set(_decomp.get_onnx_implemented_overloads(registry())).difference(_MISTRANSLATED)
+def decompositions() -> Table:
+    kept = set(_decomp.get_onnx_implemented_overloads(registry()))
     # `torch.tensor` passes that one a real tensor, on which its decomposition cannot be traced.
-    table = _decomp.create_onnx_friendly_decomposition_table(kept | {aten.lift_fresh.default})
-    return {target: table[target] for target in table if not is_random(target)} | _OWN
+    table = decomposition_table(kept | {aten.lift_fresh.default})
+    return {target: table[target] for target in table if not is_random(target)} | _FUSED
 
 
 def is_random(target: Any) -> bool:
     """Attention and recurrent layers have the tag for their dropout, and are kept only without."""
     is_tagged = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
-    return is_tagged and target is not ATTENTION and target not in _LAYERS
-
-
-def _is_plain_recurrence(x: Tensor, state: Any, *arguments: Any) -> bool:
-    _, _, _, dropout, is_training, _, _ = arguments
-    is_projected = not isinstance(state, Tensor) and state[0].shape[2] != state[1].shape[2]
-    return not is_projected and not (dropout and is_training)
-
-
-def _has_whole_scales(x: Tensor, *arguments: Any) -> bool:
-    """With others, ONNX and torch place the samples differently."""
-    return all(scale == int(scale) for scale in arguments[-1] or ())
-
-
-# Torch would take these apart before any decomposition saw them, and they are faster whole. Each
-# has the condition on its arguments under which its translation is exact.
-_LAYERS: dict[Any, Callable[..., bool]] = {
-    aten.linear.default: lambda x, weight, bias=None: weight.ndim == 2,
-    aten.lstm.input: _is_plain_recurrence,
-    aten.gru.input: _is_plain_recurrence,
-    aten.upsample_nearest2d.vec: _has_whole_scales,
-    aten.upsample_bilinear2d.vec: _has_whole_scales,
-    aten.upsample_bicubic2d.vec: _has_whole_scales,
-}
+    return is_tagged and target is not ATTENTION and target not in LAYERS
 
 
 def keeping_layers_whole() -> AbstractContextManager[None]:
-    def decomposed(is_exact: Callable[..., bool], usual: Any, *arguments: Any) -> Any:
-        return NotImplemented if is_exact(*arguments) else usual(*arguments)
-
-    return _override_composite_implicit_decomp(
-        {
-            layer: partial(decomposed, is_exact, _get_decomp_for_cia(layer))
-            for layer, is_exact in _LAYERS.items()
-        }
-    )
-
-
-def _decomposes(*targets: Any) -> Callable[[Function], Function]:
-    def register(function: Function) -> Function:
-        _OWN.update(dict.fromkeys(targets, function))
-        return function
-
-    return register
-
-
-@_decomposes(aten.copy.default)
-def _copy(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
-    """The translation does not broadcast."""
-    if source.shape == destination.shape:
-        return NotImplemented
-    return aten.copy.default(destination, source.expand(destination.shape))
-
-
-@_decomposes(aten.convolution.default)
-def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Any:
-    """ONNX needs numbers for the strides and the like. Asking makes Dynamo guard on them."""
-    if not any(isinstance(size, torch.SymInt) for size in pytree.tree_leaves(geometry)):
-        return NotImplemented
-    return aten.convolution(x, weight, bias, *pytree.tree_map_only(torch.SymInt, int, geometry))
-
-
-@_decomposes(aten.div.Tensor_mode, aten.div.Scalar_mode)
-def _divide(x: Tensor, y: Any, *, rounding_mode: str | None) -> Any:
-    """The translation takes integers through float32."""
-    if rounding_mode is None:
-        return x / y
-    if torch.result_type(x, y).is_floating_point:
-        return NotImplemented
-    return torch.floor_divide(x if rounding_mode == "floor" else x - torch.fmod(x, y), y)
-
-
-def _scaled(target: Any, x: Any, number: Any) -> Any:
-    """The translation would round the number to 16 bits, where it may overflow."""
-    is_half = isinstance(x, Tensor) and x.dtype in (torch.float16, torch.bfloat16)
-    if not is_half or isinstance(number, Tensor | complex):
-        return NotImplemented
-    return target(x.float(), number).to(x.dtype)
-
-
-_OWN |= {
-    target: partial(_scaled, target)
-    for target in (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar)
-}
-
-
-@_decomposes(aten.full.default)
-def _full(shape: Sequence[int], number: Any, **options: Any) -> Any:
-    """The translation takes floats through float32."""
-    if options.get("dtype") != torch.float64:
-        return NotImplemented
-    return torch.scalar_tensor(number, dtype=torch.float64).expand(shape).contiguous()
-
-
-def _extreme(target: Any, x: Tensor, axes: Sequence[int] = (), keepdim: bool = False) -> Any:
-    """The translation needs the axes."""
-    return NotImplemented if axes or not x.ndim else target(x, list(range(x.ndim)), keepdim)
-
-
-_OWN |= {target: partial(_extreme, target) for target in (aten.amax.default, aten.amin.default)}
-
-
-@_decomposes(aten.scatter_reduce.two)
-def _scatter_mean(
-    x: Tensor, axis: int, indices: Tensor, values: Tensor, kind: str, *, include_self: bool = True
-) -> Any:
-    """The translation takes the last value for the mean."""
-    if kind != "mean":
-        return NotImplemented
-    sums, counts = (
-        whole.scatter_reduce(axis, indices, parts, "sum", include_self=include_self)
-        for whole, parts in [(x, values), (torch.ones_like(x), torch.ones_like(values))]
-    )
-    return sums / counts if x.is_floating_point() else sums // counts
-
-
-@_decomposes(aten.aminmax.default)
-def _extremes(x: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Any:
-    axes = list(range(x.ndim)) if dim is None else [dim]
-    return x.amin(axes, keepdim), x.amax(axes, keepdim)
-
-
-@_decomposes(aten.sort.stable)
-def _sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> Any:
-    """Tilewright's sort is always stable."""
-    return aten.sort.default(x, dim, descending)
-
-
-@_decomposes(aten._cdist_forward.default)
-def _distances(x: Tensor, y: Tensor, order: float, _: int | None) -> Any:
-    return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), order, dim=-1)
-
-
-@_decomposes(aten.adaptive_max_pool2d.default)
-def _adaptive_max_pool(x: Tensor, sizes: Sequence[int]) -> Any:
-    pairs = list(zip(x.shape[-2:], sizes, strict=True))
-    if any(whole % count for whole, count in pairs):
-        return NotImplemented
-    return aten.max_pool2d_with_indices(x, [int(whole // count) for whole, count in pairs])
-
-
-@_decomposes(aten.diagonal_scatter.default)
-def _diagonal_scatter(x: Tensor, values: Tensor, *diagonal: int) -> Any:
-    return _scattered(x, values, lambda positions: positions.diagonal(*diagonal))
-
-
-@_decomposes(aten.as_strided_scatter.default)
-def _strided_scatter(x: Tensor, values: Tensor, *layout: Any) -> Any:
-    if not x.is_contiguous() or x.storage_offset() != 0:
-        return NotImplemented
-    return _scattered(x, values, lambda positions: positions.as_strided(*layout))
-
-
-def _scattered(x: Tensor, values: Tensor, view: Callable[[Tensor], Tensor]) -> Tensor:
-    """`x`, with `values` in a view of it."""
-    positions = view(torch.arange(x.numel()).view(x.shape))
-    return aten.copy(x, x.flatten().index_put([positions], values.to(x.dtype)).view(x.shape))
+    """Torch would take them apart before any decomposition saw them."""
+    return _override_composite_implicit_decomp(LAYERS)

@@ -12,10 +12,11 @@ from torch.onnx._internal.exporter import _constants, _core, _dispatching, _fx_p
 from torch.onnx._internal.fx.passes import type_promotion
 
 from tilewright.errors import Error
+from tilewright.frontends.aten import ignored_arguments
 from tilewright.frontends.onnx.model import OnnxModel, read_model
 from tilewright.frontends.torch import exporting, first_cause, separate_outputs
 from tilewright.torch_backend.decompositions import is_random
-from tilewright.torch_backend.operators import OPSET, ignored_arguments, registry
+from tilewright.torch_backend.operators import OPSET, registry
 
 WAY_OUT = "Move that part into a function under @torch.compiler.disable, which torch then runs."
 
@@ -56,7 +57,7 @@ def _refuse_unsupported(module: torch.fx.GraphModule) -> None:
     nodes = (node for part in module.modules() for node in part.graph.nodes)
     calls = [node for node in nodes if node.op == "call_function"]
     missing = {str(n.target) for n in calls if not _dispatching.dispatch(n, registry())[0]}
-    missing |= {f"{node.target} with {name}" for node in calls for name in ignored_arguments(node)}
+    missing |= ignored_arguments(module)
     missing |= {f"{node.target} in a branch or loop" for node in calls if is_random(node.target)}
     if missing:
         raise Error(f"These operators are not supported: {', '.join(sorted(missing))}. {WAY_OUT}")
