@@ -20,6 +20,7 @@ from collections import Counter
 from contextlib import suppress
 
 import numpy as np
+import numpy.ma  # `assert_same` would import it later, and a child forked just then would hang
 from models import Net, assert_same, parsed, reference
 
 import tilewright as tw

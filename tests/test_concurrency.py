@@ -186,6 +186,30 @@ assert os.wait()[1] == os.wait()[1] == 0
     subprocess.run([sys.executable, "-c", script, tmp_path / "model.onnx"], check=True, timeout=180)
 
 
+def test_a_fork_waits_for_every_import_on_first_use(tmp_path):
+    """A child would hang on a module that one of its parent's threads was importing."""
+    net = Net()
+    image = net.Conv(net.input(net.normal(1, 4, 8, 8), ["n", 4, 8, 8]), net.normal(2, 4, 3, 3))
+    signal = net.input(net.normal(1, 1031, 1))
+    onnx.save(net.model(image, net.DFT(signal)), tmp_path / "model.onnx")
+    np.savez(tmp_path / "feed.npz", **net.feed)
+    script = """
+import copy, sys, numpy, tilewright as tw
+from tilewright.locks import no_fork
+class Watch:
+    def find_spec(name, *_):
+        if not no_fork._is_owned():
+            print(name)
+feed = dict(numpy.load("feed.npz"))
+sys.meta_path.insert(0, Watch)
+tw.compile("model.onnx").save("model.tw")
+copy.deepcopy(tw.load("model.tw")).run(feed)
+"""
+    settings = {"cwd": tmp_path, "env": os.environ | {"TILEWRIGHT_CACHE": str(tmp_path / "cache")}}
+    for _ in ("compiles", "loads"):
+        assert subprocess.check_output([sys.executable, "-c", script], **settings).split() == []
+
+
 @needs_fork
 @pytest.mark.parametrize("seconds", [10, pytest.param(600, marks=pytest.mark.full)])
 def test_compiling_running_forking_and_interrupting_at_once(seconds):

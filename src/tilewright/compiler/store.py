@@ -211,8 +211,11 @@ def model_entry(identity: str) -> Entry:
     return Entry.of(Kind.MODEL, f"{_onnx_version()} {identity}")
 
 
-# Operators without a converter are expanded from that package's functions.
-_onnx_version = cache(partial(metadata.version, "onnx"))
+@cache
+def _onnx_version() -> str:
+    """Operators without a converter are expanded from that package's functions."""
+    with no_fork:  # it imports a parser
+        return metadata.version("onnx")
 
 
 def read_kept(entry: Entry) -> tuple[Program, dict[str, Any]] | None:

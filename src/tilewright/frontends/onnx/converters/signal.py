@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from numpy.fft import fft  # now, since `np.fft` would import it when a fork may come
 
 from tilewright import dtypes
 from tilewright.errors import Error
@@ -84,7 +85,7 @@ def _by_convolution(build: Builder, x: Node, length: int, bins: int, sign: int) 
     x = _transform(
         build, _resized(build, _rotated(build, x, chirp), axis, padded), padded, padded, 1
     )
-    x = _transform(build, _rotated(build, x, np.fft.fft(taps) / padded), padded, bins, -1)
+    x = _transform(build, _rotated(build, x, fft(taps) / padded), padded, bins, -1)
     return _rotated(build, x, chirp[:bins])
 
 
