@@ -510,11 +510,50 @@ def test_a_module_as_a_model_has_the_same_corrections(name):
     assert_close(list(map(torch.from_numpy, outputs.values())), Network()(x))
 
 
-def test_an_argument_that_the_translation_would_lose_is_refused():
-    pool, x = nn.AvgPool2d(2, divisor_override=1), torch.randn(1, 2, 4, 4)
-    for attempt in (compiled(pool), lambda x: compile_module(pool, example_inputs=x)):
-        with pytest.raises(tw.Error, match=r"avg_pool2d\.default with divisor_override"):
-            attempt(x)
+class Resizing(nn.Module):
+    def __init__(self, scales, **options):
+        super().__init__()
+        self.scales, self.options = scales, options
+
+    def forward(self, x):
+        return [functional.interpolate(x, scale_factor=s, **self.options) for s in self.scales]
+
+
+@pytest.mark.parametrize(
+    ("mode", "options"),
+    [
+        ("nearest", {}),
+        ("bilinear", {}),
+        ("bilinear", {"align_corners": True}),
+        ("bilinear", {"antialias": True}),
+        ("bicubic", {}),
+        ("bicubic", {"antialias": True}),
+    ],
+)
+def test_scales_that_leave_a_fraction_of_a_pixel(mode, options):
+    network = Resizing([0.125, 0.25, 0.5, 0.7, 0.75, 1.5, 2.5], mode=mode, **options)
+    check(network, torch.randn(1, 2, 10, 13))
+    example = torch.randn(1, 2, 32, 40)
+    module = compile_module(network, example_inputs=example, shapes={"x": (1, 2, -1, -1)})
+    for x in (example, torch.randn(1, 2, 17, 30)):
+        assert_close(list(map(torch.from_numpy, module.run({"x": x}).values())), network(x))
+
+
+def test_antialiasing_copies_an_axis_that_keeps_its_size():
+    check(Resizing([1.1], mode="bilinear", antialias=True), torch.randn(1, 2, 8, 13))
+
+
+@pytest.mark.parametrize(
+    ("network", "cause"),
+    [
+        (nn.AvgPool2d(2, divisor_override=1), r"avg_pool2d\.default with divisor_override"),
+        (Resizing([0.5], mode="bicubic", antialias=True, align_corners=True), "with align_corners"),
+    ],
+)
+def test_an_argument_that_the_translation_would_lose_is_refused(network, cause):
+    for attempt in (compiled(network), lambda x: compile_module(network, example_inputs=x)):
+        with pytest.raises(tw.Error, match=cause):
+            attempt(torch.randn(1, 2, 4, 4))
 
 
 @pytest.mark.parametrize("is_norm_first", [False, True])

@@ -10,8 +10,10 @@ from functools import partial
 from typing import Any, TypeVar
 from unittest.mock import patch
 
+import numpy as np
 import onnx_ir as ir
 import torch
+from onnxscript import INT64
 from onnxscript import opset18 as op
 from torch import Tensor
 from torch._export.utils import _get_decomp_for_cia
@@ -25,6 +27,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Table = dict[Any, Callable[..., Any]]
 
 _OWN: Table = {}
+_PLAIN_FRACTIONS = (0.125, 0.25, 0.5, 0.75, 1.5, 2.5)
 # Torch's own decompositions of these are exact, where their translations are not.
 _MISTRANSLATED = (
     aten._native_batch_norm_legit.default,
@@ -35,12 +38,12 @@ _MISTRANSLATED = (
     aten.upsample_bicubic2d.default,
     aten.upsample_trilinear3d.default,
 )
-# The exporter's functions take no notice of these.
+# The exporter's functions take no notice of these, or give them another meaning.
 _IGNORED = {
     aten.avg_pool2d.default: {"divisor_override"},
     aten.avg_pool3d.default: {"divisor_override"},
-    aten._upsample_bilinear2d_aa.default: {"scales_h", "scales_w"},
-    aten._upsample_bicubic2d_aa.default: {"scales_h", "scales_w"},
+    aten._upsample_bilinear2d_aa.default: {"align_corners"},
+    aten._upsample_bicubic2d_aa.default: {"align_corners"},
 }
 
 
@@ -65,7 +68,7 @@ def ignored_arguments(module: torch.fx.GraphModule) -> set[str]:
         if lost := _IGNORED.get(node.target):
             names = (argument.name for argument in node.target._schema.arguments)
             given = dict(zip(names, node.args, strict=False)) | node.kwargs
-            found |= {f"{node.target} with {name}" for name in lost if given.get(name) is not None}
+            found |= {f"{node.target} with {name}" for name in lost if given.get(name)}
     return found
 
 
@@ -78,7 +81,37 @@ def _scalar_tensor(number: Any, *, dtype: int = -1, **_: Any) -> Any:
     return op.Cast(number, to=default if dtype == -1 else dtype)
 
 
-TRANSLATIONS: Table = {aten.scalar_tensor.default: _scalar_tensor}
+def _antialiased(mode: str) -> Callable[..., Any]:
+    def resize(
+        x: Any,
+        sizes: INT64,
+        align_corners: bool,
+        scales_h: float | None = None,
+        scales_w: float | None = None,
+    ) -> Any:
+        """The exporter's own goes by the sizes, even where they are the scales' rounded down."""
+        attributes = {"mode": mode, "antialias": 1, "cubic_coeff_a": -0.5, "exclude_outside": 1}
+        sizes = op.Concat(op.Shape(x, end=2), op.Cast(sizes, to=ir.DataType.INT64), axis=0)
+        if scales_h is None or scales_w is None:
+            return op.Resize(x, None, None, sizes, **attributes)
+        # Rounded up, so that the result is never too small.
+        given = np.array([1, 1, scales_h, scales_w])
+        rounded = given.astype(np.float32)
+        rounded = np.where(rounded < given, np.nextafter(rounded, np.inf), rounded)
+        scales = op.Constant(value_floats=rounded.tolist())
+        if any(1 < scale < 2 for scale in given):  # torch copies an axis that keeps its size
+            scales = op.Where(op.Equal(sizes, op.Shape(x)), op.Constant(value_float=1.0), scales)
+        resized = op.Resize(x, None, scales, **attributes)
+        return op.Slice(resized, op.Constant(value_ints=[0] * 4), sizes)
+
+    return resize
+
+
+TRANSLATIONS: Table = {
+    aten.scalar_tensor.default: _scalar_tensor,
+    aten._upsample_bilinear2d_aa.default: _antialiased("linear"),
+    aten._upsample_bicubic2d_aa.default: _antialiased("cubic"),
+}
 
 
 def _is_plain_recurrence(x: Tensor, state: Any, *arguments: Any) -> bool:
@@ -87,9 +120,11 @@ def _is_plain_recurrence(x: Tensor, state: Any, *arguments: Any) -> bool:
     return not is_projected and not (dropout and is_training)
 
 
-def _has_whole_scales(x: Tensor, *arguments: Any) -> bool:
-    """With others, ONNX and torch place the samples differently."""
-    return all(scale == int(scale) for scale in arguments[-1] or ())
+def _has_plain_scales(x: Tensor, sizes: Any, *arguments: Any) -> bool:
+    """With others, ONNX and torch round the sizes, or place the samples, differently."""
+    *aligns_corners, scales = arguments
+    fractions = () if any(aligns_corners) else _PLAIN_FRACTIONS
+    return all(scale == int(scale) or scale in fractions for scale in scales or ())
 
 
 # Layers that torch takes apart unless told otherwise, and that are faster whole. Each has the
@@ -98,9 +133,9 @@ _EXACT_LAYERS: dict[Any, Callable[..., bool]] = {
     aten.linear.default: lambda x, weight, bias=None: weight.ndim == 2,
     aten.lstm.input: _is_plain_recurrence,
     aten.gru.input: _is_plain_recurrence,
-    aten.upsample_nearest2d.vec: _has_whole_scales,
-    aten.upsample_bilinear2d.vec: _has_whole_scales,
-    aten.upsample_bicubic2d.vec: _has_whole_scales,
+    aten.upsample_nearest2d.vec: _has_plain_scales,
+    aten.upsample_bilinear2d.vec: _has_plain_scales,
+    aten.upsample_bicubic2d.vec: _has_plain_scales,
 }
 
 
