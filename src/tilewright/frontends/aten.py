@@ -13,7 +13,6 @@ from unittest.mock import patch
 import numpy as np
 import onnx_ir as ir
 import torch
-from onnxscript import INT64
 from onnxscript import opset18 as op
 from torch import Tensor
 from torch._export.utils import _get_decomp_for_cia
@@ -81,36 +80,30 @@ def _scalar_tensor(number: Any, *, dtype: int = -1, **_: Any) -> Any:
     return op.Cast(number, to=default if dtype == -1 else dtype)
 
 
-def _antialiased(mode: str) -> Callable[..., Any]:
-    def resize(
-        x: Any,
-        sizes: INT64,
-        align_corners: bool,
-        scales_h: float | None = None,
-        scales_w: float | None = None,
-    ) -> Any:
-        """The exporter's own goes by the sizes, even where they are the scales' rounded down."""
-        attributes = {"mode": mode, "antialias": 1, "cubic_coeff_a": -0.5, "exclude_outside": 1}
-        sizes = op.Concat(op.Shape(x, end=2), op.Cast(sizes, to=ir.DataType.INT64), axis=0)
-        if scales_h is None or scales_w is None:
-            return op.Resize(x, None, None, sizes, **attributes)
-        # Rounded up, so that the result is never too small.
-        given = np.array([1, 1, scales_h, scales_w])
-        rounded = given.astype(np.float32)
-        rounded = np.where(rounded < given, np.nextafter(rounded, np.inf), rounded)
-        scales = op.Constant(value_floats=rounded.tolist())
-        if any(1 < scale < 2 for scale in given):  # torch copies an axis that keeps its size
-            scales = op.Where(op.Equal(sizes, op.Shape(x)), op.Constant(value_float=1.0), scales)
-        resized = op.Resize(x, None, scales, **attributes)
-        return op.Slice(resized, op.Constant(value_ints=[0] * 4), sizes)
-
-    return resize
+def _antialiased(
+    mode: str, x: Any, sizes: Any, _: bool, scales_h: Any = None, scales_w: Any = None
+) -> Any:
+    """The exporter's own goes by the sizes, even where they are the scales' rounded down."""
+    attributes = {"mode": mode, "antialias": 1, "cubic_coeff_a": -0.5, "exclude_outside": 1}
+    sizes = op.Concat(op.Shape(x, end=2), op.Cast(sizes, to=ir.DataType.INT64), axis=0)
+    if scales_h is None or scales_w is None:
+        return op.Resize(x, None, None, sizes, **attributes)
+    # Rounded up, so that the result is never too small.
+    given = np.array([1, 1, scales_h, scales_w])
+    rounded = given.astype(np.float32)
+    rounded = np.where(rounded < given, np.nextafter(rounded, np.inf), rounded)
+    scales = op.Constant(value_floats=rounded.tolist())
+    if any(1 < scale < 2 for scale in given):  # torch copies an axis that keeps its size
+        scales = op.Where(op.Equal(sizes, op.Shape(x)), op.Constant(value_float=1.0), scales)
+    resized = op.Resize(x, None, scales, **attributes)
+    return op.Slice(resized, op.Constant(value_ints=[0] * 4), sizes)
 
 
+# Torch 2.9 would match a plain function's parameters with the operator's, and pass over these.
 TRANSLATIONS: Table = {
-    aten.scalar_tensor.default: _scalar_tensor,
-    aten._upsample_bilinear2d_aa.default: _antialiased("linear"),
-    aten._upsample_bicubic2d_aa.default: _antialiased("cubic"),
+    aten.scalar_tensor.default: partial(_scalar_tensor),
+    aten._upsample_bilinear2d_aa.default: partial(_antialiased, "linear"),
+    aten._upsample_bicubic2d_aa.default: partial(_antialiased, "cubic"),
 }
 
 
