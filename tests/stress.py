@@ -20,10 +20,10 @@ from collections import Counter
 from contextlib import suppress
 
 import numpy as np
-import numpy.ma  # `assert_same` would import it later, and a child forked just then would hang
 from models import Net, assert_same, parsed, reference
 
 import tilewright as tw
+from tilewright.locks import no_fork
 
 THREADS = 8
 PATIENCE_SECONDS = 180  # for any one action
@@ -78,6 +78,14 @@ class Interrupt(BaseException):
     """In place of KeyboardInterrupt, which would end the test if it came at the wrong time."""
 
 
+class ImportGuard:
+    """Fails at once, where only a rare child that is forked during the import would hang."""
+
+    @staticmethod
+    def find_spec(name, *_):
+        assert no_fork._is_owned(), f"A fork could come while {name} is imported."
+
+
 class Stress:
     def __init__(self):
         families = (convolution, product, deep_formula, sized_by_data, compiled_for_each_run)
@@ -88,6 +96,8 @@ class Stress:
         self.endless_feed = feed | {"count": np.array(2**62)}
         self.modules = [tw.compile(model, threads=2) for model, _ in self.cases]
         self.counts, self.is_interruptible = Counter(), False
+        for _, ((_, expected), *_) in self.cases:
+            assert_same(expected, expected)  # which imports more of NumPy on first use
 
     def check(self, module, number, chance):
         feed, expected = chance.choice(self.cases[number][1])
@@ -107,6 +117,7 @@ class Stress:
 
     def fork(self, number, chance):
         if not (child := os.fork()):
+            faulthandler.register(signal.SIGALRM, chain=True)  # shows where it hangs
             signal.alarm(PATIENCE_SECONDS // 2)
             try:
                 assert gc.isenabled()
@@ -116,7 +127,8 @@ class Stress:
                 os._exit(0)
             except BaseException:
                 fail()
-        assert os.waitpid(child, 0)[1] == 0
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        assert status == 0, f"A child ended with {status}."
 
     def interrupt(self, number, chance):
         time.sleep(chance.random() / 10)
@@ -174,6 +186,7 @@ def main(seed, seconds):
     warnings.simplefilter("ignore")
     sys.setswitchinterval(1e-4)
     limit, stress, is_over = sys.getrecursionlimit(), Stress(), threading.Event()
+    sys.meta_path.insert(0, ImportGuard)
     signal.signal(signal.SIGINT, stress.on_signal)
     sys.unraisablehook = stress.on_unraisable
     others = [
