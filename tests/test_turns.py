@@ -19,9 +19,11 @@ from tilewright.turns.race import Race
 PID_JOB = partial(partial, os.getpid)
 
 STUCK = """
-import functools, os, time
+import functools, os, signal, time
 from tilewright.turns.race import Race
 
+if os.name != "nt":
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
 try:
     with Race() as race:
         print(race.add("Idle", functools.partial(functools.partial, os.getpid)), flush=True)
