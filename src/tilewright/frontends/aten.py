@@ -59,11 +59,16 @@ def correcting_exporter() -> AbstractContextManager[Any]:
     return patch.object(_decomp, name, lambda translated: decomposition_table(translated) | layers)
 
 
+def calls_in(module: torch.fx.GraphModule) -> list[torch.fx.Node]:
+    """Those in its branches and loops too."""
+    parts = (part for part in module.modules() if isinstance(part, torch.fx.GraphModule))
+    return [node for part in parts for node in part.graph.nodes if node.op == "call_function"]
+
+
 def ignored_arguments(module: torch.fx.GraphModule) -> set[str]:
     """Names each argument that an operator is given, and that its translation would lose."""
     found = set()
-    parts = (part for part in module.modules() if isinstance(part, torch.fx.GraphModule))
-    for node in (node for part in parts for node in part.graph.nodes):
+    for node in calls_in(module):
         if lost := _IGNORED.get(node.target):
             names = (argument.name for argument in node.target._schema.arguments)
             given = dict(zip(names, node.args, strict=False)) | node.kwargs

@@ -12,7 +12,7 @@ from torch.onnx._internal.exporter import _constants, _core, _dispatching, _fx_p
 from torch.onnx._internal.fx.passes import type_promotion
 
 from tilewright.errors import Error
-from tilewright.frontends.aten import ignored_arguments
+from tilewright.frontends.aten import calls_in, ignored_arguments
 from tilewright.frontends.onnx.model import OnnxModel, read_model
 from tilewright.frontends.torch import exporting, first_cause, separate_outputs
 from tilewright.torch_backend.decompositions import is_random
@@ -54,8 +54,7 @@ def translate(module: torch.fx.GraphModule) -> OnnxModel:
 
 
 def _refuse_unsupported(module: torch.fx.GraphModule) -> None:
-    nodes = (node for part in module.modules() for node in part.graph.nodes)
-    calls = [node for node in nodes if node.op == "call_function"]
+    calls = calls_in(module)
     missing = {str(n.target) for n in calls if not _dispatching.dispatch(n, registry())[0]}
     missing |= ignored_arguments(module)
     missing |= {f"{node.target} in a branch or loop" for node in calls if is_random(node.target)}
