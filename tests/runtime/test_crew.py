@@ -5,12 +5,13 @@ import subprocess
 import sys
 import time
 
+import onnx
 import psutil
 import pytest
 from models import Net, assert_same, reference
 
 import tilewright as tw
-from tilewright.compiler import crew, orders
+from tilewright.compiler import crew, orders, store
 from tilewright.compiler.crew import Crew
 
 
@@ -50,6 +51,18 @@ def test_a_worker_makes_the_callers_code(monkeypatch):
     monkeypatch.setattr(Crew, "share", by_a_worker)
     monkeypatch.setattr(orders, "_compiled", lambda *_: pytest.fail("compiled here"))
     assert_same(tw.compile(model).run(net.feed), reference(model, net.feed))
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+@pytest.mark.parametrize(("depth", "is_early"), [(8, False), (600, True)])
+def test_workers_start_early_for_a_large_model(depth, is_early, is_external, monkeypatch, tmp_path):
+    net, counts = Net(), []
+    model = net.model(net.MatMul(net.input(net.normal(1, depth)), net.normal(depth, 500)))
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=is_external)
+    monkeypatch.setattr(store, "is_on", lambda: True)
+    monkeypatch.setattr(Crew, "start", lambda _, count=1: counts.append(count))
+    tw.compile(tmp_path / "model.onnx")
+    assert any(counts) == is_early  # its one kernel asks for none
 
 
 def test_each_job_is_done_once():

@@ -38,7 +38,7 @@ from tilewright.runtime.versions import runnable
 if TYPE_CHECKING:
     from tilewright.frontends.model import Model
 
-# A file of this size has kernels enough to repay starting other processes before it is parsed.
+# A model of this size has kernels enough to repay starting other processes ahead of need.
 _LEAST_SHARED_BYTES = 1 << 20
 
 
@@ -80,14 +80,19 @@ def load_or_compile(
             check_outputs(outputs, known.file.sources)
             return compiled, {**known.file.sources, **titled("records", records)}
     with Crew(options.threads) as crew:
-        if known and known.byte_count >= _LEAST_SHARED_BYTES:
-            crew.start()
+        _start_if_large(crew, known)
         model = wanted.read()
+        _start_if_large(crew, known)  # only now is any external data known
         check_outputs(outputs, model.sources)
         identity = known.identity_once_read() if known else _pickled(model) if is_kept else None
         compiled = shelf.load(identity, lambda: model)
         compiled = compiled or shelf.compile(identity, model, crew, is_portable)
     return compiled, {**model.sources, **titled("records", records)}
+
+
+def _start_if_large(crew: Crew, known: _KnownFile | None) -> None:
+    if known and known.byte_count >= _LEAST_SHARED_BYTES:
+        crew.start()
 
 
 class _KnownFile:
