@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from tilewright.compiler import kernel
+from tilewright.compiler import native
 from tilewright.runtime import host
 from tilewright.target import Machine
 
@@ -57,7 +57,7 @@ def emulate(cpu, monkeypatch):
     if "sse2" not in host.features() or not Machine(target).vector_unit.features <= host.features():
         pytest.skip(f"needs the vectors of {cpu}")
     if not Machine(target).extensions <= host.features():
-        translate = kernel.translate_kernel
-        monkeypatch.setattr(kernel, "translate_kernel", lambda *a: emulated(translate(*a)))
-        monkeypatch.setattr(kernel, "extensions_for", lambda *_: frozenset())
+        translate = native.translate_kernel
+        monkeypatch.setattr(native, "translate_kernel", lambda *a: emulated(translate(*a)))
+        monkeypatch.setattr(native, "extensions_for", lambda *_: frozenset())
     return target

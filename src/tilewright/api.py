@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tilewright.files import PathLike
 from tilewright.locks import no_fork
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     import torch
 
     from tilewright.tuner.driver import Tuning
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def compile(
@@ -44,8 +46,8 @@ def compile(
             `onnx.ModelProto`, or a PyTorch module.
         example_inputs: What to export a PyTorch module with: a tensor, a tuple of arguments, or a
             dict of keyword arguments.
-        target: A target string such as "llvm -mcpu=haswell", "cuda" or "opencl". Bare "llvm" is
-            this CPU.
+        target: A target string such as "llvm -mcpu=haswell", "cuda", "opencl" or "vta". Bare
+            "llvm" is this CPU.
         shapes: Input shapes, to pin sizes that the model leaves open. -1 leaves a size open.
         params: Arrays to bind to inputs as constants, or a .params file of them.
         state: For each input that takes an output of the last run, that output's name, or "auto"
@@ -169,6 +171,24 @@ def export(
     options = Options(machines[0], opt_level, thread_count(threads), precision)
     read = partial(bound_model, model, example_inputs, shapes, params, state)
     export_model(read, folder, name, machines, options, records=records, is_static=static)
+
+
+def custom_operator(domain: str, op_type: str) -> Callable[[Function], Function]:
+    """A decorator that makes a function of `te` tensors the ONNX operator of that domain and type.
+
+    The function takes the node's inputs in order, and its attributes as keywords. It returns a
+    tensor, a tuple of them, or a schedule. If it has the parameter `knob`, it can be tuned.
+    """
+    with no_fork:
+        from tilewright.te.operators import checked_name, register_operator
+
+    name = checked_name(domain, op_type)
+
+    def register(function: Function) -> Function:
+        register_operator(name, function)
+        return function
+
+    return register
 
 
 def load(path: PathLike, *, threads: int | None = None, device: int | str | None = None) -> Module:

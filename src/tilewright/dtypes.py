@@ -1,5 +1,6 @@
 """Element types, spelled as NumPy spells them."""
 
+import re
 from functools import cache
 from operator import attrgetter
 from typing import Any
@@ -38,6 +39,14 @@ def canonical(dtype: Any) -> str:
     if name not in STORABLE:
         raise Error(f"The element type {name} is not supported. Use one of {', '.join(ORDINARY)}.")
     return name
+
+
+def with_lanes(dtype: Any) -> tuple[str, int]:
+    """The element type and the number of lanes, of a type that may be written as "int8x64"."""
+    vector = re.fullmatch(r"(\w+)x([1-9]\d{0,3})", str(dtype))
+    return (
+        (vector[1], int(vector[2])) if vector and vector[1] in ORDINARY else (canonical(dtype), 1)
+    )
 
 
 _name_of = cache(attrgetter("name"))  # which NumPy works out anew each time, in Python

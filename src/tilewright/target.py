@@ -16,6 +16,7 @@ from tilewright.hardware.processors import (
     VectorUnit,
 )
 from tilewright.hardware.topology import topology
+from tilewright.plugins import BUILT_IN, backend_named
 from tilewright.runtime import host
 from tilewright.runtime.devices.interface import Choice
 from tilewright.runtime.devices.opening import check_choice, open_device
@@ -27,7 +28,7 @@ _LABEL_OPTIONS = ("keys", "device", "model", "tag", "num-cores")
 _THREAD_LIMITS = ("max_num_threads", "max_threads_per_block")
 _SHARED_LIMIT = "max_shared_memory_per_block"
 _GPU_OPTIONS = (*_THREAD_LIMITS, _SHARED_LIMIT, "thread_warp_size")
-_OPTIONS_OF_KIND = {"llvm": (), "cuda": ("arch", *_GPU_OPTIONS), "opencl": _GPU_OPTIONS}
+_GPUS = {"cuda": ("arch", *_GPU_OPTIONS), "opencl": _GPU_OPTIONS}  # with their own options
 # What is compiled for where -device=intel_graphics finds no OpenCL: a small GPU of that maker.
 _INTEL_GRAPHICS = Gpu("opencl", 0, 256, 64 << 10, 24, 16, has_float64=False)
 _OPTION = re.compile(r"\s+--?([\w-]+)(?:\s*=\s*(\S+)|\s+([^-\s]\S*))?")
@@ -40,7 +41,7 @@ class Target:
 
     `Target("llvm")` is this CPU. `-mcpu` names another, `-mattr` adds or removes instruction
     sets, and `-mtriple` gives the architecture and the operating system. "cuda" and "opencl" are
-    GPUs, and those three options then describe their host.
+    GPUs, and any other name is an installed back end's. Those options then describe the host.
     """
 
     def __init__(self, description: "str | Target" = "llvm") -> None:
@@ -73,10 +74,11 @@ class Machine:
 
     def __init__(self, target: str | Target, device: Choice = None) -> None:
         self.target = Target(target)
-        check_choice(device, is_for_gpu=self.target._kind != "llvm")
+        self.kind = self.target._kind  # the name of its back end
+        check_choice(device, is_for_gpu=self.kind in _GPUS)
         self.device = device
         self.gpu_name = ""  # known only if the GPU is at hand
-        self.gpu = None if self.target._kind == "llvm" else self._find_gpu()
+        self.gpu = self._find_gpu() if self.kind in _GPUS else None
         self.triple = self.target._triple
         self.cpu = self.target._cpu
         self.vector_unit = self.target._processor.vector_unit
@@ -133,8 +135,9 @@ class Machine:
 
     @property
     def host(self) -> "Machine":
-        """The same machine without its GPU."""
+        """The same machine without its GPU or its accelerator."""
         machine = copy(self)
+        machine.kind = "llvm"
         machine.gpu = machine.device = None
         return machine
 
@@ -207,15 +210,12 @@ def _checked_architecture(name: str, title: str) -> int:
 
 def _parse(description: str) -> tuple[str, dict[str, str]]:
     kind, *_ = description.lower().split() or [""]
-    if kind not in _OPTIONS_OF_KIND:
-        raise Error(
-            f"Unknown target {kind!r}. Use 'llvm' for CPUs, or 'cuda' or 'opencl' for GPUs."
-        )
+    backend = None if kind in BUILT_IN else backend_named(kind)
     rest = description.strip()[len(kind) :]
     if stray := _OPTION.sub("", rest).strip():
         raise Error(f"Cannot read {stray!r} in the target. Options look like -mcpu=haswell.")
     options: dict[str, str] = {}
-    known = (*_OPTIONS_OF_KIND[kind], *_CODE_OPTIONS, *_LABEL_OPTIONS)
+    known = (*_GPUS.get(kind, ()), *_CODE_OPTIONS, *_LABEL_OPTIONS)
     for key, joined, separate in _OPTION.findall(rest.lower()):
         if key not in known:
             raise Error(f"Unknown target option -{key}. The options are -{', -'.join(known)}.")
@@ -226,6 +226,8 @@ def _parse(description: str) -> tuple[str, dict[str, str]]:
         options[key] = joined or separate
         if key in _GPU_OPTIONS and not re.fullmatch("[0-9]{1,9}", options[key]):
             raise Error(f"The target option -{key} needs a whole number, not {options[key]!r}.")
+    if backend:
+        backend.check_target(options)
     return kind, options
 
 
@@ -243,7 +245,7 @@ def _checked_triple(triple: str) -> str:
 def _processor(options: dict[str, str], architecture: str, kind: str) -> tuple[str, Processor]:
     baseline = "x86-64" if architecture == "x86_64" else "generic"
     # A GPU's host does little, and a saved model should not be tied to it.
-    name = options.get("mcpu", baseline if "mtriple" in options or kind != "llvm" else "native")
+    name = options.get("mcpu", baseline if "mtriple" in options or kind in _GPUS else "native")
     if name == "generic":
         name = baseline
     if name == "native" and architecture == host.architecture(host.triple()):

@@ -83,7 +83,7 @@ def test_a_mismatch_shows_both_formulas():
                 for i in range(2):
                     for j in range(2):
                         total[i, j] = fma(float32(left[i, k]), float32(right[j, k]), total[i, j])
-        def scheduled(a: float16[16, 8], b: float16[8, 8], c: float32[16, 8]):
+        def scheduled(a: float16[16, 8], b: float16[8, 8], c.total: float32[2, 2]):
         """  # noqa: E501
     with pytest.raises(te.ScheduleError) as caught:
         te.lower(*on_tensor_cores(lambda a, b, i, j, k: a[i, k] - b[j, k]))

@@ -39,7 +39,7 @@ MISTAKES = [
     (over_eight(lambda i: te.max(A[i])), "one value and axis="),
     (over_eight(lambda i: te.exp(SMALL[i])), "needs floats"),
     (over_eight(lambda i: SMALL[i] + 300), "does not fit in int8"),
-    (over_eight(lambda i: SMALL[i] & 3), "conditions"),
+    (over_eight(lambda i: A[i] & 3), "needs integers"),
     (over_eight(lambda i: A[i].astype("complex64")), "complex64 is not supported"),
     (over_eight(3), "function"),
     (lambda: list(A), "index"),

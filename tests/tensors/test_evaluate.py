@@ -57,7 +57,7 @@ def test_reductions_fold_and_compile_alike(dtype):
     results = [np.empty(3, y.dtype) for y in outputs]
     te.build(te.create_schedule(outputs), [a, *outputs])(values, *results)
     for kind, y, result in zip(kinds, outputs, results, strict=True):
-        wide = values.astype(y.dtype) if dtype in dtypes.HALVES else values
+        wide = values.astype("float32") if dtype in dtypes.HALVES else values
         expected = getattr(wide, kind)(1).astype(y.dtype)
         np.testing.assert_array_equal(result, expected, kind)
         np.testing.assert_array_equal(evaluate(y, {a: values}), expected, kind)

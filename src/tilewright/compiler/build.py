@@ -64,6 +64,7 @@ def build_program(graph: Graph, options: Options) -> Program:
         draws=graph.interface.draws,
         unshared=graph.interface.unshared,
         state=state.plan if state else None,
+        callbacks=entries.callbacks,
     )
 
 

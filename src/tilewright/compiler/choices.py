@@ -1,18 +1,19 @@
 """Which template a kernel gets: the default rule's, or one that tuning has chosen."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright.compiler.backend import backend_for
 from tilewright.compiler.options import Options
 from tilewright.graph.description import describe, described_group
 from tilewright.graph.fusion import Group
 from tilewright.graph.ir import Node
-from tilewright.kernels.gpu.selection import candidate_gpu_templates, default_gpu_template
-from tilewright.kernels.selection import candidate_templates, default_template
 from tilewright.kernels.workload import Template, Workload
+from tilewright.kernels.written import Custom
 from tilewright.loops.expr import Var
+from tilewright.operators.custom import CustomOperator
 from tilewright.records.entries import Config, Hardware, TaskEntry, digest
 from tilewright.records.file import Records
 
@@ -21,22 +22,22 @@ Naming = Callable[[Workload], str | None]
 
 
 def default_for(workload: Workload, options: Options) -> Template:
-    if workload.machine.gpu:
-        return default_gpu_template(workload, in_halves=options.precision == "fp16")
-    return default_template(workload, allow_winograd="winograd" in options.optimisations)
+    if isinstance(workload.operator, CustomOperator):
+        return Custom.default(workload)
+    return backend_for(workload.machine)._default_template(workload, options)
 
 
 def candidates_for(workload: Workload, options: Options) -> dict[Config, Template]:
-    def candidates(workload: Workload) -> Iterable[Template]:
-        if workload.machine.gpu:
-            return candidate_gpu_templates(workload, in_halves=options.precision == "fp16")
-        return candidate_templates(workload, allow_winograd="winograd" in options.optimisations)
-
-    return {config_of(each): each for view in workload.views() for each in candidates(view)}
+    if isinstance(workload.operator, CustomOperator):
+        return {config_of(each): each for each in Custom.candidates(workload)}
+    candidates = backend_for(workload.machine)._candidate_templates
+    return {
+        config_of(each): each for view in workload.views() for each in candidates(view, options)
+    }
 
 
 def config_of(template: Template) -> Config:
-    return Config.of(type(template).__name__, vars(template))
+    return Config.of(type(template).__name__, template.knobs)
 
 
 @dataclass(frozen=True, eq=False)

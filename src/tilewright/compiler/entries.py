@@ -5,7 +5,7 @@ from functools import partial, reduce
 
 from tilewright.backends.llvm.entries import translate_entries
 from tilewright.backends.llvm.objects import Effort, object_code
-from tilewright.compiler.kernel import GpuKernel, Kernel, KernelCall
+from tilewright.compiler.code import GpuKernel, Kernel, KernelCall
 from tilewright.compiler.offload import OWN_SLOTS, Offload
 from tilewright.compiler.options import Options
 from tilewright.compiler.places import element, place, request
@@ -13,7 +13,6 @@ from tilewright.graph.ir import Requirement
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Buffer, Load, Shape, Size, Var
 from tilewright.loops.printer import format_function
-from tilewright.loops.rewrite import substitution
 from tilewright.loops.stmt import (
     NOTHING,
     Define,
@@ -65,8 +64,8 @@ class Entries:
         sizes: Mapping[Var, Var] | None = None,
     ) -> Stmt:
         """`places` has the first byte of each argument, and `sizes` other names for its sizes."""
-        rename = substitution({own: new for own, new in (sizes or {}).items() if own is not new})
-        call = KernelCall(kernel, len(self._calls), lambda size: rename(index.of(size)))
+        renamed = {own: new for own, new in (sizes or {}).items() if own is not new}
+        call = KernelCall(kernel, len(self._calls), renamed)
         self._calls.append(call)
         if isinstance(kernel, GpuKernel):
             assert self.offload is not None
@@ -85,6 +84,10 @@ class Entries:
         extensions = (kernel.extensions for kernel in self._cpu_kernels())
         features = machine.vector_unit.features.union(*extensions)
         return Platform(str(machine.target), machine.triple, tuple(sorted(features)))
+
+    @property
+    def callbacks(self) -> tuple[str, ...]:
+        return tuple(name for kernel in self._cpu_kernels() for name in kernel.callbacks)
 
     def device_code(self, filled_inputs: Sequence[int] = ()) -> DeviceCode | None:
         return self.offload.code(filled_inputs) if self.offload else None

@@ -5,12 +5,22 @@ from dataclasses import replace
 from itertools import accumulate, starmap
 
 from tilewright import dtypes
-from tilewright.compiler.kernel import GpuKernel, KernelCall
+from tilewright.compiler.code import GpuKernel, KernelCall
 from tilewright.compiler.places import element, place, request
 from tilewright.loops import index
 from tilewright.loops.expr import Load, Size
 from tilewright.loops.memory import aligned_bytes
-from tilewright.loops.stmt import HeapBuffer, Request, Service, Stmt, block, branch
+from tilewright.loops.stmt import (
+    Allocate,
+    Grid,
+    HeapBuffer,
+    Request,
+    Service,
+    Stmt,
+    block,
+    map_children,
+    with_sizes,
+)
 from tilewright.runtime.abi import HOST_SLOTS, STAGING_SLOT, Command
 from tilewright.runtime.program import DeviceCode, DeviceKernel, Gpu
 
@@ -32,13 +42,20 @@ class Offload:
         )
         places = [*places, *(place(self._temporaries, start) for start in starts)]
         statements: list[Stmt] = [request(Service.RESERVE, _TEMPORARY_SLOT, end)] if starts else []
-        launches = zip(kernel.launches.programs, kernel.launches.conditions, strict=True)
-        for number, (program, condition) in enumerate(launches, self._first_number(kernel)):
-            sizes: list[Size] = [*program.grid, *program.function.sizes]
-            numbers: list[Size] = [number, *map(call.renamed, sizes)]
+        programs = enumerate(kernel.launches.programs, self._first_number(kernel))
+        numbered = dict(zip(kernel.launches.grids, programs, strict=True))
+
+        def on_host(statement: Stmt) -> Stmt:
+            if isinstance(statement, Allocate):
+                return on_host(statement.body)
+            if not isinstance(statement, Grid):
+                return map_children(statement, on_host)
+            number, program = numbered[statement]
+            numbers: list[Size] = [number, *program.grid, *program.function.sizes]
             arguments = [places[position] for position in program.arguments]
-            command = _command(Command.LAUNCH, call.step, numbers, arguments)
-            statements.append(branch(call.renamed(condition), command))
+            return _command(Command.LAUNCH, call.step, numbers, arguments)
+
+        statements.append(with_sizes(on_host(kernel.launches.host), call.sizes))
         return block(statements)
 
     def on_host(

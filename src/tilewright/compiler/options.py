@@ -80,6 +80,12 @@ class Options:
             message = f"The CPU, {self.machine.cpu}, has no bf16 instructions. Using float32."
             warnings.warn(message, stacklevel=1)
 
+    @property
+    def on_host(self) -> Options:
+        """For what the target's back end leaves to the CPU."""
+        precision = None if self.machine.gpu else self.precision
+        return replace(self, machine=self.machine.host, precision=precision)
+
     def unobserved(self) -> Options:
         """For builds that come later, when nobody watches the progress or reads the dumps."""
         return replace(self, crew=None, progress=_unreported, dumps={})

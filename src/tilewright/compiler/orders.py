@@ -12,10 +12,11 @@ from functools import partial
 from typing import Any
 
 from tilewright.cache import Entry, Kind
+from tilewright.compiler.backend import backend_for
+from tilewright.compiler.code import Kernel
 from tilewright.compiler.crew import Crew
 from tilewright.compiler.kernel import (
     GroupKernel,
-    Kernel,
     Plan,
     compile_group,
     plan_group,
@@ -27,6 +28,7 @@ from tilewright.graph.fusion import Group
 from tilewright.kernels.workload import Template
 from tilewright.loops.expr import Var
 from tilewright.loops.stmt import NOTHING, Function
+from tilewright.operators.custom import CustomOperator
 
 # A kernel, and the open sizes in terms of which it was compiled, in the description's order.
 Compiled = tuple[GroupKernel, list[Var]]
@@ -60,19 +62,24 @@ class _Order:
 
 def compile_groups(groups: Mapping[str, Group], options: Options) -> dict[str, Compiled]:
     """Both are keyed by symbol."""
-    if options.machine.gpu or options.dumps:
-        done: dict[str, Compiled] = {}
-        for symbol, group in groups.items():
+    backend, host = backend_for(options.machine), options.on_host
+    done: dict[str, Compiled] = {}
+    for symbol, group in groups.items():
+        is_placed = options.machine.kind != "llvm" and backend._takes(group, options)
+        # No order could say what a user's function does.
+        is_custom = group.anchor and isinstance(group.anchor.operator, CustomOperator)
+        if is_placed or is_custom or options.dumps:
             options.progress("Compiling kernels", len(done), len(groups))
-            done[symbol] = compile_group(group, symbol, options), describe(group)[1]
-        return done
+            compiled = compile_group(group, symbol, options if is_placed else host)
+            done[symbol] = compiled, describe(group)[1]
     # Anchors first: they take longest, and short jobs at the end keep every process busy.
-    ranked = sorted(groups, key=lambda symbol: groups[symbol].anchor is None)
-    orders = [_Order.of(groups[symbol], symbol, options) for symbol in ranked]
+    rest = (symbol for symbol in groups if symbol not in done)
+    ranked = sorted(rest, key=lambda symbol: groups[symbol].anchor is None)
+    orders = [_Order.of(groups[symbol], symbol, host) for symbol in ranked]
     if options.crew:
-        return _fill(orders, options.crew, options)
+        return done | _fill(orders, options.crew, host)
     with Crew(options.threads) as crew:
-        return _fill(orders, crew, options)
+        return done | _fill(orders, crew, host)
 
 
 def _fill(orders: list[_Order], crew: Crew, options: Options) -> dict[str, Compiled]:

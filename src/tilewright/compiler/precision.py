@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+from tilewright.compiler.backend import backend_for
 from tilewright.compiler.options import Options
 from tilewright.graph.attention import read_halves_in_attention
 from tilewright.graph.fusion import Group
@@ -35,7 +36,7 @@ def optimised_and_narrowed(graph: Graph, options: Options) -> Graph:
         rounds = "rounding" in optimisations and not gpu and has_dot_products(options.machine)
         graph = rewrite(graph, shorten_tables if rounds else partial(_without, "may_round"))
     if "quantisation" in options.optimisations:
-        graph = narrow_to_bytes(graph, options.machine)
+        graph = narrow_to_bytes(graph, backend_for(options.machine)._dot_products(options.machine))
     if options.precision == "bf16" and options.is_narrowed:
         graph = narrow_to_bfloat16(graph, partial(_is_faster_in_float32, options))
     if "recognition" in optimisations and any(node.dtype == "float16" for node in graph.nodes):

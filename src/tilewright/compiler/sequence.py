@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tilewright import dtypes
 from tilewright.compiler.entries import Entries
-from tilewright.compiler.kernel import GpuKernel, symbol_for
+from tilewright.compiler.kernel import symbol_for
 from tilewright.compiler.options import Options
 from tilewright.compiler.orders import Compiled, compile_groups
 from tilewright.compiler.places import byte_buffer, place, request
@@ -186,9 +186,10 @@ class Sequencer:
         operators = tuple(node.operator.name for node in group.nodes)
         shape = tuple(labelled(size, self._labels) for size in group.result.shape)
         names = tuple(node.name for node in group.nodes)
-        gpu = self._options.machine.gpu
-        processor = gpu.kind if gpu and isinstance(compiled.kernel, GpuKernel) else "cpu"
-        self.steps.append(Step(use.symbol, compiled.template, operators, names, shape, processor))
+        where, messages = compiled.kernel.place, compiled.kernel.messages
+        self.steps.append(
+            Step(use.symbol, compiled.template, operators, names, shape, where, messages)
+        )
         return self.entries.invoke(compiled.kernel, [*operands, locate(group.result)], use.sizes)
 
     def _captured(self, node: Node, locate: Locate) -> tuple[list[Graph], list[Load]]:

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from tilewright.compiler.code import GpuKernel, Kernel
 from tilewright.compiler.entries import Entries
-from tilewright.compiler.kernel import GpuKernel, Kernel, compile_schedule
+from tilewright.compiler.kernel import compile_schedule
 from tilewright.compiler.options import Options
 from tilewright.compiler.places import byte_buffer, place
 from tilewright.errors import Error, refusing_excess
@@ -45,8 +46,10 @@ def build_schedule(
         *requirements,
     ]
     inputs = tuple(
-        TensorInfo(t.name, tuple(s if isinstance(s, int) else labels[s] for s in t.shape), t.dtype)
-        for t in arguments
+        TensorInfo(
+            t.name, tuple(s if isinstance(s, int) else labels[s] for s in t.shape), held.dtype
+        )
+        for t, held in zip(arguments, kernel.function.buffers, strict=True)
     )
     filled = [number for number, tensor in enumerate(arguments) if not tensor.is_placeholder]
     sizes = {variables[size]: label for size, label in labels.items()}
@@ -76,10 +79,11 @@ def kernel_program(
         outputs=(),
         sizes=tuple(sizes.values()),
         requirements=tuple(requirement.message for requirement in requirements),
-        steps=(Step("kernel", "", (name,), (name,), ()),),
+        steps=(Step("kernel", "", (name,), (name,), (), kernel.place, kernel.messages),),
         arena_bytes=0,
         heap_slots=entries.heap_slots,
         objects=entries.objects(body, [byte_buffer("arena"), *buffers], 0, [], options),
         weights=(),
         device=entries.device_code(filled),
+        callbacks=entries.callbacks,
     )

@@ -10,6 +10,7 @@ import json
 import operator
 import os
 import pickle
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
@@ -28,6 +29,7 @@ from tilewright.errors import Error
 from tilewright.files import PathLike, Sources, check_outputs, titled
 from tilewright.frontends.files import Bytes, OnnxFile, is_relay_file
 from tilewright.locks import no_fork
+from tilewright.plugins import BUILT_IN, CUSTOM_OPERATORS
 from tilewright.records.entries import Hardware
 from tilewright.records.reading import AnyRecords, read_any_records
 from tilewright.runtime.archive import read_noted_program, write_program
@@ -70,8 +72,10 @@ def load_or_compile(
     """Also gives the files that it was made from, which none of the `outputs` may replace."""
     options.progress("Reading the model", 0, None)
     # Loading would give neither the code for other CPUs nor the dumps.
-    is_kept = is_on() and not (is_portable or options.dumps)
+    is_kept = is_on() and not (is_portable or options.dumps) and options.machine.kind in BUILT_IN
     known = _known_file(wanted) if is_kept else None
+    if known and _may_need_users_code(known.file.content):
+        is_kept, known = False, None
     shelf = _Shelf(options, read_any_records(records))
     if known:
         # Copies, since it may be read long after the caller has changed them.
@@ -88,6 +92,12 @@ def load_or_compile(
         compiled = shelf.load(identity, lambda: model)
         compiled = compiled or shelf.compile(identity, model, crew, is_portable)
     return compiled, {**model.sources, **titled("records", records)}
+
+
+def _may_need_users_code(content: Any) -> bool:
+    """Whether the bytes mention a custom operator. No key could say what its function does."""
+    types = (name.rpartition(".")[2] for name in CUSTOM_OPERATORS)
+    return any(re.search(re.escape(name.encode()), content) for name in types)
 
 
 def _start_if_large(crew: Crew, known: _KnownFile | None) -> None:
@@ -146,6 +156,8 @@ def _pickled(model: Model) -> str | None:
     try:
         outline = pickle.dumps(replace(model, sources={}), 5, buffer_callback=arrays.append)
     except RecursionError:  # a deep Relay expression
+        return None
+    if _may_need_users_code(outline):
         return None
     return digest(memoryview(outline), *(array.raw() for array in arrays))
 

@@ -69,6 +69,7 @@ def export_model(
         Variant(own.machine.vector_unit, own.symbol_prefix, program)
         for own, program in compile_variants(model, options, machines, tuned, f"tw_{name}_")
     ]
+    variants[0].program.check_can_leave_process("exported")
     _refuse_structures(variants[0].program.outputs)  # which the model may not have declared
     if not shown(variants[0].program.outputs, model.state):
         raise Error("All the model's outputs are state. Export it with one that is not.")

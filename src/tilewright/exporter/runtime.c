@@ -59,7 +59,7 @@ typedef struct Version {
     const int *const *size_numbers; /* by input and axis */
     const size_t *output_ranks;     /* the greatest that each may have */
     const char *const *requirements;
-    const char *const *const *nodes; /* by step */
+    const char *const *const *nodes, *const *const *messages; /* by step */
 } Version;
 
 /* The model as compiled for one instruction set. The first version that fits a run serves it. */
@@ -490,6 +490,10 @@ static tw_status execute(Model *model, const Version *version, tw_tensor *output
     version->run(context, model->buffers, model->sizes);
     if (context->error < 0)
         return fail(error, TW_WRONG_SIZE, "%s", version->requirements[-context->error - 1]);
+    if (context->error >= FIRST_MESSAGE)
+        return fail(
+            error, TW_BAD_INDEX, "%s",
+            version->messages[context->step][context->error - FIRST_MESSAGE]);
     if (context->error)
         return fail(
             error, TW_BAD_INDEX, "Node '%s' was given an index that is out of range.",

@@ -111,6 +111,7 @@ def tables(name: str, variants: Sequence[Variant], weights: WeightsFile) -> str:
         "MOST_SIZES": max(len(own.sizes) for own in programs),
         "MOST_AXES": _most_axes(info for own in programs for info in own.inputs + own.outputs),
         "MOST_WEIGHTS": max(len(own.weights) for own in programs),
+        "FIRST_MESSAGE": abi.FIRST_MESSAGE,
         "MOST_STEPS": max(len(own.steps) for own in programs),
         "MOST_HEAP_SLOTS": max(own.heap_slots for own in programs),
         "VARIANT_COUNT": len(variants),
@@ -202,6 +203,7 @@ def _variant(variant: Variant, weights: Sequence[StoredWeight]) -> str:
 
 def _version(prefix: str, program: Program, weights: Sequence[int]) -> str:
     nodes = (_array("char *const", map(literal, step.nodes)) for step in program.steps)
+    messages = (_array("char *const", map(literal, step.messages)) for step in program.steps)
     size_numbers = (
         _array("int", (program.sizes.index(s) if isinstance(s, str) else 0 for s in info.shape))
         for info in input_parts(program.inputs, program.unshared)
@@ -218,6 +220,7 @@ def _version(prefix: str, program: Program, weights: Sequence[int]) -> str:
         output_ranks=_array("size_t", (len(info.shape) for info in program.outputs)),
         requirements=_array("char *const", map(literal, program.requirements)),
         nodes=_array("char *const *const", nodes),
+        messages=_array("char *const *const", messages),
     )
 
 

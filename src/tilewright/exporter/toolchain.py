@@ -1,21 +1,13 @@
 """Compiles the C runtime and links a library, with the Zig wheel's tools and never the system's."""
 
-import os
-import subprocess
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 
-from tilewright import cache
-from tilewright.errors import Error, missing_extra
+from tilewright.backends.c import zig
+from tilewright.errors import Error
 from tilewright.runtime import coff, host
-
-_OLDEST_GLIBC = "2.17"
-# With the C library that is a part of it.
-_WINDOWS_10 = ("-D_WIN32_WINNT=0x0A00", "-D__MSVCRT_VERSION__=0xE00", "-D__CRT__NO_INLINE")
-_SHOWN_LINES = 5
 
 
 @dataclass(frozen=True)
@@ -27,8 +19,8 @@ class Toolchain:
     is_static: bool
 
     def __post_init__(self) -> None:
-        _zig()
-        if "android" in self.triple or self._target == "aarch64-windows-gnu":
+        zig.program("Exporting")
+        if "android" in self.triple or zig.target(self.triple) == "aarch64-windows-gnu":
             raise Error(
                 f"Cannot export for {self.triple}. Use Linux with glibc or musl, macOS, or Windows "
                 "on x86-64."
@@ -102,47 +94,16 @@ class Toolchain:
 
     @property
     def _compiler(self) -> list[str]:
-        flags = ["-target", self._target, "-O2", "-g0"]
-        if self._system != "windows":
-            return ["cc", *flags, "-fPIC"]
-        # Zig's bare Clang, since `zig cc` locks files in a way that wine lacks.
-        for headers in ("lib/include", "lib/libc/include/any-windows-any"):
-            flags += ["-isystem", str(_zig().parent / headers)]
-        return ["clang", "-nostdinc", *flags, *_WINDOWS_10]
+        return zig.compiler(self.triple)
 
     @property
     def _system(self) -> str:
         return host.system(self.triple)
 
-    @property
-    def _target(self) -> str:
-        libc = "musl" if "musl" in self.triple else f"gnu.{_OLDEST_GLIBC}"
-        system = {"linux": f"linux-{libc}", "windows": "windows-gnu", "macos": "macos"}
-        return f"{host.architecture(self.triple)}-{system[self._system]}"
-
-
-def _zig() -> Path:
-    if (package := find_spec("ziglang")) is None or package.origin is None:
-        raise missing_extra("Exporting", "export", "ziglang is not installed")
-    return Path(package.origin).with_name("zig")
-
 
 def _run(arguments: Sequence[str], folder: Path) -> None:
-    # Zig builds its stand-ins for each system's C library once, and keeps them.
-    kept = os.environ.get("ZIG_GLOBAL_CACHE_DIR") or os.path.abspath(cache.folder() / "zig")
-    caches = {"ZIG_GLOBAL_CACHE_DIR": kept, "ZIG_LOCAL_CACHE_DIR": str(folder / "cache")}
-    result = subprocess.run(
-        [_zig(), *arguments],
-        cwd=folder,
-        env=os.environ | caches,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-    )
-    if result.returncode:
-        lines = [line for line in result.stderr.splitlines() if "error" in line.lower()]
-        shown = "".join(f"\n  {line[:200]}" for line in lines[:_SHOWN_LINES])
+    if errors := zig.run(arguments, folder):
         raise Error(
-            f"Linking the library failed:{shown}\nCheck that {kept} is writable and has room."
+            f"Linking the library failed:{errors}\n"
+            f"Check that {zig.cache_folder()} is writable and has room."
         )

@@ -21,6 +21,7 @@ from tilewright.loops.expr import Call, Const, Expr, Sum, Var
 from tilewright.operators.attention import Adjustment
 from tilewright.operators.operator import Kind, Operator
 from tilewright.operators.windows import Window
+from tilewright.plugins import CUSTOM_OPERATORS
 
 _STRUCTURES = {"window": Window, "adjustment": Adjustment}
 
@@ -60,11 +61,15 @@ def described_group(description: dict[str, Any]) -> tuple[Group, list[Var]]:
     for entry in description["nodes"]:
         attributes = {key: decoded(value, sizes) for key, value in entry["attributes"].items()}
         operands = (nodes[number] for number in entry["inputs"])
-        nodes.append(node := apply(named_operators()[entry["operator"]], *operands, **attributes))
+        nodes.append(node := apply(operator_named(entry["operator"]), *operands, **attributes))
         group.nodes.append(node)
         if node.operator.kind is Kind.ANCHOR:
             group.anchor = node
     return group, sizes
+
+
+def operator_named(name: str) -> Operator:
+    return named_operators().get(name) or CUSTOM_OPERATORS[name]
 
 
 @cache

@@ -41,7 +41,7 @@ def fold_constant(node: Node, rewriter: Rewriter | None = None) -> Node | None:
     if not (is_known and isinstance(size, int)) or size > max(_ALWAYS_FOLDED, _MOST_GROWTH * given):
         return None
     result, placeholders = instantiate(node.operator, node.inputs, node.attributes)
-    if size_variables(in_dependency_order([result])):
+    if result.op.body is None or size_variables(in_dependency_order([result])):
         return None
     if elements_touched(result) > _MOST_REREADING * max(_ALWAYS_FOLDED, given + size):
         return None

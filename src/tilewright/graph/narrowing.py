@@ -3,7 +3,7 @@
 These passes come last, so that the others see the same graph on every machine.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -21,17 +21,16 @@ from tilewright.operators.movement import concatenate, gather
 from tilewright.operators.quantisation import BYTES, centre, coded_matmul, flip_sign
 from tilewright.operators.reductions import matmul
 from tilewright.operators.windows import convolution, is_depthwise
-from tilewright.target import Machine
 from tilewright.tensors.evaluate import Array
 
 # As a share of a matrix's rows. With more, the instruction for 16-bit factors is as fast.
 _MOST_ADDED_ROWS = 0.2
 
 
-def narrow_to_bytes(graph: Graph, machine: Machine) -> Graph:
+def narrow_to_bytes(graph: Graph, products: Iterable[DotProduct]) -> Graph:
     if not any(node.attributes.get("total") == "int32" for node in graph.nodes):
         return graph
-    instructions = [p for p in machine.dot_products if p.left in BYTES and not p.reach]
+    instructions = [p for p in products if p.left in BYTES and not p.reach]
     if instructions:
         graph = rewrite(graph, fold_constant, partial(match_sign, instructions[0].left))
         graph = merge_common_subexpressions(graph)

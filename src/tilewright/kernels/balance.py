@@ -12,9 +12,9 @@ from tilewright.kernels.workload import Workload
 from tilewright.loops import index
 from tilewright.loops.arithmetic import bitwise, cast, reinterpret, select
 from tilewright.loops.expr import Expr, Shape, Size
-from tilewright.operators.operator import broadcast_indices
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import Stage
+from tilewright.tensors.broadcasting import broadcast_indices
 from tilewright.tensors.tensor import Axis, Reduction, compute, reduce, reduce_axis
 
 _EXPONENT_BITS = 0x7F800000

@@ -24,10 +24,10 @@ from tilewright.kernels.workload import Workload
 from tilewright.loops import index
 from tilewright.loops.arithmetic import select
 from tilewright.loops.expr import Expr, Size
-from tilewright.operators.operator import broadcast_indices
 from tilewright.schedule.instructions import QUAD, paired_step, paired_tile
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import Stage
+from tilewright.tensors.broadcasting import broadcast_indices
 from tilewright.tensors.tensor import Axis, Reduction, compute, reduce, reduce_axis
 
 # The terms of one iteration. Paired steps leave no slot free for a loop's own instructions.

@@ -93,7 +93,7 @@ class Reduce(Template):
             return schedule
         stored, part = compute(parts.shape, parts, "stored"), reduce_axis(parts.shape[0], "part")
         kind = totals.op.reducer or "sum"
-        totals = compute(totals.shape, lambda *i: reduce(kind, stored[(part, *i)], part), kind)
+        totals = compute(totals.shape, lambda *i: reduce(kind, stored[(part, *i)], part), str(kind))
         schedule = workload.schedule(output := workload.output(totals.shape, totals))
         schedule[stored].partition(_reduce(schedule, parts, stored, width, is_along))
         _reduce(schedule, totals, output, width, is_along=False)

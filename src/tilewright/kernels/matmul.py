@@ -24,8 +24,8 @@ from tilewright.kernels.tiles import (
 from tilewright.kernels.workload import Template, Traits, Workload
 from tilewright.loops import index
 from tilewright.loops.expr import Expr
-from tilewright.operators.operator import broadcast_indices
 from tilewright.schedule.schedule import Schedule
+from tilewright.tensors.broadcasting import broadcast_indices
 from tilewright.tensors.tensor import Reduction, compute, reduce_axis
 
 

@@ -13,8 +13,8 @@ from tilewright.kernels.workload import Workload
 from tilewright.loops import index
 from tilewright.loops.expr import Expr, Shape, Size
 from tilewright.operators import windows
-from tilewright.operators.operator import broadcast_indices
 from tilewright.operators.quantisation import coded_matmul
+from tilewright.tensors.broadcasting import broadcast_indices
 from tilewright.tensors.tensor import Tensor
 
 # Each panel reads the left factor again. For so few, a copy in order costs more than it saves.

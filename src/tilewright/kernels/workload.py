@@ -1,7 +1,7 @@
 """A fused group as tensor expressions, which is what a template works on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from copy import copy
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypeVar
@@ -21,6 +21,7 @@ from tilewright.operators import windows
 from tilewright.operators.operator import Attributes
 from tilewright.runtime.program import Gpu
 from tilewright.schedule.schedule import Schedule
+from tilewright.schedule.stage import Stage
 from tilewright.target import Machine
 from tilewright.tensors.tensor import (
     Axis,
@@ -178,6 +179,21 @@ class Workload:
     def copied(self, tensor: Tensor) -> Tensor:
         return self.prepared(compute(tensor.shape, lambda *i: tensor[i], "ordered"))
 
+    def in_memory(self, tensor: Tensor) -> Tensor:
+        """Whole and dense, as code that is no formula needs it."""
+        is_dense = tensor.strides == index.dense_strides(tensor.shape)
+        if tensor.is_placeholder and is_dense:
+            return tensor
+        self._packed_in_each_run.append(
+            dense := compute(tensor.shape, lambda *i: tensor[i], "operand")
+        )
+        return dense
+
+    @property
+    def has_plain_result(self) -> bool:
+        """Whether the anchor's elements go to memory as they are, and side by side."""
+        return self._result is self.anchor and self._group.result not in self._group.pitches
+
     def has_whole_words(self, tensor: Tensor, groups: int = 1) -> bool:
         """Whether each word along its last axis takes just one load."""
         depth = self.multiplier.depth
@@ -186,17 +202,22 @@ class Workload:
 
     def schedule(self, output: Tensor) -> Schedule:
         """A schedule in which only the template's own stages are left to arrange."""
-        schedule = Schedule([output])
+        return self.with_operands_scheduled(Schedule([output]))
+
+    def with_operands_scheduled(self, schedule: Schedule) -> Schedule:
         for stage in schedule.stages:
             if stage.op.tensor in self._inlined:
                 stage.compute_inline()
-            elif stage.op.tensor not in self._packed_in_each_run:
-                continue
-            elif self.machine.gpu:
-                schedule_threads(stage, self.machine.gpu)
-            else:
-                schedule_pointwise(stage, self.machine, self.expanded)
+            elif stage.op.tensor in self._packed_in_each_run:
+                self.spread(stage)
         return schedule
+
+    def spread(self, stage: Stage) -> None:
+        """Schedules a stage whose elements are independent."""
+        if self.machine.gpu:
+            schedule_threads(stage, self.machine.gpu)
+        else:
+            schedule_pointwise(stage, self.machine, self.expanded)
 
 
 class Alternative(NamedTuple):
@@ -206,6 +227,10 @@ class Alternative(NamedTuple):
 
 class Template(ABC):
     """A way to schedule a workload. Each is a frozen dataclass whose fields are its knobs."""
+
+    @property
+    def knobs(self) -> Mapping[str, Any]:
+        return vars(self)
 
     @abstractmethod
     def schedule(self, workload: Workload) -> Schedule: ...

@@ -3,11 +3,15 @@
 Indices go to the index algebra. Data is left as written, because reordering floats changes
 results and integer data wraps around. Integer division by zero gives zero, `min` and `max`
 propagate NaN, and a float that does not fit an integer type saturates.
+
+Arithmetic on 16-bit floats is done in float32. Its result has their type, but is rounded only if
+it is stored: `unrounded` marks it until then.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -47,7 +51,7 @@ def expression(value: Operand) -> Expr:
 def cast(value: Operand, dtype: str) -> Expr:
     if isinstance(value, int | float):
         return constant(value, dtype)
-    value = expression(value)
+    value = precise(expression(value))
     if value.dtype == dtype:
         return value
     if (working := dtypes.working_type(value.dtype)) != value.dtype:
@@ -70,6 +74,20 @@ def cast(value: Operand, dtype: str) -> Expr:
     return Call("cast", (value,), dtype)
 
 
+def precise(value: Expr) -> Expr:
+    """The float32 behind a result of arithmetic on 16-bit floats. Any other value is itself."""
+    return value.operands[0] if type(value) is Call and value.function == "unrounded" else value
+
+
+def _typed_like(result: Expr, *operands: Operand) -> Expr:
+    """Gives a float32 result the operands' type, if the floats among them are one 16-bit kind."""
+    if result.dtype == "float32":
+        found = {x.dtype for x in operands if isinstance(x, Expr) and "float" in x.dtype}
+        if len(found) == 1 and (dtype := found.pop()) in dtypes.HALVES:
+            return Call("unrounded", (result,), dtype)
+    return result
+
+
 def float32_for_rounding(value: Expr) -> Expr:
     """Its last bit marks it as inexact, so that a second rounding meets no false tie."""
     if value.dtype == "float32" or dtypes.byte_width(value.dtype) < 4:
@@ -82,7 +100,7 @@ def float32_for_rounding(value: Expr) -> Expr:
 
 
 def reinterpret(value: Expr, dtype: str) -> Expr:
-    return Call("bitcast", (value,), dtype)
+    return Call("bitcast", (cast(value, value.dtype),), dtype)
 
 
 def refuse_tiny(*types: str) -> None:
@@ -131,7 +149,8 @@ def _binary(function: str, on_indices: Callable[[Expr, Expr], Expr]) -> Callable
             first, second = cast(first, "int32"), cast(second, "int32")
         if first.dtype == INDEX:
             return on_indices(first, second)
-        return Call(function, (first, second), BOOL if is_comparison else first.dtype)
+        result = Call(function, (first, second), BOOL if is_comparison else first.dtype)
+        return _typed_like(result, left, right)
 
     return build
 
@@ -163,23 +182,62 @@ def bitwise(function: str, left: Operand, right: Operand) -> Expr:
     return Call(function, (first, second), first.dtype)
 
 
+def _on_bits(function: str, left: Operand, right: Operand) -> Expr:
+    first, second = unify(left, right)
+    if first.dtype != INDEX:
+        return bitwise(function, first, second)
+    # Where it can, an index stays in the algebra, which knows its range.
+    match function, index.plain(second):
+        case "shift_left", int(count) if 0 <= count < 63:
+            return first * 2**count
+        case "shift_right", int(count) if 0 <= count < 63:
+            return first // 2**count
+        case "bit_and", int(mask) if mask >= 0 and (mask + 1).bit_count() == 1:
+            return first % (mask + 1)
+    return cast(bitwise(function, cast(first, "int64"), cast(second, "int64")), INDEX)
+
+
+def _logical_or_bitwise(
+    function: str, logical: Callable[[Sequence[Operand]], Expr]
+) -> Callable[[Operand, Operand], Expr]:
+    def build(left: Operand, right: Operand) -> Expr:
+        if expression(left).dtype == expression(right).dtype == BOOL:
+            return logical((left, right))
+        return _on_bits(function, left, right)
+
+    return build
+
+
+bit_and = _logical_or_bitwise("bit_and", lambda conditions: all_of(conditions))
+bit_or = _logical_or_bitwise("bit_or", lambda conditions: any_of(conditions))
+bit_xor = _logical_or_bitwise("bit_xor", lambda conditions: not_equal(*conditions))
+shift_left, shift_right = partial(_on_bits, "shift_left"), partial(_on_bits, "shift_right")
+
+
+def invert(value: Expr) -> Expr:
+    if value.dtype == BOOL:
+        return logical_not(value)
+    ones = dtypes.value_range(value.dtype)[1] if value.dtype in dtypes.UNSIGNED else -1
+    return -1 - value if value.dtype == INDEX else bitwise("bit_xor", value, ones)
+
+
 def true_divide(left: Operand, right: Operand) -> Expr:
     first, second = unify(left, right)
     if not dtypes.is_float(first.dtype):
         raise Error(f"`/` on the integers {first} and {second} is ambiguous. Use `//`, or astype.")
-    return divide(first, second)
+    return divide(left, right)
 
 
 def negate(value: Expr) -> Expr:
-    (value,) = unify(value)
-    return Call("neg", (value,), value.dtype) if dtypes.is_float(value.dtype) else 0 - value
+    (x,) = unify(value)
+    return _typed_like(Call("neg", (x,), x.dtype), value) if dtypes.is_float(x.dtype) else 0 - x
 
 
 def absolute(value: Operand) -> Expr:
-    (value,) = unify(value)
-    if dtypes.is_float(value.dtype):
-        return Call("abs", (value,), value.dtype)
-    return value if value.dtype == BOOL else select(value < 0, -value, value)
+    (x,) = unify(value)
+    if dtypes.is_float(x.dtype):
+        return _typed_like(Call("abs", (x,), x.dtype), value)
+    return x if x.dtype == BOOL else select(x < 0, -x, x)
 
 
 def multiply_add(left: Operand, right: Operand, addend: Operand) -> Expr:
@@ -195,7 +253,7 @@ def real_function(function: str, *values: Operand) -> Expr:
     operands = unify(*values)
     if not dtypes.is_float(operands[0].dtype):
         raise Error(f"{function} needs floats, but got {operands[0].dtype}. Convert with astype.")
-    return Call(function, tuple(operands), operands[0].dtype)
+    return _typed_like(Call(function, tuple(operands), operands[0].dtype), *values)
 
 
 def logical_not(value: Operand) -> Expr:
@@ -236,12 +294,17 @@ def select(condition: Operand, when_true: Operand, when_false: Operand) -> Expr:
     else:
         first, second = unify(when_true, when_false)
     if isinstance(condition, Const) or first is second:
-        return second if condition is FALSE else first
-    return Call("select", (condition, first, second), first.dtype)
+        result = second if condition is FALSE else first
+    else:
+        result = Call("select", (condition, first, second), first.dtype)
+    return _typed_like(result, when_true, when_false)
 
 
-def checked(position: Expr, size: Size, code: int = 1) -> Expr:
-    """A position from data. Outside [0, size), it is 0 and the kernel fails with `code`."""
+def checked(position: Expr, size: Size, code: Size = 1) -> Expr:
+    """A position from data. Outside [0, size), it is 0 and the kernel fails with `code`.
+
+    That is a number or, until `loops/checks.py` numbers it, a message.
+    """
     if index.is_nonnegative(position) and less(position, size) is TRUE:
         return position
     return Call("checked", (position, index.of(size), index.of(code)), INDEX)

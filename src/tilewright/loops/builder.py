@@ -9,8 +9,10 @@
 An expression reads memory whenever a statement uses it. `variable` keeps a value as it is now.
 """
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from tilewright.dtypes import INDEX
 from tilewright.loops import arithmetic, index
@@ -35,24 +37,27 @@ class Array(Buffer):
 
 class Code:
     def __init__(self) -> None:
-        # For each open body, its statements, and the buffers that last from there to its end.
-        self._bodies: list[list[Stmt | Buffer]] = [[]]
+        # For each open body, its statements, and what encloses the rest of it from there on.
+        self._bodies: list[list[Stmt | Callable[[Stmt], Stmt]]] = [[]]
 
     def finish(self) -> Stmt:
         """Close the innermost body."""
-        statements: list[Stmt] = []
+        statements: deque[Stmt] = deque()
         for item in reversed(self._bodies.pop()):
-            statements = (
-                [Allocate(item, block(statements))]
-                if isinstance(item, Buffer)
-                else [item, *statements]
-            )
+            if callable(item):
+                statements = deque([item(block(statements))])
+            else:
+                statements.appendleft(item)
         return block(statements)
+
+    def add(self, item: Stmt | Callable[[Stmt], Stmt]) -> None:
+        """A statement, or a function that is given the rest of the open body."""
+        self._bodies[-1].append(item)
 
     def array(self, shape: Shape, dtype: str, name: str = "array") -> Array:
         """Uninitialised memory. Inside a parallel loop, each thread has its own."""
         array = Array(name, shape, dtype)
-        self._bodies[-1].append(array)
+        self.add(partial(Allocate, array))
         return array
 
     def variable(self, value: Operand, name: str = "variable") -> Load:
@@ -62,7 +67,7 @@ class Code:
 
     def store(self, element: Expr, value: Operand) -> None:
         assert isinstance(element, Load)
-        self._bodies[-1].append(Store(element, arithmetic.cast(value, element.dtype)))
+        self.add(Store(element, arithmetic.cast(value, element.dtype)))
 
     @contextmanager
     def loop(
@@ -73,7 +78,7 @@ class Code:
         self._bodies.append([])
         yield variable
         body = self.finish()
-        self._bodies[-1].append(For(variable, kind, body))
+        self.add(For(variable, kind, body))
 
     @contextmanager
     def grid(self, shape: Shape, kind: LoopKind = LoopKind.SERIAL) -> Iterator[tuple[Expr, ...]]:
@@ -94,11 +99,11 @@ class Code:
         self._bodies.append([])
         yield
         body = self.finish()
-        self._bodies[-1].append(While(condition, body))
+        self.add(While(condition, body))
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
         self._bodies.append([])
         yield
         body = self.finish()
-        self._bodies[-1].append(branch(condition, body))
+        self.add(branch(condition, body))

@@ -5,25 +5,30 @@ for j in vectorized(40):        for lane in vectorized(16): y[lane] = ...
                                 for lane in vectorized(8):  y[lane + 32] = ...
 """
 
-from functools import cache
 from itertools import pairwise
 
-from tilewright.dtypes import INDEX
+from tilewright.dtypes import BOOL, INDEX
 from tilewright.loops import index
-from tilewright.loops.expr import Call, Size, Var
-from tilewright.loops.rewrite import subexpressions
+from tilewright.loops.expr import Buffer, Call, Load, Size, Var
+from tilewright.loops.rewrite import load_rewriter, subexpressions
 from tilewright.loops.stmt import (
+    Allocate,
     For,
+    If,
     LoopKind,
     Stmt,
     Store,
+    allocating,
     block,
     branch,
+    buffers_written,
     instantiate,
     map_children,
+    map_expressions,
     own_expressions,
     statements_in,
 )
+from tilewright.loops.vectors import lane_variable
 from tilewright.target import Machine
 
 # Longer vector loops stay loops; shorter ones are most likely rows of a register tile.
@@ -34,21 +39,48 @@ _MOST_GROUPED_VECTORS = 4
 _MOST_PIECES = 32
 
 
-@cache
-def lane_variable(lanes: int) -> Var:
-    """All vector loops of one width share a variable, so they share subexpressions too."""
-    return Var("lane", lanes)
-
-
 def expand_loops(statement: Stmt, machine: Machine) -> Stmt:
-    if isinstance(statement, For) and statement.kind is LoopKind.INDEPENDENT:
+    if isinstance(statement, For) and statement.kind in (LoopKind.INDEPENDENT, LoopKind.VIRTUAL):
         statement = For(statement.variable, LoopKind.SERIAL, statement.body)
     if not isinstance(statement, For) or statement.kind in (LoopKind.SERIAL, LoopKind.PARALLEL):
         return map_children(statement, lambda child: expand_loops(child, machine))
     loop = For(statement.variable, statement.kind, expand_loops(statement.body, machine))
     if loop.kind is LoopKind.UNROLLED:
         return _unroll(loop)
+    loop = For(loop.variable, loop.kind, _with_lasting_masks(loop.body))
     return block(_strip_mine(piece, machine) for piece in _pieces(loop))
+
+
+def _with_lasting_masks(statement: Stmt) -> Stmt:
+    """A mask is computed anew for each store, so one that those stores could change is saved."""
+    if isinstance(statement, Store):
+        return statement
+    statement = map_children(statement, _with_lasting_masks)
+    if isinstance(statement, If) and statement.condition.buffers & buffers_written(statement):
+        mask = Load(Buffer("mask", (1,), BOOL), (index.of(0),))
+        sides = If(mask, statement.body, statement.otherwise)
+        return Allocate(mask.buffer, block([Store(mask, statement.condition), sides]))
+    return statement
+
+
+def _vector_loop(lane: Var, body: Stmt) -> Stmt:
+    """Each lane gets its own copy of any temporary."""
+    width = int(lane.high) + 1
+    own = (statement.buffer for statement in statements_in(body) if isinstance(statement, Allocate))
+    wide = {buffer: Buffer(buffer.name, (buffer.length * width,), buffer.dtype) for buffer in own}
+
+    def spread(load: Load) -> Load:
+        if load.buffer not in wide:
+            return load
+        return Load(wide[load.buffer], (load.operands[0] * width + lane,))
+
+    def without_allocations(statement: Stmt) -> Stmt:
+        statement = map_children(statement, without_allocations)
+        return statement.body if isinstance(statement, Allocate) else statement
+
+    if wide:
+        body = map_expressions(without_allocations(body), load_rewriter(spread))
+    return allocating(wide.values(), For(lane, LoopKind.VECTOR, body))
 
 
 def _unroll(loop: For) -> Stmt:
@@ -87,7 +119,7 @@ def _strip_mine(loop: For, machine: Machine) -> Stmt:
         body = instantiate(loop, start + lane)
         if limit is not None:
             body = branch(index.less(lane, limit), body)
-        return For(lane, LoopKind.VECTOR, body)
+        return _vector_loop(lane, body)
 
     count, rest = index.plain(loop.extent // lanes), index.plain(loop.extent % lanes)
     if isinstance(count, int) and count <= _MOST_UNROLLED_VECTORS:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeAlias
 from weakref import ref
 
@@ -30,6 +30,24 @@ _serials = itertools.count()
 # Keys hold these numbers, because `==` on an expression builds another one.
 serial_of = operator.attrgetter("serial")
 _NONE: frozenset[Any] = frozenset()
+
+
+class Aggregate:
+    """Holds many values, and does its own arithmetic with an expression on either side."""
+
+    __array_ufunc__ = None
+
+
+def _operator(name: str, is_reflected: bool = False) -> Callable[[Expr, Operand], Expr]:
+    """Python's operator for the function of that name in `arithmetic`, which is imported last."""
+
+    def apply(self: Expr, other: Operand) -> Any:
+        if isinstance(other, Aggregate):
+            return NotImplemented
+        function = getattr(arithmetic, name)
+        return function(other, self) if is_reflected else function(self, other)
+
+    return apply
 
 
 class Expr:
@@ -82,7 +100,11 @@ class Expr:
         return not (self.buffers or self.may_fail)
 
     def astype(self, dtype: str) -> Expr:
-        return arithmetic.cast(self, dtypes.canonical(dtype))
+        element, lanes = dtypes.with_lanes(dtype)
+        return vectors.broadcast(arithmetic.cast(self, element), lanes)
+
+    def equal(self, other: Operand) -> Expr:
+        return arithmetic.equal(self, other)
 
     def __repr__(self) -> str:
         return notation.format_expression(self)
@@ -107,18 +129,6 @@ class Expr:
             return NotImplemented
         return arithmetic.not_equal(self, other)
 
-    def __lt__(self, other: Operand) -> Expr:
-        return arithmetic.less(self, other)
-
-    def __le__(self, other: Operand) -> Expr:
-        return arithmetic.less_equal(self, other)
-
-    def __gt__(self, other: Operand) -> Expr:
-        return arithmetic.less(other, self)
-
-    def __ge__(self, other: Operand) -> Expr:
-        return arithmetic.less_equal(other, self)
-
     def __neg__(self) -> Expr:
         return arithmetic.negate(self)
 
@@ -126,51 +136,21 @@ class Expr:
         return arithmetic.absolute(self)
 
     def __invert__(self) -> Expr:
-        return arithmetic.logical_not(*_conditions(self))
+        return arithmetic.invert(self)
 
-    def __and__(self, other: Operand) -> Expr:
-        return arithmetic.all_of(_conditions(self, other))
-
-    def __or__(self, other: Operand) -> Expr:
-        return arithmetic.any_of(_conditions(self, other))
-
-    __rand__, __ror__ = __and__, __or__
-
-    def __add__(self, other: Operand) -> Expr:
-        return arithmetic.add(self, other)
-
-    def __radd__(self, other: Operand) -> Expr:
-        return arithmetic.add(other, self)
-
-    def __sub__(self, other: Operand) -> Expr:
-        return arithmetic.subtract(self, other)
-
-    def __rsub__(self, other: Operand) -> Expr:
-        return arithmetic.subtract(other, self)
-
-    def __mul__(self, other: Operand) -> Expr:
-        return arithmetic.multiply(self, other)
-
-    def __rmul__(self, other: Operand) -> Expr:
-        return arithmetic.multiply(other, self)
-
-    def __truediv__(self, other: Operand) -> Expr:
-        return arithmetic.true_divide(self, other)
-
-    def __rtruediv__(self, other: Operand) -> Expr:
-        return arithmetic.true_divide(other, self)
-
-    def __floordiv__(self, other: Operand) -> Expr:
-        return arithmetic.floor_divide(self, other)
-
-    def __rfloordiv__(self, other: Operand) -> Expr:
-        return arithmetic.floor_divide(other, self)
-
-    def __mod__(self, other: Operand) -> Expr:
-        return arithmetic.floor_modulo(self, other)
-
-    def __rmod__(self, other: Operand) -> Expr:
-        return arithmetic.floor_modulo(other, self)
+    __lt__, __gt__ = _operator("less"), _operator("less", True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", True)
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __truediv__, __rtruediv__ = _operator("true_divide"), _operator("true_divide", True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
+    __mod__, __rmod__ = _operator("floor_modulo"), _operator("floor_modulo", True)
+    __and__ = __rand__ = _operator("bit_and")
+    __or__ = __ror__ = _operator("bit_or")
+    __xor__ = __rxor__ = _operator("bit_xor")
+    __lshift__, __rlshift__ = _operator("shift_left"), _operator("shift_left", True)
+    __rshift__, __rrshift__ = _operator("shift_right"), _operator("shift_right", True)
 
 
 Operand: TypeAlias = Expr | int | float | bool
@@ -311,10 +291,4 @@ def _sweep() -> None:
     _sweep_length = max(_LEAST_SWEPT, 2 * len(_interned))
 
 
-def _conditions(*values: Operand) -> tuple[Operand, ...]:
-    if any(arithmetic.expression(value).dtype != dtypes.BOOL for value in values):
-        raise Error("`&`, `|` and `~` combine conditions such as `i < n`, and not bits.")
-    return values
-
-
-from tilewright.loops import arithmetic, index, notation  # noqa: E402
+from tilewright.loops import arithmetic, index, notation, vectors  # noqa: E402

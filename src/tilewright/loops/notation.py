@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from textwrap import shorten
 
 from tilewright import dtypes
 from tilewright.loops import index
@@ -28,6 +29,7 @@ _INFIX = {
 }
 # A longer part gets a name, or the text could double with each level that uses a value twice.
 _LONGEST_PART = 400
+_LONGEST_TEXT = 60
 
 
 def format_expression(value: Expr, name: Namer = lambda named: named.name) -> str:
@@ -53,6 +55,8 @@ class _Writer:
                 return (yield self._sum(value)), _SUM
             case Load():
                 return f"{self._name(value.buffer)}[{(yield self._listed(value)) or '()'}]", _ATOM
+            case Call(operands=()) if value.function.startswith('"'):
+                return shorten(value.function, _LONGEST_TEXT, placeholder='..."'), _ATOM
             case Call(function="not"):
                 return f"not {(yield self._part(value.operands[0], _NOT))}", _NOT
             case Call(function=function) if function in _INFIX:

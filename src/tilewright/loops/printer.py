@@ -11,6 +11,8 @@ from tilewright.loops.stmt import (
     Barrier,
     Block,
     Define,
+    Evaluate,
+    Exchange,
     For,
     Function,
     Grid,
@@ -18,6 +20,7 @@ from tilewright.loops.stmt import (
     Invoke,
     MatrixStep,
     Memory,
+    Pragma,
     Prefetch,
     Request,
     Stmt,
@@ -92,12 +95,23 @@ class _Printer:
             case MatrixStep():
                 yield f"matrix_step({self.text(*own_expressions(statement))})"
             case Allocate(memory=memory):
-                scope = "" if memory is Memory.STACK else f" in {memory.value} memory"
-                yield self.declaration(statement.buffer) + scope
+                scope = statement.scope or ("" if memory is Memory.STACK else memory.value)
+                yield self.declaration(statement.buffer) + f" in {scope} memory" * bool(scope)
                 yield from self.lines(statement.body)
                 self.forget(statement.buffer)
             case Store():
                 yield f"{self.text(statement.element)} = {self.text(statement.value)}"
+            case Evaluate(value, result):
+                yield (
+                    self.text(value)
+                    if result is None
+                    else f"{self.text(result)} = {self.text(value)}"
+                )
+            case Exchange():
+                yield f"combine({self.text(*statement.totals)}) across {statement.kind.value}"
+            case Pragma():
+                yield f"with pragma({statement.name!r}):"
+                yield from self.indented(statement.body)
             case Prefetch():
                 yield f"prefetch({self.text(statement.element)})"
             case Invoke():

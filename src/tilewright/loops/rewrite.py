@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.loops import arithmetic, index
-from tilewright.loops.expr import Call, Const, Expr, Load, Size, Sum, Var
+from tilewright.loops.expr import Buffer, Call, Const, Expr, Load, Size, Sum, Var
 from tilewright.loops.walks import Walk, walked
 
 Rewrite = Callable[[Expr], Expr]
@@ -89,6 +89,11 @@ def load_rewriter(rule: Callable[[Load], Expr], repeats: bool = False) -> Rewrit
         _buffers,
         repeats=repeats,
     )
+
+
+def redirection(buffers: Mapping[Buffer, Buffer]) -> Rewrite:
+    """A function that reads other buffers in place of some."""
+    return load_rewriter(lambda load: Load(buffers.get(load.buffer, load.buffer), load.operands))
 
 
 def is_select(value: Expr) -> bool:

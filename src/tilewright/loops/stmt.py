@@ -3,11 +3,11 @@
     Function := name, buffers, size variables, Stmt
     Stmt     := Block(Stmt...) | For(variable, kind, Stmt) | While(condition, Stmt)
               | If(condition, Stmt, Stmt) | Allocate(buffer, Stmt) | Store(element, value)
-              | Prefetch(element)
+              | Prefetch(element) | Evaluate(value, result) | Pragma(name, value, Stmt)
 
 A program's entry point also has Invoke(kernel, elements, sizes), Define(size, value) and
-Request(service, numbers, elements). Code for a GPU also has Grid(Stmt), Barrier and
-MatrixStep(sums, left, right).
+Request(service, numbers, elements). Code for a GPU also has Grid(Stmt), Barrier,
+Exchange(totals) and MatrixStep(sums, left, right).
 
 A loop runs over its variable's own range. A vector loop is the IR's form of SIMD code: its
 iterations run in lockstep, and a condition on its variable becomes a mask.
@@ -15,14 +15,14 @@ iterations run in lockstep, and a condition on its variable becomes a mask.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import partial
 
-from tilewright.loops import index
+from tilewright.loops import calls, index
 from tilewright.loops.expr import Buffer, Const, Expr, Load, Size, Var
-from tilewright.loops.rewrite import Rewrite, substitution
+from tilewright.loops.rewrite import Rewrite, redirection, substitution
 
 
 class LoopKind(Enum):
@@ -31,6 +31,7 @@ class LoopKind(Enum):
     VECTOR = "vectorized"
     PARALLEL = "parallel"
     INDEPENDENT = "independent"  # it could be parallel, but is too short for a CPU's threads
+    VIRTUAL = "cthread"  # an accelerator interleaves its iterations; elsewhere they run in turn
     TENSOR_CORE = "tensorized"
     BLOCK_X = "blockIdx.x"
     BLOCK_Y = "blockIdx.y"
@@ -94,6 +95,7 @@ class Allocate:
     memory: Memory = Memory.STACK
     offset: Size = 0
     is_fetched_ahead: bool = False  # by one iteration of the enclosing loop, where that is possible
+    scope: str = ""  # as hand-written loops name it, or that of an accelerator's own memory
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -110,6 +112,23 @@ class Prefetch:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
+class Evaluate:
+    """Computes a value for its effects: a check, or one of the calls of `loops/calls.py`."""
+
+    value: Expr
+    result: Expr | None = None  # the element, or the vector of them, that receives it
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Pragma:
+    """A note for the back end."""
+
+    name: str
+    value: object
+    body: Stmt
+
+
+@dataclass(frozen=True, eq=False, slots=True)
 class Grid:
     """One launch on a GPU. Its bound loops say which block and thread does what."""
 
@@ -119,6 +138,15 @@ class Grid:
 @dataclass(frozen=True, eq=False, slots=True)
 class Barrier:
     """Waits for all threads of the block, and for their stores to its shared memory."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Exchange:
+    """Combines the totals of the threads along one index. Each of them receives the results."""
+
+    totals: tuple[Load, ...]
+    kind: LoopKind
+    combine: Callable[[Sequence[Expr], Sequence[Expr]], Sequence[Expr]]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -183,8 +211,8 @@ class View(Buffer):
 
 
 Stmt = (
-    Block | For | While | If | Allocate | Store | Prefetch
-    | Grid | Barrier | MatrixStep
+    Block | For | While | If | Allocate | Store | Prefetch | Evaluate | Pragma
+    | Grid | Barrier | Exchange | MatrixStep
     | Invoke | Define | Request
 )  # fmt: skip
 NOTHING = Block()
@@ -215,13 +243,31 @@ def branch(condition: Expr, body: Stmt, otherwise: Stmt = NOTHING) -> Stmt:
     return If(condition, body, otherwise)
 
 
+def assignment(elements: Sequence[Load], values: Sequence[Expr]) -> Stmt:
+    """Stores all the values as they were before the first store."""
+    stores = list(map(Store, elements, values))
+    if not any(
+        e.buffer in later.buffers for n, e in enumerate(elements) for later in values[n + 1 :]
+    ):
+        return block(stores)
+    cells = [Load(Buffer("next", (), element.dtype), ()) for element in elements]
+    result = block([*map(Store, cells, values), *map(Store, elements, cells)])
+    return allocating((cell.buffer for cell in cells), result)
+
+
+def allocating(buffers: Iterable[Buffer], body: Stmt) -> Stmt:
+    for buffer in reversed(list(buffers)):
+        body = Allocate(buffer, body)
+    return body
+
+
 def children(statement: Stmt) -> tuple[Stmt, ...]:
     match statement:
         case Block():
             return statement.statements
         case If():
             return statement.body, statement.otherwise
-        case For() | While() | Allocate() | Grid():
+        case For() | While() | Allocate() | Grid() | Pragma():
             return (statement.body,)
     return ()
 
@@ -234,7 +280,7 @@ def map_children(statement: Stmt, transform: Callable[[Stmt], Stmt]) -> Stmt:
             return If(statement.condition, *map(transform, children(statement)))
         case For():
             return For(statement.variable, statement.kind, transform(statement.body))
-        case While() | Allocate() | Grid():
+        case While() | Allocate() | Grid() | Pragma():
             return replace(statement, body=transform(statement.body))
     return statement
 
@@ -260,6 +306,10 @@ def own_expressions(statement: Stmt) -> tuple[Expr, ...]:
             return statement.element, statement.value
         case Prefetch():
             return (statement.element,)
+        case Evaluate(value, result):
+            return (value,) if result is None else (value, result)
+        case Exchange():
+            return statement.totals
         case Invoke():
             return statement.elements + statement.sizes
         case Define():
@@ -280,8 +330,18 @@ def buffers_in(root: Stmt) -> set[Buffer]:
     return {buffer for value in values for buffer in value.buffers}
 
 
+def elements_written(statement: Stmt) -> list[Load]:
+    """By this statement itself. A call may also write what follows each of them."""
+    match statement:
+        case Store():
+            return [statement.element]
+        case Evaluate(value, result):
+            return calls.elements_written(value, result)
+    return []
+
+
 def buffers_written(root: Stmt) -> set[Buffer]:
-    return {s.element.buffer for s in statements_in(root) if isinstance(s, Store)}
+    return {element.buffer for s in statements_in(root) for element in elements_written(s)}
 
 
 def map_expressions(statement: Stmt, rewrite: Rewrite) -> Stmt:
@@ -299,6 +359,12 @@ def map_expressions(statement: Stmt, rewrite: Rewrite) -> Stmt:
             return While(rewrite(statement.condition), map_expressions(statement.body, rewrite))
         case Prefetch():
             return Prefetch(_element(statement.element, rewrite))
+        case Evaluate(value, result):
+            return Evaluate(rewrite(value), None if result is None else rewrite(result))
+        case Request(service, numbers, elements):  # the places are in the caller's own terms
+            return Request(service, tuple(map(rewrite, numbers)), elements)
+        case Exchange():
+            return replace(statement, totals=tuple(_element(e, rewrite) for e in statement.totals))
         case MatrixStep():
             parts = statement.sums, statement.left, statement.right
             return MatrixStep(*(tuple(_element(load, rewrite) for load in part) for part in parts))
@@ -314,6 +380,33 @@ def _element(load: Load, rewrite: Rewrite) -> Load:
 def instantiate(loop: For, position: Size) -> Stmt:
     """The loop's body at one position."""
     return map_expressions(loop.body, substitution({loop.variable: position}))
+
+
+def with_sizes(root: Stmt, sizes: Mapping[Var, Size]) -> Stmt:
+    """With other values for some sizes, in the extents of loops and buffers too."""
+
+    def visit(statement: Stmt) -> Stmt:
+        match statement:
+            case For(variable, kind) if (extent := sized(statement.extent)) != statement.extent:
+                own = Var(variable.name, extent)
+                statement = For(own, kind, instantiate(statement, own))
+            case Allocate(old) if (shape := tuple(map(sized, old.shape))) != old.shape:
+                new = Buffer(old.name, shape, old.dtype)
+                statement = replace(
+                    statement, buffer=new, body=redirected(statement.body, {old: new})
+                )
+        return map_children(statement, visit)
+
+    def sized(size: Size) -> Size:
+        return index.plain(rewrite(index.of(size)))
+
+    rewrite = substitution(sizes)
+    return map_expressions(visit(root), rewrite)
+
+
+def redirected(root: Stmt, buffers: Mapping[Buffer, Buffer]) -> Stmt:
+    """With other buffers in place of some."""
+    return map_expressions(root, redirection(buffers))
 
 
 def size_variables_in(root: Stmt) -> set[Var]:

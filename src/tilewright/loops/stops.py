@@ -11,6 +11,9 @@ from tilewright.loops import index
 from tilewright.loops.expr import Call, Expr
 from tilewright.loops.stmt import For, If, buffers_written, parts_of
 
+# The extent of a loop whose end comes from data, and is only such a test.
+ENDLESS = 1 << 48
+
 
 def with_early_stop(loop: For) -> tuple[For, Expr]:
     """The loop, without any such test, and the iteration before which it stops."""

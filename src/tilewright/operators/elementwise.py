@@ -8,13 +8,8 @@ from tilewright import dtypes
 from tilewright.loops import arithmetic, tiny
 from tilewright.loops.arithmetic import real_function, select
 from tilewright.loops.expr import Expr
-from tilewright.operators.operator import (
-    Kind,
-    Operator,
-    broadcast_load,
-    broadcast_shapes,
-    require_same_type,
-)
+from tilewright.operators.operator import Kind, Operator, broadcast_load, require_same_type
+from tilewright.tensors.broadcasting import broadcast_shapes
 from tilewright.tensors.tensor import Tensor, compute
 
 

@@ -11,11 +11,11 @@ from tilewright.loops.expr import Expr, Shape, Size
 from tilewright.operators.operator import (
     Kind,
     broadcast_load,
-    broadcast_shapes,
     operator,
     replace_at,
     require_same_type,
 )
+from tilewright.tensors.broadcasting import broadcast_shapes
 from tilewright.tensors.tensor import Tensor, compute
 
 Padding = tuple[tuple[Size, Size], ...]  # before and after, for each axis

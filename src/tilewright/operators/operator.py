@@ -8,6 +8,7 @@ from typing import Any
 from tilewright.errors import Error
 from tilewright.loops import index
 from tilewright.loops.expr import Expr, Shape, Size
+from tilewright.tensors.broadcasting import broadcast_indices
 from tilewright.tensors.tensor import Tensor
 
 Attributes = Mapping[str, Any]
@@ -46,24 +47,6 @@ def operator(
 ) -> Callable[[Formula], Operator]:
     """Make an operator of a formula. Tensors are its positional arguments, attributes keywords."""
     return lambda formula: Operator(formula.__name__.rstrip("_"), kind, formula, axes, per_axis)
-
-
-def broadcast_shapes(shapes: Sequence[Shape]) -> Shape:
-    rank = max(map(len, shapes))
-    result = []
-    for sizes in zip(*[(1,) * (rank - len(shape)) + shape for shape in shapes], strict=True):
-        distinct = {size for size in sizes if size != 1}
-        if len(distinct) > 1:
-            listed = " and ".join(str(list(shape)) for shape in shapes)
-            raise Error(f"the shapes {listed} do not broadcast together")
-        result.append(distinct.pop() if distinct else 1)
-    return tuple(result)
-
-
-def broadcast_indices(shape: Shape, indices: Sequence[Size]) -> list[Size]:
-    """Where a tensor of `shape` is read for a position in a larger, broadcast shape."""
-    trailing = indices[len(indices) - len(shape) :]
-    return [0 if size == 1 else position for size, position in zip(shape, trailing, strict=True)]
 
 
 def broadcast_load(tensor: Tensor, indices: Sequence[Size]) -> Expr:

@@ -7,14 +7,8 @@ from tilewright.errors import Error
 from tilewright.loops import arithmetic
 from tilewright.loops.arithmetic import real_function
 from tilewright.loops.expr import Expr
-from tilewright.operators.operator import (
-    Kind,
-    broadcast_indices,
-    broadcast_shapes,
-    operator,
-    replace_at,
-    total_type,
-)
+from tilewright.operators.operator import Kind, operator, replace_at, total_type
+from tilewright.tensors.broadcasting import broadcast_indices, broadcast_shapes
 from tilewright.tensors.tensor import Reduction, Tensor, compute, identity_of, reduce_axis
 from tilewright.tensors.tensor import reduce as reduce_over
 

@@ -5,15 +5,12 @@ from typing import Any
 
 from tilewright.loops.builder import Code
 from tilewright.loops.expr import Shape
-from tilewright.loops.stmt import Stmt
 from tilewright.operators.operator import Kind, Operator
-from tilewright.tensors.tensor import Operation, Tensor
+from tilewright.tensors.tensor import Operation, Routine, Tensor
 
 
 class Filled(Tensor):
-    """A routine's result, which `statement` must write in full."""
-
-    statement: Stmt
+    """A routine's result, which it must write in full."""
 
     def __init__(self, shape: Shape, dtype: str) -> None:
         super().__init__("output", shape, dtype)
@@ -26,7 +23,7 @@ def routine(write: Callable[..., Filled]) -> Operator:
     def formula(*tensors: Tensor, **attributes: Any) -> Tensor:
         code = Code()
         result = write(code, *tensors, **attributes)
-        result.statement = code.finish()
+        result.op = Routine(result, statement=code.finish(), inputs=tensors)
         return result
 
     return Operator(write.__name__, Kind.ROUTINE, formula)

@@ -36,6 +36,8 @@ NO_AXIS = -1
 SCRATCH_SLOT, STAGING_SLOT = HOST_SLOTS = (0, 1)
 # A GPU's kernel reports a failed check as its step times this, plus the check's number.
 CODES_PER_STEP = 256
+# A lower number is that of one of the step's nodes. From here on, it is that of a step's message.
+FIRST_MESSAGE = 64
 
 
 class Command(IntEnum):
@@ -44,6 +46,7 @@ class Command(IntEnum):
     LAUNCH = 0  # step, kernel, the grid's three extents, sizes..., addresses...
     DOWNLOAD = 1  # step or -1, bytes, the host's address, the device's address
     UPLOAD = 2  # the same
+    CALL = 3  # of a function in Python, from any program's kernel: see `callbacks`
 
 
 class Context(ctypes.Structure):

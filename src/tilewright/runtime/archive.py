@@ -47,6 +47,7 @@ def write_program(
             "Only one CPU's part of this portable model was loaded, so saving would lose the rest. "
             "Copy its file."
         )
+    program.check_can_leave_process("saved")
     plainest, *faster = sorted((program, *program.siblings), key=lambda p: len(p.platform.features))
     members = _Members(shares=bool(faster) or len(plainest.versions) > 1)
     manifest = {"format": FORMAT, "version": VERSION, **_described(plainest, "", members)}

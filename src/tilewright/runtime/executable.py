@@ -225,6 +225,10 @@ class Executable:
     def _check_success(self, context: abi.Context) -> None:
         if context.error < 0:
             raise UnmetRequirement(self.program.requirements[-context.error - 1])
+        if context.error >= abi.FIRST_MESSAGE:
+            raise Error(
+                self.program.steps[context.step].messages[context.error - abi.FIRST_MESSAGE]
+            )
         if context.error:
             node = self.program.steps[context.step].nodes[context.error - 1]
             raise Error(f"Node {node!r} was given an index that is out of range. Check the inputs.")

@@ -95,7 +95,7 @@ after_fork(_ticking_alarm.cache_clear)
 
 
 def new_context(owner: object) -> abi.Context:
-    """The owner, which must outlive it, has the methods `on_grow` and, for a GPU, `on_command`."""
+    """The owner, which must outlive it, has the methods `on_grow` and `on_command`."""
     functions = {name: code()[name] for name in ("attend", "grow", "device")}
     return abi.Context(owner=id(owner), **functions)
 

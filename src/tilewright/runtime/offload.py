@@ -190,7 +190,9 @@ class DeviceWorkspace(Workspace):
 
     def on_command(self, address: int, count: int) -> None:
         command, step, *words = (ctypes.c_int64 * count).from_address(address)
-        if command == abi.Command.LAUNCH:
+        if command == abi.Command.CALL:
+            super().on_command(address, count)
+        elif command == abi.Command.LAUNCH:
             self._add_launch(step, words[0], words[1:4], words[4:])
         else:
             self._transfer(command, step, *words)

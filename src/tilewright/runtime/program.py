@@ -91,7 +91,8 @@ class Step:
     operators: tuple[str, ...]
     nodes: tuple[str, ...]  # for each operator, the name of its node in the user's model
     shape: tuple[int | str, ...]
-    place: str = "cpu"  # or the kind of GPU
+    place: str = "cpu"  # or the name of another back end
+    messages: tuple[str, ...] = ()  # of the checks in hand-written loops
 
 
 @dataclass(frozen=True)
@@ -158,6 +159,7 @@ class Program:
     overriding: Program | None = None
     defaults: Mapping[str, Array] = field(default_factory=dict)
     state: State | None = None
+    callbacks: tuple[str, ...] = ()  # the registered Python functions that it calls
 
     @cached_property
     def operands(self) -> tuple[TensorInfo, ...]:
@@ -192,6 +194,13 @@ class Program:
     def uses_tensor_cores(self) -> bool:
         """Then its float32 results are only as exact as float16."""
         return any(step.template.startswith("TensorCores") for step in self.steps)
+
+    def check_can_leave_process(self, purpose: str) -> None:
+        if names := [name for version in self.versions for name in version.callbacks]:
+            raise Error(
+                f"The code calls the Python function {names[0]!r}, so it cannot be {purpose}. "
+                "Write that function as a hybrid script, in C or as LLVM text."
+            )
 
     def resident(self) -> Program:
         """With its weights in one block of huge pages, as after compiling or loading."""

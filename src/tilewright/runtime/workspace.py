@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.runtime import abi, interpreter, pool
+from tilewright.runtime import abi, callbacks, interpreter, pool
 from tilewright.runtime.arguments import Operand
 from tilewright.runtime.memory import Array, address_of, allocate
 from tilewright.runtime.program import Program, TensorInfo
@@ -53,6 +53,7 @@ class Workspace:
         self._memory: Array = np.empty(0, np.uint8)
         self._blocks: dict[int, Array] = {0: self._memory}  # of the heap, by address
         self._recyclers: dict[str, Recycler] = defaultdict(Recycler)  # by output
+        self._raised: list[BaseException] = []  # by callbacks
 
     def provide(self, demands: Demands) -> None:
         self.buffers[0] = self.provide_host(demands, demands.arena_bytes)
@@ -92,6 +93,9 @@ class Workspace:
         pool.attach(self.context, self.threads)
         sizes = self.demands.sizes
         interpreter.call(entry, self.context, address_of(self.buffers), address_of(sizes))
+        if self._raised:
+            raised, self._raised = self._raised, []
+            raise raised[0]
 
     def new_output(self, info: TensorInfo) -> Array:
         shape: Any = info.shape  # which is known by now
@@ -114,6 +118,13 @@ class Workspace:
         block[:capacity] = self._blocks.pop(address) if address else 0
         self._blocks[block.ctypes.data] = block
         return block.ctypes.data
+
+    def on_command(self, address: int, count: int) -> None:
+        try:
+            callbacks.call(address, count)
+        except BaseException as error:  # which would be lost with a pool thread's state
+            self._raised.append(error)
+            self.context.error = 1
 
     def on_grow(self, slot: int, size: int) -> None:
         # Doubling keeps a loop that appends to a slot linear.

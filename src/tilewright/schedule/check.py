@@ -1,14 +1,16 @@
 """The rules that involve several stages, and so can only be checked on a finished schedule."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import dropwhile
 
 from tilewright.errors import ScheduleError
 from tilewright.loops import rewrite
 from tilewright.loops.expr import Expr
 from tilewright.loops.stmt import BLOCK_KINDS, BOUND_KINDS, THREAD_KINDS, LoopKind
 from tilewright.schedule.kept import unmet_demand
+from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import Stage
-from tilewright.tensors.tensor import Axis, Tensor
+from tilewright.tensors.tensor import Axis, Routine, Scan, Tensor
 
 
 def enclosing_loops(stage: Stage) -> Iterator[tuple[Stage, Axis]]:
@@ -23,18 +25,18 @@ def is_inside(stage: Stage, parent: Stage, axis: Axis) -> bool:
     return any(owner is parent and loop is axis for owner, loop in enclosing_loops(stage))
 
 
-def check_arguments(
-    stages: Sequence[Stage], outputs: Sequence[Tensor], arguments: Sequence[Tensor]
-) -> None:
-    computed = {stage.op.tensor: stage for stage in stages}
-    read = [tensor for stage in stages for tensor in stage.op.input_tensors]
-    for tensor in [*outputs, *(tensor for tensor in read if tensor.is_placeholder)]:
+def check_arguments(schedule: Schedule, arguments: Sequence[Tensor]) -> None:
+    stages = schedule.stages
+    computed = {tensor: stage for stage in stages for tensor in stage.op.outputs}
+    states = {state for stage in stages if isinstance(stage.op, Scan) for state in stage.op.states}
+    read = [t for stage in stages for t in stage.op.input_tensors if t not in states]
+    for tensor in [*schedule.outputs, *(tensor for tensor in read if tensor not in computed)]:
         if tensor not in arguments:
             raise ScheduleError(f"{tensor.name} is missing from the kernel's arguments. Add it.")
     for tensor in arguments:
         if arguments.count(tensor) > 1:
             raise ScheduleError(f"{tensor.name} is among the kernel's arguments twice.")
-        if not tensor.is_placeholder and tensor not in computed:
+        if not (tensor.is_placeholder or tensor in computed or tensor in schedule.given):
             raise ScheduleError(f"The argument {tensor.name} is not computed by this schedule.")
         stage = computed.get(tensor)
         if stage and (stage.is_inlined or stage.attachment or stage.alignments):
@@ -42,6 +44,13 @@ def check_arguments(
                 f"{tensor.name} is an argument, so the caller receives all of it, densely: it "
                 "takes no compute_at, compute_inline or storage_align. Use those on a cache_write."
             )
+    for reader in (stage for stage in stages if stage.op.body is None):
+        for source in filter(None, map(computed.get, reader.op.input_tensors)):
+            if source.is_inlined or source.attachment or source.alignments:
+                source.refuse(
+                    "compute_at, compute_inline or storage_align",
+                    f"{reader.name} is no formula, and needs all of it in memory, densely",
+                )
 
 
 def _reader_outside(
@@ -50,7 +59,11 @@ def _reader_outside(
     """One that runs outside the loop. Nothing is outside the root, which is None."""
     if loop is None:
         return None
-    readers = (other for other, formula in formulas.items() if stage.op.tensor in formula.buffers)
+    readers = (
+        other
+        for other, formula in formulas.items()
+        if not formula.buffers.isdisjoint(stage.op.outputs)
+    )
     return next((s for s in readers if s is not loop[0] and not is_inside(s, *loop)), None)
 
 
@@ -78,7 +91,8 @@ def check_placement(formulas: Mapping[Stage, Expr], on_gpu: bool) -> dict[Stage,
                         "around both",
                     )
                 kept[parent] = stage
-        _check_nesting(stage)
+        if not isinstance(stage.op, Routine):  # whose loops need not lie inside each other
+            _check_nesting(stage)
     return dict(reversed(kept.items()))
 
 
@@ -146,7 +160,7 @@ def check_device(formulas: Mapping[Stage, Expr], on_gpu: bool) -> None:
                 stage.refuse(request, f"a CPU has no {stage.scope!r} memory. Use 'local'")
             if stage.attachment is None:
                 stage.refuse(request, "such memory lasts only as long as one block. Use compute_at")
-        if on_gpu:
+        if on_gpu and not isinstance(stage.op, Routine):
             _check_bindings(stage, formulas)
 
 
@@ -159,18 +173,33 @@ def _check_bindings(stage: Stage, formulas: Mapping[Stage, Expr]) -> None:
             stage.refuse(request, "it lies inside a vectorized loop. Reorder them")
         if kind in BLOCK_KINDS and stage.attachment is not None:
             stage.refuse(request, "the stage is computed inside one block. Bind it to threads")
-        if kind in THREAD_KINDS and stage.is_shared and stage.scope == "local":
+        if kind in THREAD_KINDS and axis.is_reduction:
+            _check_reduction_across_threads(stage, axis)
+        elif kind in THREAD_KINDS and stage.is_shared and stage.scope == "local":
             stage.refuse(request, "each thread has its own 'local' memory. Use the scope 'shared'")
     # All threads work on a shared stage, also those that are masked out of the loops around it.
     for source in formulas if stage.is_shared else ():
         around = {owner.kinds.get(loop) for owner, loop in enclosing_loops(source)}
         if around & set(THREAD_KINDS) and not source.is_shared and not _is_within(source, stage):
             for reader in (stage, *(s for s in formulas if _is_within(s, stage))):
-                if source.op.tensor in formulas[reader].buffers:
+                if not formulas[reader].buffers.isdisjoint(source.op.outputs):
                     reason = f"it reads {source.name}, of which each thread has only its own part"
                     stage.refuse(
                         "The shared scope", f"{reason}. Compute that inside it, or share it"
                     )
+
+
+def _check_reduction_across_threads(stage: Stage, axis: Axis) -> None:
+    request, kind = f"bind({axis})", stage.kinds[axis]
+    inner = dropwhile(lambda leaf: not leaf.is_reduction, stage.leaves)
+    if spatial := [leaf for leaf in inner if not leaf.is_reduction]:
+        stage.refuse(
+            request, f"the threads share one total, so move {spatial} outside the reduction"
+        )
+    if not stage.is_shared:
+        for owner, loop in enclosing_loops(stage):
+            if owner.kinds.get(loop) is kind:
+                stage.refuse(request, f"{kind.value} already runs {loop}. Compute it further out")
 
 
 def _is_within(stage: Stage, parent: Stage) -> bool:

@@ -24,6 +24,8 @@ from tilewright.tensors.tensor import Axis
 def unmet_demand(stage: Stage, host: Stage, formula: Expr) -> str | None:
     """What `host`, which has this formula, lacks for leaving all of `stage` to later readers."""
     loads = loads_in(formula)
+    if stage.op.others or host.op.others:
+        return "one result, and to read a stage with one"
     if [load.buffer for load in loads] != [stage.op.tensor] or not _visits_all(host, loads[0]):
         return "to read each element once, and nothing else"
     if LoopKind.PARALLEL in host.kinds.values():

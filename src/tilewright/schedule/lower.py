@@ -8,8 +8,9 @@ Attached stages are built anew in each branch, so a partial register tile has co
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from enum import Enum, auto
 
 from tilewright.loops import arithmetic, index, rewrite
 from tilewright.loops.expr import Buffer, Expr, Load, Size, Var
@@ -23,14 +24,16 @@ from tilewright.loops.rewrite import (
 from tilewright.loops.stmt import (
     NOTHING,
     THREAD_KINDS,
-    Allocate,
+    Exchange,
     For,
     Function,
     Grid,
     LoopKind,
-    Memory,
+    Pragma,
     Stmt,
     Store,
+    allocating,
+    assignment,
     block,
     branch,
 )
@@ -42,18 +45,28 @@ from tilewright.schedule.check import (
     is_inside,
 )
 from tilewright.schedule.interior import with_interior
-from tilewright.schedule.intrinsic import tensorized
+from tilewright.schedule.intrinsic import Intrinsic, Mismatch, is_too_short, with_reset, with_step
 from tilewright.schedule.kept import visits_for, with_hosts_first
 from tilewright.schedule.nest import Nest, Position
 from tilewright.schedule.prefetch import Stream
-from tilewright.schedule.regions import Access, Box, covering_box, whole
+from tilewright.schedule.regions import Access, Box, Span, covering_box, whole
+from tilewright.schedule.routines import as_launches, scheduled_loops
+from tilewright.schedule.scans import cells_of
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import MOST_UNROLLED, Split, Stage
-from tilewright.tensors.tensor import Axis, Tensor, combine, identity_of
+from tilewright.schedule.storage import Scope, Storage, allocation, storage_for
+from tilewright.tensors.tensor import Axis, Routine, Scan, Tensor, members_of, tuple_of
 
 # A register tile of run-time height gets a copy for each possible remainder, up to this many.
 _MOST_REMAINDERS = 16
-_MOST_FIXED_EXTENT = 4096
+
+
+class _Pass(Enum):
+    """A reduction's loops are built once for each. Only the second has the reducing ones."""
+
+    RESET = auto()
+    UPDATE = auto()
+    FINISH = auto()  # stores totals that were kept apart from their tensor
 
 
 def lower(
@@ -64,110 +77,62 @@ def lower(
     *,
     on_gpu: bool = False,
 ) -> Function:
-    check_arguments(schedule.stages, schedule.outputs, arguments)
+    check_arguments(schedule, arguments)
     formulas = _inlined_formulas(schedule)
     kept = check_placement(formulas, on_gpu)
     check_needs(formulas, arguments)
     check_device(formulas, on_gpu)
-    builder = _Builder(formulas, kept)
-    scope = _Scope({tensor: _Storage(tensor, whole(tensor.shape)) for tensor in arguments}, {}, ())
-    boxes = {stage: whole(stage.op.tensor.shape) for stage in builder.formulas}
-    roots = {stage: box for stage, box in boxes.items() if stage.attachment is None}
-    scope = scope.with_buffers({stage: boxes[stage] for stage in builder.stored_with(roots)})
-    body = builder.produce(roots, scope, NOTHING, as_grids=on_gpu)
-    return Function(name, tuple(arguments), tuple(sizes), body)
+    builder = _Builder(formulas, kept, cells_of(formulas, arguments), on_gpu)
+    given: dict[Buffer, Storage] = {
+        tensor: Storage.of_argument(tensor, schedule.rounds) for tensor in arguments
+    }
+    body = builder.everything(Scope(given, schedule.rounds))
+    return Function(name, tuple(given[tensor].buffer for tensor in arguments), tuple(sizes), body)
 
 
 def _inlined_formulas(schedule: Schedule) -> dict[Stage, Expr]:
-    """The formula of each stage that keeps its loops and whose result is used."""
+    """The formula of each stage that keeps its loops and whose result is used.
+
+    For a stage without one, it only says which tensors are read.
+    """
     inlined: dict[Buffer, tuple[Stage, Expr]] = {}
 
     def expand(load: Load) -> Expr:
         if load.buffer not in inlined:
             return load
         stage, formula = inlined[load.buffer]
-        return substitute(formula, dict(zip(stage.op.axis, load.operands, strict=True)))
+        value = substitute(formula, dict(zip(stage.op.axis, load.operands, strict=True)))
+        return arithmetic.cast(value, load.dtype) if schedule.rounds else value
 
     formulas = {}
     for stage in schedule.stages:
-        assert stage.op.body is not None
-        formula = load_rewriter(expand)(stage.op.body)
-        if stage.is_inlined:
-            inlined[stage.op.tensor] = stage, formula
+        if stage.op.body is None:
+            corners = (tensor[(0,) * tensor.ndim] for tensor in stage.op.input_tensors)
+            formulas[stage] = tuple_of([arithmetic.TRUE, *corners])
+        elif stage.is_inlined:
+            members = members_of(load_rewriter(expand)(stage.op.body))
+            inlined |= {t: (stage, m) for t, m in zip(stage.op.outputs, members, strict=True)}
         else:
-            formulas[stage] = formula
+            formulas[stage] = load_rewriter(expand)(stage.op.body)
     used: set[Buffer] = set(schedule.outputs)
     for stage in reversed(list(formulas)):
-        if stage.op.tensor in used:
-            used |= formulas[stage].buffers
-        else:
+        if used.isdisjoint(stage.op.outputs):
             del formulas[stage]
+        else:
+            used |= formulas[stage].buffers
     return formulas
 
 
-@dataclass(frozen=True, eq=False)
-class _Storage:
-    """The buffer that holds a box of a tensor."""
-
-    buffer: Buffer
-    box: Box
-    memory: str = "global"
-
-    def element(self, indices: Iterable[Expr]) -> Load:
-        pairs = zip(indices, self.box, strict=True)
-        return Load(self.buffer, tuple(position - span.start for position, span in pairs))
-
-
-@dataclass(frozen=True, eq=False)
-class _Scope:
-    """What the enclosing loops have set up."""
-
-    storage: Mapping[Buffer, _Storage]
-    regions: Mapping[Buffer, tuple[Box, ...]]  # found at enclosing loops, outermost first
-    streams: tuple[Stream, ...]
-    threads: frozenset[Var] = frozenset()  # the variables of the loops that are bound to threads
-
-    def with_buffers(self, boxes: Mapping[Stage, Box]) -> _Scope:
-        new: dict[Buffer, _Storage] = {
-            stage.op.tensor: _Storage(_buffer_for(stage, box), box, _scope_of(stage))
-            for stage, box in boxes.items()
-        }
-        return replace(self, storage={**new, **self.storage})
-
-    def bounds(self, tensor: Buffer) -> tuple[Box, ...]:
-        return whole(tensor.shape), *self.regions.get(tensor, ())
-
-
-def _buffer_for(stage: Stage, box: Box) -> Buffer:
-    # A run-time extent with a small bound takes that, which keeps strides constant.
-    bounds = [index.of(span.extent).high for span in box]
-    pairs = zip(box, bounds, strict=True)
-    shape = tuple(int(bound) if bound <= _MOST_FIXED_EXTENT else s.extent for s, bound in pairs)
-    strides: list[Size] = []
-    stride: Size = 1
-    for dimension in reversed(range(len(shape))):
-        if dimension in stage.alignments:
-            factor, offset = stage.alignments[dimension]
-            stride = index.plain(stride + (offset - stride) % factor)
-        strides.insert(0, stride)
-        stride = index.product([stride, shape[dimension]])
-    return Buffer(stage.name, shape, stage.op.tensor.dtype, tuple(strides))
-
-
-def _scope_of(stage: Stage) -> str:
-    """Who can reach its buffer, whichever scope was asked for."""
-    return "shared" if stage.is_shared else "local" if stage.attachment else "global"
-
-
-def _memory_for(stage: Stage) -> Memory:
-    if not stage.is_shared:
-        return Memory.STACK
-    return Memory.WARP if stage.scope == "warp" else Memory.BLOCK
-
-
 class _Builder:
-    def __init__(self, formulas: dict[Stage, Expr], kept: dict[Stage, Stage]) -> None:
-        self.kept = kept
+    def __init__(
+        self,
+        formulas: dict[Stage, Expr],
+        kept: dict[Stage, Stage],
+        cells: dict[Stage, list[Stage]],
+        on_gpu: bool,
+    ) -> None:
+        self.kept, self.cells, self.on_gpu = kept, cells, on_gpu
+        self.mismatches: dict[tuple[Stage, Axis], Mismatch | None] = {}  # None once it has fitted
         self.formulas = formulas = with_hosts_first(formulas, kept)
         self.readings: dict[Buffer, Callable[[Load], Expr]] = {
             stage.op.tensor: intrinsic.read
@@ -180,36 +145,143 @@ class _Builder:
             if stage.attachment is not None:
                 self.attached[stage.attachment].append(stage)
 
+    def everything(self, scope: Scope) -> Stmt:
+        in_cells = {stage for cell in self.cells.values() for stage in cell}
+        stages = (s for s in self.formulas if s.attachment is None and s not in in_cells)
+        roots = {stage: whole(stage.op.tensor.shape) for stage in stages}
+        stored = {stage: whole(stage.op.tensor.shape) for stage in self.stored_with(roots)}
+        scope = scope.with_buffers(stored)
+        for scan in (stage.op for stage in self.cells):
+            assert isinstance(scan, Scan)
+            for output, *parts in zip(
+                scan.outputs, scan.inits, scan.updates, scan.states, strict=True
+            ):
+                scope = scope.with_storage(
+                    dict.fromkeys(parts, replace(scope.storage[output], owner=None))
+                )
+        body = self.produce(roots, scope, NOTHING, as_grids=self.on_gpu)
+        for mismatch in filter(None, self.mismatches.values()):
+            raise mismatch
+        return body
+
     def stored_with(self, stages: Collection[Stage]) -> list[Stage]:
         """Those whose buffers are allocated where these stages are computed."""
         hosted = [self.kept[stage] for stage in stages if stage in self.kept]
         return [*hosted, *(stage for stage in stages if stage not in self.kept.values())]
 
     def produce(
-        self, boxes: Mapping[Stage, Box], scope: _Scope, readers: Stmt, as_grids: bool = False
+        self, boxes: Mapping[Stage, Box], scope: Scope, readers: Stmt, as_grids: bool = False
     ) -> Stmt:
         """Compute a box of each stage, and then run `readers`."""
-        nests = [self.loops(Nest.over(stage, box), scope) for stage, box in boxes.items()]
-        result = block([*(map(Grid, nests) if as_grids else nests), readers])
+        nests = [self.stage(stage, box, scope, as_grids) for stage, box in boxes.items()]
+        result = block([*nests, readers])
         for stage in reversed(self.stored_with(boxes)):
-            if (buffer := scope.storage[stage.op.tensor].buffer) is not stage.op.tensor:
-                result = Allocate(buffer, result, _memory_for(stage), 0, stage.is_double_buffered)
+            for tensor in reversed(stage.op.outputs):
+                result = allocation(scope.storage[tensor], result)
         return result
 
-    def loops(self, nest: Nest, scope: _Scope, initialising: bool = False) -> Stmt:
+    def stage(self, stage: Stage, box: Box, scope: Scope, as_grids: bool) -> Stmt:
+        if isinstance(stage.op, Scan):
+            return self.scan(stage.op, self.cells[stage], scope)
+        if isinstance(stage.op, Routine):
+            loops = scope.relocated_loops(scheduled_loops(stage))
+            return as_launches(loops) if as_grids else loops
+        nest = self.loops(Nest.over(stage, box), scope)
+        return Grid(nest) if as_grids else nest
+
+    def scan(self, op: Scan, cell: Sequence[Stage], scope: Scope) -> Stmt:
+        step = Var("step", index.maximum(op.tensor.shape[0] - op.given_rows, 0))
+        row = Span(step + op.given_rows, 1)
+        boxes = {stage: (row, *whole(stage.op.tensor.shape[1:])) for stage in cell}
+        rows = self.produce(boxes, scope.with_buffers(boxes), NOTHING, as_grids=self.on_gpu)
+        return For(step, LoopKind.SERIAL, rows)
+
+    def loops(self, nest: Nest, scope: Scope, purpose: _Pass = _Pass.UPDATE) -> Stmt:
         """Everything from this point of the nest inwards."""
         stage = nest.tree.stage
-        remaining = stage.leaves[nest.depth :]
-        if not remaining:
-            return self.store(nest, scope, initialising)
-        if initialising and remaining[0].is_reduction:
-            return self.loops(nest.opened(0), scope, initialising)
-        is_first_reduction = not any(leaf.is_reduction for leaf in stage.leaves[: nest.depth])
-        if remaining[0].is_reduction and is_first_reduction:
-            return block([self.loops(nest, scope, True), self.next_loop(nest, scope, False)])
-        return self.next_loop(nest, scope, initialising)
+        if nest.depth == len(stage.leaves):
+            return self.store(nest, scope, purpose)
+        is_first = not any(leaf.is_reduction for leaf in stage.leaves[: nest.depth])
+        if purpose is _Pass.UPDATE and is_first and stage.leaves[nest.depth].is_reduction:
+            return self.reduction(nest, scope)
+        return self.marked_loop(nest, scope, purpose)
 
-    def next_loop(self, nest: Nest, scope: _Scope, initialising: bool) -> Stmt:
+    def reduction(self, nest: Nest, scope: Scope) -> Stmt:
+        """From the first loop that it reduces over."""
+        stage, op = nest.tree.stage, nest.tree.stage.op
+        totals = self.totals_apart(nest, scope)
+        inner = scope.with_storage(totals)
+        reset = self.marked_loop(nest, inner, _Pass.RESET)
+        if _starts_its_totals(stage):
+            is_empty = arithmetic.any_of(axis.size <= 0 for axis in op.reduce_axis)
+            reset = branch(is_empty, reset)
+        steps = [reset, self.marked_loop(nest, inner, _Pass.UPDATE)]
+        for kind in stage.reducing_threads:
+            elements = tuple(totals[tensor].first for tensor in op.outputs)
+            steps.append(Exchange(elements, kind, op.combined))
+        if totals:
+            steps.append(self.marked_loop(nest, replace(scope, totals=totals), _Pass.FINISH))
+        return allocating((storage.buffer for storage in totals.values()), block(steps))
+
+    def totals_apart(self, nest: Nest, scope: Scope) -> dict[Buffer, Storage]:
+        """Memory for totals that are more precise than their tensor, or that each thread has."""
+        stage, op = nest.tree.stage, nest.tree.stage.op
+        types = [identity.dtype for identity in op.identities]
+        held = [scope.storage[tensor].buffer.dtype for tensor in op.outputs]
+        is_expected = any(each.total.dtype == held[0] for each in stage.intrinsics.values())
+        if (types == held or is_expected) and not stage.reducing_threads:
+            return {}
+        position = Position(nest)
+        axes, guard = position.axes(), arithmetic.all_of(position.pending_guards())
+        own = Load(op.tensor, tuple(axes[axis] for axis in op.axis))
+        box = covering_box(
+            [Access(own, guard, set(position.free.values()))], scope.bounds(op.tensor)
+        )
+        pairs = zip(op.outputs, types, strict=True)
+        return {tensor: storage_for(f"{tensor.name}.total", dtype, box) for tensor, dtype in pairs}
+
+    def marked_loop(self, nest: Nest, scope: Scope, purpose: _Pass) -> Stmt:
+        """The next loop, with its intrinsic and its pragmas."""
+        stage = nest.tree.stage
+        axis = stage.leaves[nest.depth]
+        result = self.plain_loop(nest, scope, purpose)
+        if intrinsic := stage.intrinsics.get(axis):
+            result = self.tensorized(nest, scope, purpose, intrinsic, result)
+        for name, value in stage.pragmas.get(axis, {}).items():
+            result = Pragma(name, value, result)
+        return result
+
+    def plain_loop(self, nest: Nest, scope: Scope, purpose: _Pass) -> Stmt:
+        if purpose is not _Pass.UPDATE and nest.tree.stage.leaves[nest.depth].is_reduction:
+            return self.loops(nest.opened(0), scope, purpose)
+        return self.next_loop(nest, scope, purpose)
+
+    def tensorized(
+        self, nest: Nest, scope: Scope, purpose: _Pass, intrinsic: Intrinsic, plain: Stmt
+    ) -> Stmt:
+        stage, scopes = nest.tree.stage, scope.memories
+        if intrinsic.body is None:
+            if purpose is not _Pass.UPDATE or is_too_short(plain, intrinsic):
+                return plain
+            return with_step(plain, intrinsic, scopes)
+        if purpose is _Pass.FINISH or (purpose is _Pass.RESET and _starts_its_totals(stage)):
+            return plain
+        is_first = nest.is_at_first_term if _starts_its_totals(stage) else arithmetic.FALSE
+        place = stage, stage.leaves[nest.depth]
+        try:
+            if purpose is _Pass.RESET:
+                return with_reset(plain, intrinsic, scopes)
+            result = with_step(plain, intrinsic, scopes, is_first)
+        except Mismatch as mismatch:  # it may be a partial tile, which stays as it is
+            if purpose is _Pass.UPDATE:
+                self.mismatches.setdefault(place, mismatch)
+            if is_first is arithmetic.FALSE:
+                return plain
+            return block([branch(is_first, self.plain_loop(nest, scope, _Pass.RESET)), plain])
+        self.mismatches[place] = None
+        return result
+
+    def next_loop(self, nest: Nest, scope: Scope, purpose: _Pass) -> Stmt:
         stage = nest.tree.stage
         axis = stage.leaves[nest.depth]
         kind, extent = stage.kinds.get(axis, LoopKind.SERIAL), nest.extent(axis)
@@ -217,7 +289,7 @@ class _Builder:
             reason = f"its extent, {extent}, may exceed {MOST_UNROLLED}. Split it first"
             stage.refuse(f"unroll({axis})", reason)
 
-        def inside(position: Size) -> _Scope:
+        def inside(position: Size) -> Scope:
             streams = tuple(stream.within_loop(position, extent) for stream in scope.streams)
             threads = index.of(position).variables if kind in THREAD_KINDS else frozenset()
             return replace(scope, streams=streams, threads=scope.threads | threads)
@@ -229,30 +301,27 @@ class _Builder:
             is_kept = count != 1 or (
                 kind in (LoopKind.VECTOR, LoopKind.UNROLLED) and stage.intrinsics
             )
+            # The other threads along that index must keep the identity.
+            is_kept = is_kept or (kind in THREAD_KINDS and axis.is_reduction)
             position = Var(axis.name, count) if is_kept else 0
             inner = nest.opened(position).in_full_tile(split) if split else nest.opened(position)
-            body = self.enter(inner, inside(position), initialising)
-            if not isinstance(position, Var):
-                return body
-            if axis not in stage.intrinsics:
-                return For(position, kind, body)
-            scopes = {storage.buffer: storage.memory for storage in scope.storage.values()}
-            return tensorized(For(position, kind, body), stage.intrinsics[axis], scopes)
+            body = self.enter(inner, inside(position), purpose)
+            return For(position, kind, body) if isinstance(position, Var) else body
 
         # A plain loop over tiles stops short of the partial one, so that it needs no test.
         split = nest.tree.made_by.get(axis)
         if isinstance(split, Split) and axis is split.outer and kind is LoopKind.SERIAL:
             if nest.tree.is_peeled(split) and nest.may_overrun(split):
                 count = nest.full_tiles(split)
-                last = self.last_tile(nest.opened(count), split, inside(count), initialising)
+                last = self.last_tile(nest.opened(count), split, inside(count), purpose)
                 return block(
                     [loop(count, split), branch(index.less(0, nest.leftover(split)), last)]
                 )
         return loop(extent)
 
-    def last_tile(self, nest: Nest, split: Split, scope: _Scope, initialising: bool) -> Stmt:
+    def last_tile(self, nest: Nest, split: Split, scope: Scope, purpose: _Pass) -> Stmt:
         def tile(extent: Size, start: Size = 0) -> Stmt:
-            return self.peel(nest.in_last_tile(split, extent, start), scope, initialising)
+            return self.peel(nest.in_last_tile(split, extent, start), scope, purpose)
 
         leftover = index.of(nest.leftover(split))
         stage = nest.tree.stage
@@ -273,26 +342,26 @@ class _Builder:
             result = branch(index.equal(leftover, extent), tile(extent), result)
         return result
 
-    def enter(self, nest: Nest, scope: _Scope, initialising: bool) -> Stmt:
+    def enter(self, nest: Nest, scope: Scope, purpose: _Pass) -> Stmt:
         """The body of the loop that has just been opened."""
         # Guards come first, or a position beyond the end would pass for the last tile.
-        needs = [] if initialising else [self.relocated(test, scope) for test in nest.new_needs()]
-        tests = nest.new_guards() + needs
-        return branch(arithmetic.all_of(tests), self.peel(nest, scope, initialising))
+        needs = nest.new_needs() if purpose is _Pass.UPDATE else []
+        tests = nest.new_guards() + [self.relocated(test, scope) for test in needs]
+        return branch(arithmetic.all_of(tests), self.peel(nest, scope, purpose))
 
-    def peel(self, nest: Nest, scope: _Scope, initialising: bool) -> Stmt:
+    def peel(self, nest: Nest, scope: Scope, purpose: _Pass) -> Stmt:
         if split := next(nest.tails_to_peel(), None):
             is_full = Position(nest).relative(split.outer) < nest.full_tiles(split)
-            full = self.peel(nest.in_tested_full_tile(split), scope, initialising)
-            return branch(is_full, full, self.last_tile(nest, split, scope, initialising))
-        if initialising:
-            return self.loops(nest, scope, True)
+            full = self.peel(nest.in_tested_full_tile(split), scope, purpose)
+            return branch(is_full, full, self.last_tile(nest, split, scope, purpose))
+        if purpose is not _Pass.UPDATE:
+            return self.loops(nest, scope, purpose)
         stage, body = nest.tree.stage, self.with_producers(nest, scope)
         # A GPU's threads must stay in one copy, to meet at its barriers.
         is_marked = stage.leaves[nest.depth - 1] in stage.partitioned and not scope.threads
         return with_interior(body) if is_marked and not nest.is_in_last_tile else body
 
-    def with_producers(self, nest: Nest, scope: _Scope) -> Stmt:
+    def with_producers(self, nest: Nest, scope: Scope) -> Stmt:
         stage = nest.tree.stage
         axis = stage.leaves[nest.depth - 1]
         producers = self.attached.get((stage, axis), [])
@@ -321,7 +390,7 @@ class _Builder:
         )
         return block([*fetches, self.produce(needed, scope, self.loops(nest, scope))])
 
-    def regions(self, nest: Nest, scope: _Scope) -> dict[Buffer, Box]:
+    def regions(self, nest: Nest, scope: Scope) -> dict[Buffer, Box]:
         """The box of each tensor that is read from this point inwards."""
         accesses: dict[Buffer, list[Access]] = defaultdict(list)
 
@@ -343,6 +412,8 @@ class _Builder:
         boxes: dict[Buffer, Box] = {}
         for stage in reversed(self.formulas):
             tensor, kept = stage.op.tensor, self.kept.get(stage)
+            for other in accesses.keys() & stage.op.others:  # they are computed together
+                accesses[tensor] += accesses[other]
             if kept and kept.op.tensor in accesses:
                 accesses[tensor] += visits_for(
                     accesses[kept.op.tensor], stage, self.formulas[stage]
@@ -358,16 +429,19 @@ class _Builder:
                 boxes.setdefault(request.tensor, found)
         return boxes
 
-    def store(self, nest: Nest, scope: _Scope, initialising: bool) -> Stmt:
+    def store(self, nest: Nest, scope: Scope, purpose: _Pass) -> Stmt:
         stage = nest.tree.stage
         op, values = stage.op, Position(nest).axes()
-        element = scope.storage[op.tensor].element(values[axis] for axis in op.axis)
-        if initialising and op.reducer is not None:
-            return Store(element, identity_of(op.reducer, element.dtype))
-        value = self.relocated(substitute(self.formulas[stage], values), scope)
-        return Store(element, combine(op.reducer, element, value) if op.reduce_axis else value)
+        place = [values[axis] for axis in op.axis]
+        elements = [scope.storage[tensor].element(place) for tensor in op.outputs]
+        if purpose is _Pass.UPDATE:
+            terms = members_of(self.relocated(substitute(self.formulas[stage], values), scope))
+            return assignment(elements, op.combined(elements, terms))
+        totals = (storage.element(place) for storage in scope.totals.values())
+        pairs = zip(elements, op.identities if purpose is _Pass.RESET else totals, strict=True)
+        return block(Store(e, arithmetic.cast(value, e.dtype)) for e, value in pairs)
 
-    def relocated(self, value: Expr, scope: _Scope) -> Expr:
+    def relocated(self, value: Expr, scope: Scope) -> Expr:
         """`value`, with each tensor read from the buffer that holds it here."""
 
         def read(load: Load) -> Expr:
@@ -375,3 +449,12 @@ class _Builder:
             return self.readings[load.buffer](element) if load.buffer in self.readings else element
 
         return load_rewriter(read)(value)
+
+
+def _starts_its_totals(stage: Stage) -> bool:
+    """Whether an intrinsic's body takes the first terms, so that nothing need be reset."""
+    for axis, intrinsic in stage.intrinsics.items() if stage.op.reducer else ():
+        is_continued = any(leaf.is_reduction for leaf in stage.leaves[: stage.position(axis, "")])
+        if intrinsic.body and not stage.needs and not (is_continued and intrinsic.reset):
+            return True
+    return False

@@ -104,6 +104,15 @@ class Nest:
         splits = (split for split in self.tree.splits if split.inner in self.tiles)
         return any(self.tiles[split.inner] != self.step(split) for split in splits)
 
+    @property
+    def is_at_first_term(self) -> Expr:
+        """Whether the reduction starts with the loops from here inwards."""
+        position = Position(self)
+        terms = [position.relative(axis) for axis in self.tree.stage.op.reduce_axis]
+        return index.equal(
+            substitute(index.total(terms), dict.fromkeys(position.free.values(), 0)), 0
+        )
+
     def extent(self, axis: Axis) -> Size:
         step = self.tree.made_by.get(axis)
         if step is None:

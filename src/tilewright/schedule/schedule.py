@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any, overload
 
 from tilewright.errors import ScheduleError
 from tilewright.loops import arithmetic
-from tilewright.loops.expr import Expr, Load, Var
-from tilewright.loops.rewrite import load_rewriter, substitute
+from tilewright.loops.expr import Expr, Var
+from tilewright.loops.rewrite import redirection, substitute
+from tilewright.loops.stmt import BOUND_KINDS
 from tilewright.schedule.nest import Nest, Position
 from tilewright.schedule.regions import whole
 from tilewright.schedule.stage import Split, Stage
@@ -16,10 +18,11 @@ from tilewright.tensors.tensor import (
     Reduction,
     Tensor,
     compute,
-    define,
-    identity_of,
+    define_all,
     in_dependency_order,
+    members_of,
     reduce_axis,
+    tuple_of,
 )
 
 Reader = Tensor | Operation
@@ -28,18 +31,26 @@ Reader = Tensor | Operation
 class Schedule:
     """How to compute some tensors. `s[tensor]` is the stage of one of them."""
 
-    def __init__(self, outputs: Iterable[Tensor]) -> None:
-        self.outputs = list(outputs)
-        computed = [t for t in in_dependency_order(self.outputs) if not t.is_placeholder]
-        self.stages = [Stage(tensor.op) for tensor in computed]  # producers come first
+    def __init__(self, outputs: Iterable[Tensor], *, is_users: bool = False) -> None:
+        """Only one that `is_users` may have hand-written code, which takes time to look for."""
+        self.outputs, self.is_users = list(outputs), is_users
+        ops = (t.op for t in in_dependency_order(self.outputs) if not t.is_placeholder)
+        self.stages = list(map(Stage, dict.fromkeys(ops)))  # producers come first
+        self.given: set[Tensor] = set()  # computed beforehand, so they have no stage
+        self.conditions: Sequence[tuple[Expr, str]] = ()  # that the kernel itself must check
+        self.rounds = True  # or else a tensor that `is_rounded` is stored as float32
 
     def __getitem__(self, key: Tensor | Operation) -> Stage:
         tensor = key.tensor if isinstance(key, Operation) else key
         for stage in self.stages:
-            if stage.op.tensor is tensor:
+            if any(output is tensor for output in stage.op.outputs):
                 return stage
         names = ", ".join(stage.name for stage in self.stages)
         raise ScheduleError(f"{tensor} is not computed by this schedule. Its stages are {names}.")
+
+    @property
+    def is_for_gpu(self) -> bool:
+        return any(s.is_shared or set(s.kinds.values()) & set(BOUND_KINDS) for s in self.stages)
 
     def cache_read(self, tensor: Tensor, scope: str, readers: Reader | Sequence[Reader]) -> Tensor:
         """A copy of `tensor`, which `readers` then read in its place."""
@@ -47,11 +58,12 @@ class Schedule:
         if not stages:
             raise ScheduleError(f"cache_read({tensor.name}) needs at least one reader.")
         for stage in stages:
+            stage.require_formula("cache_read")
             stage.checked_scope(scope, "cache_read")
             if tensor not in stage.op.input_tensors:
                 stage.refuse(f"cache_read({tensor.name})", f"it does not read {tensor.name}")
         copy = compute(tensor.shape, lambda *i: tensor[i], f"{tensor.name}.{scope}")
-        redirect = load_rewriter(lambda e: Load(copy, e.operands) if e.buffer is tensor else e)
+        redirect = redirection({tensor: copy})
         for stage in stages:
             assert stage.op.body is not None
             stage.op = replace(stage.op, body=redirect(stage.op.body))
@@ -59,25 +71,44 @@ class Schedule:
         self[copy].set_scope(scope)
         return copy
 
-    def cache_write(self, tensor: Tensor, scope: str) -> Tensor:
-        """A new tensor that takes over the formula of `tensor`, whose stage becomes a copy."""
-        stage = self[tensor]
+    @overload
+    def cache_write(self, tensor: Tensor, scope: str) -> Tensor: ...
+
+    @overload
+    def cache_write(self, tensor: Sequence[Tensor], scope: str) -> list[Tensor]: ...
+
+    def cache_write(self, tensor: Tensor | Sequence[Tensor], scope: str) -> Tensor | list[Tensor]:
+        """A new tensor that takes over the formula of `tensor`, whose stage becomes a copy.
+
+        Given the results of a formula that has several, it gives one for each.
+        """
+        given = tensor if isinstance(tensor, Sequence) else [tensor]
+        if len(stages := {self[each] for each in given}) != 1:
+            raise ScheduleError("cache_write takes one tensor, or the results of one te.compute.")
+        (stage,) = stages
+        stage.require_formula("cache_write")
         stage.checked_scope(scope, "cache_write")
         if stage.steps or stage.kinds or stage.prefetches or stage.needs:
             stage.refuse("cache_write", "its loops are already scheduled. Call cache_write first")
         op = stage.op
         axes = [Axis(f"{axis.name}.c", axis.size) for axis in op.axis]
         formula = Reduction(op.reducer, op.at(axes), op.reduce_axis) if op.reducer else op.at(axes)
-        cache = define(f"{tensor.name}.{scope}", axes, formula)
-        self._insert_before(stage, cache, Operation(tensor, op.axis, cache[op.axis]))
-        self[cache].set_scope(scope)
-        return cache
+        caches = define_all(f"{op.name}.{scope}", axes, formula)
+        copy = tuple_of([cache[op.axis] for cache in caches])
+        self._insert_before(stage, caches[0], replace(op, body=copy, reducer=None, reduce_axis=()))
+        self[caches[0]].set_scope(scope)
+        chosen = [
+            caches[op.outputs.index(each.tensor if isinstance(each, Operation) else each)]
+            for each in given
+        ]
+        return chosen if isinstance(tensor, Sequence) else chosen[0]
 
-    def rfactor(self, tensor: Tensor, axis: Axis, factor_axis: int = 0) -> Tensor:
+    def rfactor(self, tensor: Tensor, axis: Axis, factor_axis: int = 0) -> Any:
         """Partial results, one for each value of a reduction loop. `tensor` then combines them.
 
         That loop is dimension `factor_axis` of the new tensor, and may be made parallel or
-        vectorised there. Floats are then added in another order.
+        vectorised there. Floats are then added in another order. A reduction with several results
+        gives a tuple.
         """
         stage, request = self[tensor], f"rfactor({axis})"
         op = stage.op
@@ -98,11 +129,12 @@ class Schedule:
         axes.insert(dimension, loops[axis])
         inner = tuple(loop for loop in loops.values() if loop.is_reduction)
         formula = Reduction(op.reducer, _formula_over_loops(stage, loops), inner)
-        partial = define(f"{tensor.name}.rf", axes, formula)
+        partials = define_all(f"{op.name}.rf", axes, formula)
         over = reduce_axis(axis.size, f"{axis.name}.v")
-        source = partial[(*op.axis[:dimension], over, *op.axis[dimension:])]
-        self._insert_before(stage, partial, Operation(tensor, op.axis, source, op.reducer, (over,)))
-        return partial
+        place = (*op.axis[:dimension], over, *op.axis[dimension:])
+        source = tuple_of([partial[place] for partial in partials])
+        self._insert_before(stage, partials[0], replace(op, body=source, reduce_axis=(over,)))
+        return partials if op.others else partials[0]
 
     def _insert_before(self, stage: Stage, producer: Tensor, remainder: Operation) -> None:
         self.stages.insert(self.stages.index(stage), Stage(producer.op))
@@ -124,6 +156,5 @@ def _formula_over_loops(stage: Stage, loops: dict[Axis, Axis]) -> Expr:
     position = Position(nest)
     values: dict[Var, Expr] = position.axes()
     is_inside = arithmetic.all_of(test for _, test in position.guards())
-    return arithmetic.select(
-        is_inside, substitute(op.body, values), identity_of(op.reducer, op.body.dtype)
-    )
+    pairs = zip(members_of(substitute(op.body, values)), op.identities, strict=True)
+    return tuple_of([arithmetic.select(is_inside, *pair) for pair in pairs])

@@ -5,6 +5,7 @@ Each primitive checks its request and then records it as data; `lower` builds th
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass
 from numbers import Integral
 from typing import NoReturn
@@ -12,11 +13,19 @@ from typing import NoReturn
 from tilewright.dtypes import BOOL, INDEX
 from tilewright.errors import ScheduleError
 from tilewright.loops import index
-from tilewright.loops.expr import Expr, Size
-from tilewright.loops.stmt import BOUND_KINDS, THREAD_KINDS, LoopKind
+from tilewright.loops.expr import Const, Expr, Size, Var
+from tilewright.loops.rewrite import substitute
+from tilewright.loops.stmt import BOUND_KINDS, THREAD_KINDS, For, LoopKind, statements_in
 from tilewright.schedule.instructions import BY_NAME
 from tilewright.schedule.intrinsic import Intrinsic
-from tilewright.tensors.tensor import Axis, Operation, Tensor, in_dependency_order, size_variables
+from tilewright.tensors.tensor import (
+    Axis,
+    Operation,
+    Routine,
+    Tensor,
+    in_dependency_order,
+    size_variables,
+)
 
 MOST_UNROLLED = 4096
 SCOPES = ("global", "local", "shared", "warp")
@@ -24,11 +33,25 @@ _TAILS = ("peel", "halve", "mask", "pad")
 _HINTS = ("auto_unroll_max_step", "unroll_explicit")
 
 
-@dataclass(frozen=True)
-class ThreadAxis:
-    """One of a GPU's block or thread indices."""
+class ThreadAxis(Var):
+    """One of a GPU's block or thread indices. In an expression, it stands for its value."""
 
+    __slots__ = ("kind",)
     kind: LoopKind
+
+    def __new__(cls, kind: LoopKind) -> ThreadAxis:
+        axis = super().__new__(cls, kind.value, 2**31)
+        axis.kind = kind
+        return axis
+
+    @property
+    def var(self) -> ThreadAxis:
+        return self
+
+
+def is_device_scope(scope: object) -> bool:
+    """Whether it names an accelerator's own memory, as "local.acc_buffer" does."""
+    return isinstance(scope, str) and scope.startswith("local.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +106,7 @@ class Stage:
         self.kinds: dict[Axis, LoopKind] = {}
         self.partitioned: set[Axis] = set()
         self.intrinsics: dict[Axis, Intrinsic] = {}
+        self.pragmas: dict[Axis, dict[str, object]] = {}
         self.prefetches: list[PrefetchRequest] = []
         self.alignments: dict[int, tuple[int, int]] = {}
         self.needs: list[Expr] = []
@@ -91,6 +115,10 @@ class Stage:
         self.scope = "global"
         self.is_double_buffered = False
         self.restart(op)
+        loops = statements_in(op.statement) if isinstance(op, Routine) else ()
+        for loop in (loop for loop in loops if isinstance(loop, For)):
+            if isinstance(loop.variable, Axis) and loop.kind is not LoopKind.SERIAL:
+                self.kinds[loop.variable] = loop.kind
 
     def restart(self, op: Operation) -> None:
         """Take on another formula, with loops that are not yet scheduled."""
@@ -104,8 +132,22 @@ class Stage:
     @property
     def is_shared(self) -> bool:
         """Whether the threads of a GPU's block compute it together, and all read it."""
-        has_threads = any(kind in THREAD_KINDS for kind in self.kinds.values())
+        has_threads = any(k in THREAD_KINDS and not a.is_reduction for a, k in self.kinds.items())
         return self.attachment is not None and (has_threads or self.scope in ("shared", "warp"))
+
+    @property
+    def reducing_threads(self) -> list[LoopKind]:
+        """The indices of the threads that share each of its totals."""
+        kinds = self.kinds if self.op.reducer else {}
+        return [kind for axis, kind in kinds.items() if kind in THREAD_KINDS and axis.is_reduction]
+
+    @property
+    def is_untouched(self) -> bool:
+        """Whether it is still as `create_schedule` made it."""
+        is_placed = self.attachment or self.is_inlined or self.scope != "global"
+        is_marked = self.steps or self.kinds or self.pragmas or self.prefetches or self.needs
+        axes = (*self.op.axis, *self.op.reduce_axis)
+        return not (is_placed or is_marked) and all(map(operator.is_, self.leaves, axes))
 
     def __repr__(self) -> str:
         loops = ", ".join(axis.name for axis in self.leaves)
@@ -169,13 +211,14 @@ class Stage:
         positions = [self._unmarked_position(axis, request) for axis in axes]
         if not axes or positions != list(range(positions[0], positions[0] + len(axes))):
             self.refuse(request, "it needs neighbouring loops, outermost first. Reorder them")
-        if len({axis.is_reduction for axis in axes}) > 1:
+        if len({axis.is_reduction for axis in axes}) > 1 and not isinstance(self.op, Routine):
             self.refuse(request, "a reduction loop cannot be fused with a spatial one")
         outer = axes[0]
         for inner in axes[1:]:
             name = f"{outer.name.removesuffix('.fused')}.{inner.name}.fused"
             size = index.product([outer.size, inner.size])
-            self.steps.append(Fuse(outer, inner, Axis(name, size, 0, outer.is_reduction)))
+            is_reduction = outer.is_reduction or inner.is_reduction
+            self.steps.append(Fuse(outer, inner, Axis(name, size, 0, is_reduction)))
             outer = self.steps[-1].fused  # type: ignore[union-attr]
         self.leaves[positions[0] : positions[-1] + 1] = [outer]
         return outer
@@ -186,8 +229,15 @@ class Stage:
         positions = sorted(self.position(axis, request) for axis in axes)
         if len(set(positions)) < len(positions):
             self.refuse(request, "it names a loop twice")
+        leaves = list(self.leaves)
         for position, axis in zip(positions, axes, strict=True):
-            self.leaves[position] = axis
+            leaves[position] = axis
+        before, after = (
+            [leaf for leaf in order if leaf.is_reduction] for order in (self.leaves, leaves)
+        )
+        if isinstance(self.op, Routine) and not all(map(operator.is_, before, after)):
+            self.refuse(request, f"the iterations of {before} may depend on each other")
+        self.leaves[:] = leaves
 
     def unroll(self, var: Axis) -> None:
         """Write out each iteration of the loop."""
@@ -202,21 +252,42 @@ class Stage:
         self._mark(var, LoopKind.PARALLEL, "parallel")
 
     def bind(self, ivar: Axis, thread_ivar: ThreadAxis) -> None:
-        """Give each iteration of the loop to one block, or one thread, of a GPU."""
+        """Give each iteration of the loop to one block, or one thread, of a GPU.
+
+        Threads may share a reduction loop. Each then has its own total, and all receive the sum.
+        """
         if not isinstance(thread_ivar, ThreadAxis):
             self.refuse(f"bind({ivar})", "it needs an index such as te.thread_axis('blockIdx.x')")
         kind = thread_ivar.kind
-        for other in self.kinds:
+        for other in () if isinstance(self.op, Routine) else self.kinds:  # whose loops may be apart
             if kind in BOUND_KINDS and self.kinds[other] is kind and other is not ivar:
                 self.refuse(f"bind({ivar})", f"{kind.value} already runs {other}. Fuse the two")
         self._mark(ivar, kind, "bind")
 
+    def set_store_predicate(self, predicate: Expr) -> None:
+        """TVM's way to have one thread store what several have computed. One always does here."""
+        request = f"set_store_predicate({predicate})"
+        is_test = isinstance(predicate, Expr) and predicate.dtype == BOOL
+        threads = [v for v in predicate.variables if isinstance(v, ThreadAxis)] if is_test else []
+        if not is_test or not isinstance(
+            first := substitute(predicate, dict.fromkeys(threads, 0)), Const
+        ):
+            self.refuse(request, "it takes a test of thread indices, such as tx.var.equal(0)")
+        spatial = {kind for axis, kind in self.kinds.items() if not axis.is_reduction}
+        if not first or any(thread.kind in spatial for thread in threads):
+            self.refuse(request, "some elements would never be stored. Test for the first thread")
+
     def tensorize(self, var: Axis, instruction: str | Intrinsic) -> None:
-        """Do the loop, and those inside it, with one of the hardware's instructions."""
+        """Do the loop, and those inside it, with an intrinsic or the instruction of that name."""
         intrinsic = BY_NAME.get(instruction) if isinstance(instruction, str) else instruction
         if not isinstance(intrinsic, Intrinsic):
-            self.refuse(f"tensorize({var})", f"the instructions are {list(BY_NAME)}")
-        self._mark(var, LoopKind.UNROLLED, "tensorize")  # which a tail that is too short stays
+            self.refuse(
+                f"tensorize({var})",
+                f"the instructions are {list(BY_NAME)}, and te.decl_tensor_intrin makes others",
+            )
+        self.require_formula("tensorize")
+        # That is how a tail that is too short for the intrinsic runs.
+        self._mark(var, LoopKind.SERIAL if intrinsic.body else LoopKind.UNROLLED, "tensorize")
         self.intrinsics[var] = intrinsic
 
     def needed_where(self, *tests: Expr) -> None:
@@ -241,10 +312,11 @@ class Stage:
         self.needs += tests
 
     def pragma(self, var: Axis, pragma_type: str, pragma_value: object = None) -> None:
-        """TVM's hints on unrolling, which LLVM and the GPUs' compilers decide for themselves."""
+        """A note on the loop for the back end, which refuses one that it does not know."""
         self.position(var, f"pragma({var})")
+        # These are TVM's, on what LLVM and the GPUs' compilers decide for themselves.
         if pragma_type not in _HINTS:
-            self.refuse(f"pragma({pragma_type!r})", f"only {' and '.join(_HINTS)} are accepted")
+            self.pragmas.setdefault(var, {})[pragma_type] = pragma_value
 
     def set_scope(self, scope: str) -> None:
         """Choose the memory that holds the part of the tensor that `compute_at` computes."""
@@ -262,10 +334,13 @@ class Stage:
         if not isinstance(parent, Stage):
             self.refuse("compute_at", "its first argument must be a stage, as in s[C]")
         parent.position(scope, f"compute_at({parent.name}, {scope})")
+        self.require_formula("compute_at")
+        parent.require_formula("compute_at")
         self.attachment, self.is_inlined = (parent, scope), False
 
     def compute_inline(self) -> None:
         """Put the formula in place of every load of this tensor."""
+        self.require_formula("compute_inline")
         if self.op.reducer is not None:
             self.refuse("compute_inline", "a reduction needs loops of its own. Use compute_at")
         self.attachment, self.is_inlined = None, True
@@ -284,6 +359,7 @@ class Stage:
         loop further in, of this stage or of one computed there. `var` may have been fused with
         loops further in, and then each of their iterations fetches its part of the span.
         """
+        self.require_formula("prefetch")
         request, fused_in = f"prefetch({tensor.name}, {var})", []
         for step in self.steps:
             if isinstance(step, Fuse) and (var is step.outer or var is step.inner):
@@ -305,6 +381,7 @@ class Stage:
 
     def storage_align(self, axis: Axis, factor: int, offset: int) -> None:
         """Pad the buffer so that `axis` has a stride of `offset` modulo `factor` elements."""
+        self.require_formula("storage_align")
         dimensions = [number for number, root in enumerate(self.op.axis) if root is axis]
         request = f"storage_align({axis})"
         if not dimensions or not isinstance(offset, Integral):
@@ -322,12 +399,16 @@ class Stage:
         return positions[0]
 
     def checked_scope(self, scope: str, request: str) -> str:
-        if scope not in SCOPES:
+        if scope not in SCOPES and not is_device_scope(scope):
             self.refuse(request, f"there is no {scope!r} memory. Use one of {SCOPES}")
         return scope
 
     def refuse(self, request: str, reason: str) -> NoReturn:
         raise ScheduleError(f"{request} on stage {self.name}: {reason}.")
+
+    def require_formula(self, request: str) -> None:
+        if self.op.body is None:
+            self.refuse(request, "it needs a stage that te.compute has made")
 
     def _positive_integer(self, count: object, request: str) -> int:
         if not isinstance(count, Integral) or int(count) < 1:
@@ -337,7 +418,8 @@ class Stage:
     def _unmarked_position(self, axis: Axis, request: str) -> int:
         position = self.position(axis, request)
         if axis in self.kinds:
-            self.refuse(request, f"{axis} is already {self.kinds[axis].value}. Mark loops last")
+            mark = "tensorized" if axis in self.intrinsics else self.kinds[axis].value
+            self.refuse(request, f"{axis} is already {mark}. Mark loops last")
         return position
 
     def _mark(self, axis: Axis, kind: LoopKind, primitive: str) -> None:
@@ -345,7 +427,10 @@ class Stage:
         self.position(axis, request)
         if self.kinds.get(axis) is not kind:
             self._unmarked_position(axis, request)
-        if axis.is_reduction and kind is not LoopKind.UNROLLED:
+        is_ordered = kind in (LoopKind.SERIAL, LoopKind.UNROLLED)
+        if axis.is_reduction and not is_ordered and isinstance(self.op, Routine):
+            self.refuse(request, f"the iterations of {axis} may depend on each other")
+        if axis.is_reduction and not is_ordered and kind not in THREAD_KINDS:
             spatial = [leaf for leaf in self.leaves if not leaf.is_reduction]
             self.refuse(
                 request,

@@ -1,11 +1,13 @@
 """Write, schedule and build your own kernel, spelled as in TVM's `te`. See docs/te.md."""
 
 from tilewright.errors import ScheduleError
+from tilewright.te import hybrid
 from tilewright.te.formulas import (
     abs,
     all,
     any,
     ceil,
+    comm_reducer,
     compute,
     const,
     erf,
@@ -16,14 +18,19 @@ from tilewright.te.formulas import (
     max,
     min,
     placeholder,
+    popcount,
     reduce_axis,
+    reinterpret,
     sigmoid,
     sqrt,
     sum,
     tanh,
     var,
 )
+from tilewright.te.intrinsics import decl_tensor_intrin
 from tilewright.te.kernels import build, create_schedule, lower, thread_axis
+from tilewright.te.opaque import extern, register_func
+from tilewright.te.scans import scan
 from tilewright.te.templates import tuned
 
 __all__ = [
@@ -33,19 +40,27 @@ __all__ = [
     "any",
     "build",
     "ceil",
+    "comm_reducer",
     "compute",
     "const",
     "create_schedule",
+    "decl_tensor_intrin",
     "erf",
     "exp",
+    "extern",
     "floor",
+    "hybrid",
     "if_then_else",
     "log",
     "lower",
     "max",
     "min",
     "placeholder",
+    "popcount",
     "reduce_axis",
+    "register_func",
+    "reinterpret",
+    "scan",
     "sigmoid",
     "sqrt",
     "sum",

@@ -4,9 +4,10 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass
-from functools import partial
-from itertools import combinations
+from functools import cache, partial
+from itertools import combinations, starmap
 from numbers import Integral, Real
 from typing import Any
 
@@ -14,7 +15,10 @@ import numpy as np
 
 from tilewright.compiler.options import Options
 from tilewright.compiler.single import build_schedule
+from tilewright.dtypes import HALVES
 from tilewright.errors import Error, refusing_excess
+from tilewright.graph.ir import SIZE_LIMIT, Requirement
+from tilewright.loops.expr import Load, Var
 from tilewright.loops.printer import format_function
 from tilewright.loops.stmt import BOUND_KINDS, LoopKind
 from tilewright.runtime import arguments
@@ -22,28 +26,35 @@ from tilewright.runtime.arguments import Argument
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.memory import Array
 from tilewright.runtime.pool import thread_count
-from tilewright.runtime.program import Program
+from tilewright.runtime.program import Program, TensorInfo
+from tilewright.schedule.bounds import requirements_of
 from tilewright.schedule.lower import lower as lower_schedule
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import ThreadAxis
 from tilewright.target import Machine, Target
-from tilewright.te.bounds import size_requirements
-from tilewright.tensors.tensor import Operation, Tensor, in_dependency_order, size_variables
+from tilewright.tensors.tensor import (
+    Operation,
+    Tensor,
+    in_dependency_order,
+    placeholder,
+    size_variables,
+)
 
 
 def create_schedule(ops: Operation | Tensor | Iterable[Operation | Tensor]) -> Schedule:
     """The plain schedule for these outputs: one loop for each axis, in order."""
-    outputs = checked_tensors(
-        [op.tensor if isinstance(op, Operation) else op for op in _listed(ops)]
-    )
+    each = (op.outputs if isinstance(op, Operation) else [op] for op in _listed(ops))
+    outputs = checked_tensors([tensor for tensors in each for tensor in tensors])
     if not outputs or any(tensor.is_placeholder for tensor in outputs):
         raise Error("A schedule needs the results of te.compute, as in create_schedule(C.op).")
-    return Schedule(outputs)
+    requirements_of(outputs)  # refuses what no size can put right
+    return Schedule(outputs, is_users=True)
 
 
 def thread_axis(tag: str) -> ThreadAxis:
     """A GPU's index, such as "blockIdx.x" or "threadIdx.y", for `bind`."""
-    kinds = {kind.value: kind for kind in BOUND_KINDS} | {"vthread": LoopKind.UNROLLED}
+    kinds = {kind.value: kind for kind in (*BOUND_KINDS, LoopKind.VIRTUAL)}
+    kinds["vthread"] = LoopKind.UNROLLED
     if not isinstance(tag, str) or tag not in kinds:
         raise Error(f"There is no thread axis {tag!r}. Use one of {', '.join(kinds)}.")
     return ThreadAxis(kinds[tag])
@@ -54,10 +65,11 @@ def lower(
     schedule: Schedule, args: Sequence[Tensor], name: str = "main", simple_mode: bool = False
 ) -> str:
     """The loops of a schedule, as text. `simple_mode` is TVM's, and changes nothing here."""
-    tensors = checked_tensors(args)
+    tensors = checked_arguments([arg for arg in _listed(args) if not isinstance(arg, Var)])
     sizes = size_variables([*tensors, *_all_tensors(schedule)])
-    on_gpu = any(s.is_shared or set(s.kinds.values()) & set(BOUND_KINDS) for s in schedule.stages)
-    return format_function(lower_schedule(schedule, tensors, name, sizes, on_gpu=on_gpu))
+    return format_function(
+        lower_schedule(schedule, tensors, name, sizes, on_gpu=schedule.is_for_gpu)
+    )
 
 
 def build(
@@ -70,16 +82,25 @@ def build(
     device: int | str | None = None,
 ) -> "Kernel":
     """Compile a schedule. The result takes one array for each of `args`, and fills the outputs."""
-    tensors = checked_tensors(args)
+    tensors = checked_arguments(args)
     options = Options(Machine(target or "llvm", device), threads=thread_count(threads))
-    program = program_of(schedule, tensors, name, options)
-    executable = Executable(program, options.threads, options.machine.device)
-    return Kernel(name, executable, [tensor.is_placeholder for tensor in tensors])
+
+    @cache
+    def executable(rounds: bool) -> Executable:
+        own = copy(schedule)
+        own.rounds = rounds
+        return Executable(
+            program_of(own, tensors, name, options), options.threads, options.machine.device
+        )
+
+    _all_tensors(schedule)  # refuses anything else
+    is_input = [tensor.is_placeholder for tensor in tensors]
+    unrounded = partial(executable, False) if any(tensor.is_rounded for tensor in tensors) else None
+    return Kernel(name, executable(True), is_input, unrounded)
 
 
 def program_of(schedule: Schedule, args: Sequence[Tensor], name: str, options: Options) -> Program:
-    computed = [t for t in _all_tensors(schedule) if not t.is_placeholder]
-    requirements = [need for tensor in computed for need in size_requirements(tensor.op)]
+    requirements = list(starmap(Requirement, requirements_of(_all_tensors(schedule))))
     return build_schedule(schedule, args, name, requirements, options)
 
 
@@ -103,22 +124,43 @@ class Timing:
 class Kernel:
     """A compiled schedule."""
 
-    def __init__(self, name: str, executable: Executable, is_input: Sequence[bool]) -> None:
-        self.entry_name, self._executable, self._is_input = name, executable, is_input
+    def __init__(
+        self,
+        name: str,
+        executable: Executable,
+        is_input: Sequence[bool],
+        unrounded: Callable[[], Executable] | None = None,
+    ) -> None:
+        """`unrounded` serves callers who pass float32 for a result in 16-bit floats."""
+        self.entry_name, self._is_input = name, is_input
+        self._executable, self._unrounded = executable, unrounded
+
+    def _for(self, arrays: Sequence[Any]) -> Executable:
+        if self._unrounded:
+            for array, info, is_input in zip(
+                arrays, self._executable.inputs, self._is_input, strict=False
+            ):
+                if (
+                    not is_input
+                    and info.dtype in HALVES
+                    and "float32" in str(getattr(array, "dtype", ""))
+                ):
+                    return self._unrounded()
+        return self._executable
 
     def __call__(self, *arrays: Any) -> None:
         dense = self._dense(arrays)
-        self._executable.run(dense)
+        self._for(arrays).run(dense)
         for given, filled, is_input in zip(arrays, dense, self._is_input, strict=True):
             if not is_input and filled is not given and isinstance(filled, np.ndarray):
                 given[...] = filled
 
     def _dense(self, arrays: Sequence[Any]) -> list[Argument]:
-        infos = self._executable.inputs
+        infos = self._for(arrays).inputs
         if len(arrays) != len(infos):
             listed = "; ".join(map(str, infos))
             raise Error(f"The kernel takes {len(infos)} arrays, not {len(arrays)}: {listed}.")
-        dense = list(map(arguments.input_array, arrays, infos))
+        dense = list(map(_input_array, arrays, infos))
         outputs = {
             number: arguments.destination_array(arrays[number], infos[number].name)
             for number, is_input in enumerate(self._is_input)
@@ -150,7 +192,7 @@ class Kernel:
 
         def evaluate(*arrays: Array) -> Timing:
             def by_device_clock() -> float:  # which leaves out the copies
-                return self._executable.profile(self._dense(arrays))[0].seconds
+                return self._for(arrays).profile(self._dense(arrays))[0].seconds
 
             call = partial(self, *arrays)
             call()
@@ -158,6 +200,17 @@ class Kernel:
             return Timing(timed_rounds(clock, number, repeat, min_repeat_ms))
 
         return evaluate
+
+
+def _input_array(value: Any, info: TensorInfo) -> Argument:
+    if isinstance(value, Integral) and len(info.shape) == 2 and info.shape[0] == 0:  # a size
+        if not 0 <= int(value) <= SIZE_LIMIT:
+            raise Error(
+                f"{info.name} is a size, and cannot be {value}. For any integer, use "
+                "te.placeholder((), 'int64')."
+            )
+        value = np.empty((0, int(value)), info.dtype)
+    return arguments.input_array(value, info)
 
 
 def check_rounds(number: int, repeat: int, min_repeat_ms: float) -> None:
@@ -192,6 +245,17 @@ def _all_tensors(schedule: Schedule) -> list[Tensor]:
     if not isinstance(schedule, Schedule):
         raise Error(f"Expected the result of te.create_schedule, not {type(schedule).__name__}.")
     return in_dependency_order(schedule.outputs)
+
+
+def checked_arguments(values: Iterable[Any]) -> list[Tensor]:
+    """A number is a tensor without axes. A size is the dimension of one without elements."""
+
+    def tensor_for(value: Any) -> Any:
+        if isinstance(value, Var) and value.is_size:
+            return placeholder((0, value), "uint8", value.name)
+        return value.buffer if isinstance(value, Load) and not value.operands else value
+
+    return checked_tensors(list(map(tensor_for, _listed(values))))
 
 
 def checked_tensors(values: Iterable[Any]) -> list[Tensor]:

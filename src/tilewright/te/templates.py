@@ -60,21 +60,27 @@ class Instance:
         return {"template": self.name, "formulas": formulas, "default": dict(self.default.knobs)}
 
 
-def instantiate(template: Template, settings: Mapping[str, Any]) -> Instance:
-    """A knob that `settings` lacks takes its first value."""
-    knobs: dict[str, tuple[Any, ...]] = {}
+class Knobs:
+    """The function `knob`. One that `settings` lacks takes its first value."""
 
-    def knob(name: str, values: Iterable[Any]) -> Any:
-        knobs[name] = _checked_values(name, values)
-        if (value := settings.get(name, knobs[name][0])) not in knobs[name]:
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self._settings = settings
+        self.offered: dict[str, tuple[Any, ...]] = {}
+
+    def __call__(self, name: str, values: Iterable[Any]) -> Any:
+        offered = self.offered[name] = _checked_values(name, values)
+        if (value := self._settings.get(name, offered[0])) not in offered:
             raise Error(f"The knob {name!r} no longer offers {value!r}. Add it, or tune again.")
         return value
 
+
+def instantiate(template: Template, settings: Mapping[str, Any]) -> Instance:
+    knob = Knobs(settings)
     if not callable(template):
         raise Error(f"A template is a function, not {type(template).__name__}.")
     match template(knob):
         case Schedule() as schedule, [*arguments] if all(isinstance(a, Tensor) for a in arguments):
-            return Instance(_name_of(template), schedule, arguments, knobs)
+            return Instance(_name_of(template), schedule, arguments, knob.offered)
     raise Error("A template must return its schedule and a list of tensors, as in `s, [A, B]`.")
 
 

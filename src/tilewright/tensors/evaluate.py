@@ -128,6 +128,13 @@ def evaluate_all(
     return arrays
 
 
+def evaluate_expression(value: Expr | int, variables: Mapping[Var, Any]) -> Array:
+    grid = _Grid((), {})
+    grid.values = {variable: np.asarray(own, np.int64) for variable, own in variables.items()}
+    with np.errstate(all="ignore"):
+        return grid.value(index.of(value))
+
+
 def elements_touched(output: Tensor) -> int:
     """A measure of the time that `evaluate` takes."""
     ops = (tensor.op for tensor in in_dependency_order([output]) if not tensor.is_placeholder)
@@ -254,7 +261,7 @@ class _Grid:
             with no_fork:
                 return np.einsum(left, every, right, every, kept, optimize=True)
         values = np.broadcast_to(self.value(body), self.shape)
-        return _REDUCERS[op.reducer].reduce(values, tuple(every[len(kept) :]), values.dtype)
+        return _REDUCERS[str(op.reducer)].reduce(values, tuple(every[len(kept) :]), values.dtype)
 
     def value(self, expression: Expr) -> Array:
         return walked(self._value(expression))

@@ -11,8 +11,11 @@ from tilewright import dtypes
 from tilewright.dtypes import BOOL, INDEX
 from tilewright.errors import Error
 from tilewright.loops import arithmetic, index
-from tilewright.loops.expr import Buffer, Call, Expr, Load, Operand, Shape, Size, Var
+from tilewright.loops.expr import Aggregate, Buffer, Call, Expr, Load, Operand, Shape, Size, Var
+from tilewright.loops.printer import format_function
 from tilewright.loops.rewrite import load_rewriter, loads_in, substitute
+from tilewright.loops.stmt import NOTHING, Function, Stmt, size_variables_in
+from tilewright.tensors.broadcasting import broadcast_indices, broadcast_shapes
 
 
 class Axis(Var):
@@ -32,6 +35,27 @@ class Axis(Var):
         return index.plain(self.extent)
 
 
+def tuple_of(values: Sequence[Expr]) -> Expr:
+    """The body of a formula that has one result, or several."""
+    return Call("tuple", tuple(values), values[0].dtype) if values[1:] else values[0]
+
+
+def members_of(body: Expr) -> tuple[Expr, ...]:
+    return body.operands if isinstance(body, Call) and body.function == "tuple" else (body,)
+
+
+@dataclass(frozen=True, eq=False)
+class Reducer:
+    """A user's way to reduce, which may keep several totals."""
+
+    name: str
+    identities: Callable[[Sequence[str]], Sequence[Expr]]  # for totals of these types
+    combine: Callable[[Sequence[Expr], Sequence[Expr]], Sequence[Expr]]
+
+    def __str__(self) -> str:
+        return self.name
+
+
 @dataclass(frozen=True, eq=False)
 class Reduction:
     """`source` combined over `axes` with sum, prod, max or min. It is a formula's whole body.
@@ -39,7 +63,7 @@ class Reduction:
     fmax is a max that passes over NaN, which takes x86 one instruction and not three.
     """
 
-    kind: str
+    kind: str | Reducer
     source: Expr
     axes: tuple[Axis, ...]
 
@@ -58,13 +82,15 @@ class Reduction:
     __truediv__ = __rtruediv__ = __floordiv__ = __mod__ = astype = _refuse_arithmetic
 
 
-def identity_of(kind: str, dtype: str) -> Expr:
+def identity_of(kind: str | Reducer, dtype: str) -> Expr:
+    if isinstance(kind, Reducer):
+        return kind.identities([dtype])[0]
     least, greatest = dtypes.value_range(dtype)
     identities = {"sum": 0, "prod": 1, "max": least, "fmax": least, "min": greatest}
     return arithmetic.constant(identities[kind], dtype)
 
 
-def combine(kind: str | None, total: Expr, value: Expr) -> Expr:
+def _combine(kind: str, total: Expr, value: Expr) -> Expr:
     """One step of a reduction."""
     match kind:
         case "sum" if isinstance(value, Call) and value.function == "mul":
@@ -84,18 +110,54 @@ class Operation:
 
     tensor: Tensor
     axis: tuple[Axis, ...] = ()
-    body: Expr | None = None  # None for a placeholder
-    reducer: str | None = None
+    body: Expr | None = None  # None for a placeholder, and for an operation that is no formula
+    reducer: str | Reducer | None = None
     reduce_axis: tuple[Axis, ...] = ()
+    others: tuple[Tensor, ...] = ()  # its further results, for which the body is a tuple
 
     @property
     def name(self) -> str:
         return self.tensor.name
 
     @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return self.tensor, *self.others
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.outputs)
+
+    def output(self, number: int) -> Tensor:
+        return self.outputs[number]
+
+    @property
     def input_tensors(self) -> list[Tensor]:
         loads = [] if self.body is None else loads_in(self.body)
         return list(dict.fromkeys(e.buffer for e in loads if isinstance(e.buffer, Tensor)))
+
+    @property
+    def identities(self) -> Sequence[Expr]:
+        """What its totals start as."""
+        assert self.body is not None and self.reducer is not None
+        types = [member.dtype for member in members_of(self.body)]
+        if isinstance(self.reducer, Reducer):
+            return self.reducer.identities(types)
+        return [identity_of(self.reducer, *types)]
+
+    def combined(self, totals: Sequence[Expr], terms: Sequence[Expr]) -> Sequence[Expr]:
+        """What it stores in one step, given what is there."""
+        if self.reducer is None:
+            values = terms
+        elif isinstance(self.reducer, Reducer):
+            values = self.reducer.combine(list(map(_as_type_of, totals, terms)), terms)
+        else:
+            values = [_combine(self.reducer, *totals, *terms)]
+        return list(map(_as_type_of, values, totals))
+
+    def attach(self) -> None:
+        """Become the operation of its outputs."""
+        for tensor in self.outputs:
+            tensor.op = self
 
     def at(self, indices: Sequence[Size]) -> Expr:
         """The formula at these indices."""
@@ -103,10 +165,73 @@ class Operation:
         return substitute(self.body, dict(zip(self.axis, indices, strict=True)))
 
 
-class Tensor(Buffer):
-    """A placeholder or the result of a formula. Indexing it gives one element."""
+def _as_type_of(value: Expr, other: Expr) -> Expr:
+    return arithmetic.cast(value, other.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Routine(Operation):
+    """Hand-written loops, which fill its outputs. `axis` has those that a schedule may arrange."""
+
+    statement: Stmt = NOTHING
+    inputs: tuple[Tensor, ...] = ()
+    # Conditions on sizes that keep its accesses in range, each with what to say if it fails.
+    requirements: tuple[tuple[Expr, str], ...] = ()
+
+    @property
+    def input_tensors(self) -> list[Tensor]:
+        return list(self.inputs)
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Operation):
+    """Each output starts with the rows of an init. Then an update gives each row in turn, and reads
+    the earlier ones through a state, which is a placeholder."""
+
+    inits: tuple[Tensor, ...] = ()
+    updates: tuple[Tensor, ...] = ()
+    states: tuple[Tensor, ...] = ()
+
+    @property
+    def input_tensors(self) -> list[Tensor]:
+        return [*self.inits, *self.updates]
+
+    @property
+    def given_rows(self) -> Size:
+        return self.inits[0].shape[0]
+
+
+def _elementwise(function: Callable[..., Expr], is_reflected: bool = False) -> Callable[..., Any]:
+    """An operator on tensors, with NumPy's broadcasting."""
+
+    def apply(self: Tensor, *others: Tensor | Operand) -> Tensor | Expr:
+        operands = (*others, self) if is_reflected else (self, *others)
+        shape = broadcast_shapes([x.shape for x in operands if isinstance(x, Tensor)])
+
+        def element(*i: Expr) -> Expr:
+            return function(
+                *(
+                    x[broadcast_indices(x.shape, i)] if isinstance(x, Tensor) else x
+                    for x in operands
+                )
+            )
+
+        if any(isinstance(other, Expr) for other in others) and not shape:
+            return element()  # so a tensor without axes serves as a number in a formula
+        if any(not v.is_size for x in others if isinstance(x, Expr) for v in x.variables):
+            raise Error(f"{self.name} stands in a formula without its indices, as in A[i].")
+        axes = [Axis(f"i{number}", size) for number, size in enumerate(shape)]
+        return define_all(f"{self.name}.result", axes, element(*axes), keeps_halves=True)[0]
+
+    return apply
+
+
+class Tensor(Buffer, Aggregate):
+    """A placeholder or the result of an operation. Indexing it gives one element."""
 
     op: Operation
+    # Whether it holds 16-bit floats that were computed in float32.
+    is_rounded = False
 
     @property
     def ndim(self) -> int:
@@ -114,7 +239,22 @@ class Tensor(Buffer):
 
     @property
     def is_placeholder(self) -> bool:
-        return self.op.body is None
+        return self.op.body is None and type(self.op) is Operation
+
+    def astype(self, dtype: str) -> Tensor:
+        return _elementwise(lambda element: element.astype(dtype))(self)
+
+    __neg__ = _elementwise(arithmetic.negate)
+    __add__, __radd__ = (_elementwise(arithmetic.add, side) for side in (False, True))
+    __sub__, __rsub__ = (_elementwise(arithmetic.subtract, side) for side in (False, True))
+    __mul__, __rmul__ = (_elementwise(arithmetic.multiply, side) for side in (False, True))
+    __truediv__, __rtruediv__ = (
+        _elementwise(arithmetic.true_divide, side) for side in (False, True)
+    )
+    __floordiv__, __rfloordiv__ = (
+        _elementwise(arithmetic.floor_divide, side) for side in (False, True)
+    )
+    __mod__, __rmod__ = (_elementwise(arithmetic.floor_modulo, side) for side in (False, True))
 
     def __getitem__(self, indices: Operand | Sequence[Operand]) -> Expr:
         positions = tuple(indices) if isinstance(indices, tuple | list) else (indices,)
@@ -146,29 +286,44 @@ def placeholder(shape: Shape, dtype: str, name: str = "placeholder") -> Tensor:
 
 def define(name: str, axes: Sequence[Axis], formula: Operand | Reduction) -> Tensor:
     """The tensor that has `formula` at each position of `axes`."""
+    return define_all(name, axes, formula)[0]
+
+
+def define_all(
+    name: str, axes: Sequence[Axis], formula: Operand | Reduction, *, keeps_halves: bool = False
+) -> tuple[Tensor, ...]:
+    """One for each member of a tuple. Unless it `keeps_halves`, they are computed as float32."""
     reduction = formula if isinstance(formula, Reduction) else None
-    body = formula.source if isinstance(formula, Reduction) else arithmetic.expression(formula)
-    if body.dtype == INDEX or (
-        body.dtype == BOOL and reduction and reduction.kind in ("sum", "prod")
-    ):
-        body = arithmetic.cast(body, "int32")
-    if reduction:
-        arithmetic.refuse_tiny(body.dtype)
-    tensor = Tensor(name, tuple(axis.size for axis in axes), body.dtype)
+    source = formula.source if isinstance(formula, Reduction) else arithmetic.expression(formula)
+    members, shape = members_of(source), tuple(axis.size for axis in axes)
+    bodies, tensors = [], []
+    for number, member in enumerate(members):
+        body = arithmetic.unify(member)[0] if reduction else arithmetic.precise(member)
+        is_counted = body.dtype == BOOL and reduction and reduction.kind in ("sum", "prod")
+        bodies.append(arithmetic.cast(body, "int32") if body.dtype == INDEX or is_counted else body)
+        is_rounded = keeps_halves and member.dtype in dtypes.HALVES and body is not member
+        dtype = member.dtype if is_rounded else bodies[-1].dtype
+        tensors.append(Tensor(f"{name}.v{number}" if members[1:] else name, shape, dtype))
+        if is_rounded or (isinstance(body, Load) and getattr(body.buffer, "is_rounded", False)):
+            tensors[-1].is_rounded = True
     reducer, reduce_axes = (reduction.kind, reduction.axes) if reduction else (None, ())
+    first, *others = tensors
     reducer = reducer if reduce_axes else None
-    tensor.op = Operation(tensor, tuple(axes), body, reducer, reduce_axes)
-    return tensor
+    Operation(first, tuple(axes), tuple_of(bodies), reducer, reduce_axes, tuple(others)).attach()
+    return tuple(tensors)
 
 
 def compute(
     shape: Iterable[Size], formula: Callable[..., Operand | Reduction], name: str = "compute"
 ) -> Tensor:
     """The tensor whose element at each index is `formula(*index)`."""
-    sizes = tuple(shape)
-    names = _axis_names(formula, len(sizes))
-    axes = [Axis(axis_name, size) for axis_name, size in zip(names, sizes, strict=True)]
+    axes = axes_for(formula, tuple(shape))
     return define(name, axes, formula(*axes))
+
+
+def axes_for(formula: Callable[..., object], shape: Shape) -> list[Axis]:
+    """Named after its parameters."""
+    return list(map(Axis, _axis_names(formula, len(shape)), shape))
 
 
 def _axis_names(formula: Callable[..., object], count: int) -> list[str]:
@@ -184,14 +339,14 @@ def reduce_axis(extent: Size, name: str = "k", start: int = 0) -> Axis:
     return Axis(name, extent, start, is_reduction=True)
 
 
-def reduce(kind: str, source: Operand, axes: Axis | Iterable[Axis]) -> Reduction:
+def reduce(kind: str | Reducer, source: Operand, axes: Axis | Iterable[Axis]) -> Reduction:
     chosen = tuple(axes) if isinstance(axes, Iterable) else (axes,)
     for axis in chosen:
         if not (isinstance(axis, Axis) and axis.is_reduction):
             raise Error(f"Cannot take a {kind} over {axis}. Make the axis with te.reduce_axis.")
     if len(set(chosen)) < len(chosen):
         raise Error(f"The {kind} over {list(chosen)} names an axis twice.")
-    return Reduction(kind, arithmetic.unify(source)[0], chosen)
+    return Reduction(kind, arithmetic.expression(source), chosen)
 
 
 def in_dependency_order(outputs: Iterable[Tensor]) -> list[Tensor]:
@@ -221,6 +376,9 @@ def size_variables(tensors: Iterable[Tensor]) -> list[Var]:
         op = tensor.op
         values = [*tensor.shape, *(axis.size for axis in op.reduce_axis), op.body]
         found.update(*(value.variables for value in values if isinstance(value, Expr)))
+        if isinstance(op, Routine):
+            found |= size_variables_in(op.statement)
+            found.update(*(condition.variables for condition, _ in op.requirements))
     return sorted((variable for variable in found if variable.is_size), key=lambda v: v.serial)
 
 
@@ -229,7 +387,7 @@ def operation_count(result: Tensor, inputs: Iterable[Tensor]) -> Size:
     counts = []
     for op in (tensor.op for tensor in (*between(inputs, result), result)):
         is_product = op.reducer and isinstance(op.body, Call) and op.body.function == "mul"
-        if op.reducer or op.tensor is result:
+        if op.body is not None and (op.reducer or op.tensor is result):
             sizes = [axis.size for axis in (*op.axis, *op.reduce_axis)]
             counts.append(index.product([2 if is_product else 1, *sizes]))
     return index.plain(index.total(counts))
@@ -251,6 +409,11 @@ def format_tensors(outputs: Iterable[Tensor]) -> str:
     lines = []
     for tensor in in_dependency_order(outputs):
         op = tensor.op
+        if isinstance(op, Routine):
+            lines.append(
+                format_function(Function(op.name, (*op.inputs, *op.outputs), (), op.statement))
+            )
+            continue
         if op.body is None:
             lines.append(str(tensor))
             continue

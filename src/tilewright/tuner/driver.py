@@ -19,6 +19,7 @@ from tilewright.errors import Error
 from tilewright.files import PathLike, Sources, check_outputs, credentials_file, titled
 from tilewright.frontends.reading import Params, bound_model
 from tilewright.frontends.torch import is_torch_module
+from tilewright.plugins import BUILT_IN
 from tilewright.records.entries import Config, Failure, TaskEntry, Timing, Trial, Verdict
 from tilewright.records.file import Log, logging_to, read_records
 from tilewright.runtime.devices.interface import Choice
@@ -159,6 +160,8 @@ def listed_tasks(job: Job) -> list[tuple[int, str, int]]:
 def _laboratory(job: Job) -> Iterator[Lab]:
     with job.place.opened() as devices:
         machine, threads = machine_of(devices, job.target, job.device, job.threads)
+        if machine.kind not in BUILT_IN:
+            raise Error(f"{machine.kind} cannot be tuned. Tune what runs on the CPU with 'llvm'.")
         options = Options(machine, job.opt_level, threads, job.precision)
         with closing(Lab(devices, options, job.timeout, job.builders)) as lab:
             yield lab

@@ -25,12 +25,15 @@ from tilewright.kernels.workload import Template, Workload
 from tilewright.loops import index
 from tilewright.loops.expr import Size, Var
 from tilewright.loops.rewrite import substitute
+from tilewright.operators.custom import CustomOperator
+from tilewright.plugins import CUSTOM_OPERATORS
 from tilewright.records.entries import Config, TaskEntry, digest
 from tilewright.runtime.filling import SAMPLE_SIZE
 from tilewright.runtime.memory import Array, aligned
 from tilewright.runtime.program import Program, TensorInfo
 from tilewright.te import templates
 from tilewright.te.kernels import program_of
+from tilewright.te.operators import register_operator
 from tilewright.tensors.evaluate import evaluate
 from tilewright.tensors.tensor import (
     Tensor,
@@ -90,10 +93,42 @@ class Task(ABC):
         raise NotImplementedError
 
 
+class _Definition:
+    """A custom operator, which registers itself in each process that its task is sent to."""
+
+    def __init__(self, operator: CustomOperator) -> None:
+        self._sent = operator.name, _by_value(operator.function, f"The operator {operator}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, self._sent
+
+
+@lru_cache(maxsize=256)
+def _received(name: str, function: bytes) -> _Definition:
+    return _Definition(register_operator(name, pickle.loads(function)))
+
+
+def _by_value(function: Callable[..., Any], subject: str) -> bytes:
+    """Pickled whole, since no worker imports the user's script."""
+    try:
+        import cloudpickle
+    except ImportError as error:
+        raise missing_extra("Tuning a template", "tune", str(error)) from None
+    try:
+        pickle.loads(pickled := cloudpickle.dumps(function))
+    except Exception as error:
+        raise Error(
+            f"{subject} cannot be sent to a worker process ({error}). Make its tensors inside it, "
+            "and let it use only plain data from outside."
+        ) from None
+    return pickled
+
+
 @dataclass(frozen=True, eq=False)
 class KernelTask(Task):
     template: Template  # the default, which need not be among the candidates
     model_bytes: int  # of all the weights, which pass through the caches between two calls
+    definition: _Definition | None = None
 
     @classmethod
     def of(cls, entry: TaskEntry, options: Options, model_bytes: int) -> KernelTask:
@@ -105,7 +140,14 @@ class KernelTask(Task):
         if (after := group.nodes[-1]) is not (group.anchor or after):
             title += f" +{len(group.nodes) - 1}"
         cycles = template.traits(workload).get("cycles")
-        return cls(entry, title, config_of(template), count, cycles, template, model_bytes)
+        definition = (
+            _Definition(workload.operator)
+            if isinstance(workload.operator, CustomOperator)
+            else None
+        )
+        return cls(
+            entry, title, config_of(template), count, cycles, template, model_bytes, definition
+        )
 
     @classmethod
     def recorded(cls, entry: TaskEntry, options: Options) -> KernelTask:
@@ -172,12 +214,12 @@ class KernelTask(Task):
 
 
 def _workload(entry: TaskEntry, options: Options) -> tuple[Workload, Group, dict[Var, int]]:
-    group, sizes = _group(json.dumps(entry.workload))
+    group, sizes = _group(json.dumps(entry.workload), *CUSTOM_OPERATORS.values())
     return Workload(group, options.machine), group, dict(zip(sizes, entry.sizes, strict=True))
 
 
 @lru_cache(maxsize=256)
-def _group(description: str) -> tuple[Group, list[Var]]:
+def _group(description: str, *_current: CustomOperator) -> tuple[Group, list[Var]]:
     return described_group(json.loads(description))
 
 
@@ -198,17 +240,12 @@ def _value(size: Size, sizes: Mapping[Var, int]) -> int:
 
 @dataclass(frozen=True, eq=False)
 class TemplateTask(Task):
-    function: bytes  # pickled by value, since no worker imports the user's script
+    function: bytes  # `_by_value`
     knobs: Mapping[str, Sequence[Any]]
 
     @classmethod
     def of(cls, template: templates.Template, shapes: Mapping[str, Sequence[int]]) -> TemplateTask:
         """`shapes` has those of some arguments, by name, which give the open sizes."""
-        try:
-            import cloudpickle
-        except ImportError as error:
-            raise missing_extra("Tuning a template", "tune", str(error)) from None
-
         instance = templates.instantiate(template, {})
         sizes = dict.fromkeys(size_variables(instance.arguments), SAMPLE_SIZE)
         for tensor in instance.arguments:
@@ -216,14 +253,7 @@ class TemplateTask(Task):
             sizes |= {size: value for size, value in pairs if isinstance(size, Var)}
         inputs = [tensor for tensor in instance.arguments if tensor.is_placeholder]
         count = index.total(operation_count(t, inputs) for t in instance.schedule.outputs)
-        try:
-            function = cloudpickle.dumps(template)
-            pickle.loads(function)
-        except Exception as error:
-            raise Error(
-                f"The template {instance.name} cannot be sent to a worker process ({error}). Make "
-                "its tensors inside it, and let it use only plain data from outside."
-            ) from None
+        function = _by_value(template, f"The template {instance.name}")
         description = instance.description
         entry = TaskEntry(digest(description), description, tuple(sizes.values()))
         operations = _value(count, sizes)

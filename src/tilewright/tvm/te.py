@@ -5,9 +5,8 @@ from functools import partial
 from typing import Any
 
 from tilewright import dtypes, te
-from tilewright.errors import Error
 from tilewright.loops import arithmetic
-from tilewright.loops.expr import Expr, Var
+from tilewright.loops.expr import Expr
 from tilewright.schedule.stage import ThreadAxis
 from tilewright.te import (
     abs,
@@ -38,12 +37,9 @@ truncmod = arithmetic.remainder
 sin, cos, power = (partial(arithmetic.real_function, name) for name in ("sin", "cos", "pow"))
 
 
-def var(name: str = "tindex", dtype: str = "int32") -> Var:
-    if not dtypes.is_integer(dtypes.canonical(dtype)):
-        raise Error(
-            f"te.var gives sizes. For a {dtype} argument, use te.placeholder((), {dtype!r})."
-        )
-    return te.var(name)
+def var(name: str = "tindex", dtype: str = "int32") -> Expr:
+    """An integer is a size, and so cannot be negative."""
+    return te.var(name, None if dtypes.is_integer(dtypes.canonical(dtype)) else dtype)
 
 
 size_var = var

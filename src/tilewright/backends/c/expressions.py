@@ -14,7 +14,7 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.backends.c.dialects import Dialect
 from tilewright.dtypes import BOOL, INDEX
-from tilewright.loops import arithmetic, index
+from tilewright.loops import arithmetic, calls, index
 from tilewright.loops.arithmetic import TRUE
 from tilewright.loops.expr import Buffer, Call, Const, Expr, Load, Sum, Var
 from tilewright.loops.rewrite import adds_checks, guard_steps, is_inside, select_sides
@@ -152,6 +152,8 @@ class ExpressionWriter:
                 texts = self.element(source), *map(self.value, others)
                 return self._variable(self.dialect.calls[function].format(*texts), expression)
         operands = yield from each(self._value(operand, guard) for operand in expression.operands)
+        if calls.is_foreign(expression):
+            return f"{calls.callee_of(expression).name}({', '.join(map(bare, operands))})"
         return self._call(expression, operands)
 
     def _load(self, load: Load, guard: Expr) -> str:

@@ -22,12 +22,14 @@ from tilewright.loops.stmt import (
     Allocate,
     Barrier,
     Block,
+    Evaluate,
     For,
     If,
     LoopKind,
     MatrixStep,
     Stmt,
     Store,
+    While,
     buffers_written,
     instantiate,
     map_expressions,
@@ -35,6 +37,7 @@ from tilewright.loops.stmt import (
     parts_of,
     statements_in,
 )
+from tilewright.loops.stops import ENDLESS, with_early_stop
 
 
 def translate_kernels(programs: Sequence[ThreadProgram], dialect: Dialect) -> str:
@@ -111,6 +114,12 @@ class _KernelWriter(ExpressionWriter):
                 self._copy(statement)
             case For():
                 self._loop(statement)
+            case While():
+                with self._braces("while (true)"):  # since the test may take statements of its own
+                    self.line(f"if (!{self.value(statement.condition)}) break;")
+                    self.statement(statement.body)
+            case Evaluate():
+                self.line(f"(void){self.value(statement.value)};")
             case If():
                 with self._braces(f"if ({bare(self.value(statement.condition))})"):
                     self.statement(statement.body)
@@ -135,7 +144,10 @@ class _KernelWriter(ExpressionWriter):
         self.line(f"{qualifier}{C_TYPES[buffer.dtype]} {array} {alignment};")
 
     def _loop(self, loop: For) -> None:
-        extent, name = self.value(in_terms_of_c()(index.of(loop.extent))), self.name(loop.variable)
+        stop = index.of(loop.extent)
+        if loop.extent == ENDLESS:
+            loop, stop = with_early_stop(loop)
+        extent, name = self.value(in_terms_of_c()(stop)), self.name(loop.variable)
         # A counter reaches one more than its greatest value.
         counter = c_type(loop.variable + 1)
         if loop.kind is not LoopKind.SERIAL:

@@ -26,7 +26,7 @@ def in_terms_of_c() -> Rewrite:
 
 
 def _spelled_out(value: Expr) -> Expr:
-    if not isinstance(value, Call):
+    if not isinstance(value, Call) or not value.operands:
         return value
     function, first, last = value.function, value.operands[0], value.operands[-1]
     if dtypes.is_float(first.dtype):

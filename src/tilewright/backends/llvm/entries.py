@@ -53,15 +53,6 @@ class _EntryWriter(FunctionWriter):
             case _:
                 super().statement(statement)
 
-    def words(self, values: Sequence[Value]) -> Value:
-        """An array that holds them. All requests share its memory, so the stack stays small."""
-        array = Value(f"%words{len(values)}", "ptr")
-        if (slot := f"{array.name} = alloca [{len(values)} x i64]") not in self.stack_slots:
-            self.stack_slots.append(slot)
-        for number, value in enumerate(values):
-            self.write(array, number * WORD, value)
-        return array
-
     def serve(self, service: str, *arguments: Value) -> None:
         """Call a function of services.ll, and leave if it reports a failure."""
         failed = self.let(f"call i1 @{service}({', '.join(map(str, [CONTEXT, *arguments]))})", BOOL)

@@ -12,6 +12,7 @@ from functools import reduce
 
 from tilewright import dtypes
 from tilewright.backends.llvm.dots import SPELLINGS, translate_dot
+from tilewright.backends.llvm.foreign import call_on_lanes
 from tilewright.backends.llvm.operations import convert, intrinsic, translate_call
 from tilewright.backends.llvm.packing import translate_nearest_byte
 from tilewright.backends.llvm.text import (
@@ -25,7 +26,7 @@ from tilewright.backends.llvm.text import (
 )
 from tilewright.dtypes import BOOL, INDEX
 from tilewright.hardware.instructions import ORDERED_FMA, PAIRED_FMA, WORD
-from tilewright.loops import arithmetic, index
+from tilewright.loops import arithmetic, calls, index
 from tilewright.loops.arithmetic import TRUE
 from tilewright.loops.expr import Buffer, Call, Const, Expr, Load, Sum, Var
 from tilewright.loops.rewrite import (
@@ -194,6 +195,8 @@ class ExpressionWriter(Writer):
         operands = self._uniform(given)
         if expression.function in SPELLINGS:
             return translate_dot(self, expression.function, operands, self.machine.lanes(WORD))
+        if calls.is_foreign(expression):
+            return call_on_lanes(self, expression, operands)
         if expression.function == "nearest_byte":
             steps, zero = operands[0], given[1]
             return translate_nearest_byte(self, steps, zero, self.machine.lanes(steps.dtype))

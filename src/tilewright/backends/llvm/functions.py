@@ -1,21 +1,23 @@
 """Translates a kernel's statements. A kernel is `void name(context, buffers..., sizes...)`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tilewright import dtypes
 from tilewright.backends.llvm.expressions import CONTEXT, RARELY, ExpressionWriter
-from tilewright.backends.llvm.operations import intrinsic
-from tilewright.backends.llvm.text import ModuleText, Value, literal
+from tilewright.backends.llvm.foreign import call_native, python_words
+from tilewright.backends.llvm.operations import convert, intrinsic
+from tilewright.backends.llvm.text import ModuleText, Signature, Value, literal
 from tilewright.dtypes import INDEX
-from tilewright.loops import arithmetic, index
+from tilewright.loops import arithmetic, calls, index
 from tilewright.loops.arithmetic import TRUE
-from tilewright.loops.expr import Buffer, Expr, Var
+from tilewright.loops.expr import Buffer, Call, Expr, Var
 from tilewright.loops.pauses import iterations_between_pauses
 from tilewright.loops.rewrite import loads_in
 from tilewright.loops.stmt import (
     THREADS,
     Allocate,
     Block,
+    Evaluate,
     For,
     Function,
     If,
@@ -37,10 +39,15 @@ _MOST_REDUCED_ADDRESSES = 8
 
 
 def translate_kernel(
-    function: Function, machine: Machine, extensions: frozenset[str] = frozenset()
+    function: Function,
+    machine: Machine,
+    extensions: frozenset[str] = frozenset(),
+    imported: Mapping[str, Signature] | None = None,
+    leaves_loops_to_llvm: bool = False,
 ) -> str:
     """LLVM gets only the `extensions` that the kernel asks for, or it would use others unasked."""
     module = new_module(machine)
+    module.imported, module.leaves_loops_to_llvm = imported or {}, leaves_loops_to_llvm
     if extensions:
         features = ",".join(
             f"+{name}" for name in sorted(machine.vector_unit.features | extensions)
@@ -111,6 +118,45 @@ class FunctionWriter(ExpressionWriter):
                 self.call("llvm.prefetch.p0", self.address(statement.element), *hints)
             case While():
                 self.repeat(statement)
+            case Evaluate(value, result) if calls.is_foreign(value):
+                self.call_out(value, result)
+            case Evaluate():
+                self.value(statement.value, self.mask)
+
+    def call_out(self, call: Call, result: Expr | None) -> None:
+        if calls.callee_of(call).convention in (calls.Convention.PURE, calls.Convention.EXTERN):
+            value = call_native(self, call, list(map(self._argument, call.operands)), result)
+        else:
+            value = self._call_python(call)
+        if result is not None:
+            start = calls.start_of(result)
+            self.do(f"store {convert(self, value, start.dtype)}, {self.address(start)}, align 1")
+        self.loaded.clear()
+
+    def _argument(self, operand: Expr) -> Value:
+        if not calls.is_place(operand):
+            return self.value(operand)
+        pointer = self.address(start := calls.start_of(operand))
+        if operand.function != calls.VECTOR:
+            return pointer
+        vector = Value("", start.dtype, int(operand.operands[1].low))
+        return self.let(f"load {vector.type}, {pointer}, align 1", vector.dtype, vector.lanes)
+
+    def _call_python(self, call: Call) -> Value:
+        words = self.words(values := python_words(self, call, self._argument))
+        function = self.read(CONTEXT, Context.device.offset, "ptr")
+        error = self.let(f"call i64 {function.name}({CONTEXT}, {words}, i64 {len(values)})", INDEX)
+        self._leave_on(error, self.fresh("returned"))
+        return self.read(words, 0, "int64")
+
+    def words(self, values: Sequence[Value]) -> Value:
+        """An array that holds them. All requests share its memory, so the stack stays small."""
+        array = Value(f"%words{len(values)}", "ptr")
+        if (slot := f"{array.name} = alloca [{len(values)} x i64]") not in self.stack_slots:
+            self.stack_slots.append(slot)
+        for number, value in enumerate(values):
+            self.write(array, number * WORD, value)
+        return array
 
     def masked(self, condition: Expr, body: Stmt) -> None:
         outer, self.mask = self.mask, arithmetic.all_of([self.mask, condition])
@@ -152,6 +198,8 @@ class FunctionWriter(ExpressionWriter):
         """Whether LLVM should not see how its addresses advance. Its strength reduction would try
         each way to share registers among them, which takes over half of its time and gains nothing.
         """
+        if self.module.leaves_loops_to_llvm:
+            return False  # its vectoriser must see them
         inner_loops = (s for s in statements_in(loop.body) if isinstance(s, For))
         if any(inner.kind is not LoopKind.VECTOR for inner in inner_loops):
             return False  # it works on innermost loops only

@@ -1,11 +1,12 @@
 """LLVM IR to object code."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from functools import cache, partial
 
 import llvmlite.binding as llvm
 
+from tilewright.backends.llvm.imports import link_in
 from tilewright.runtime.llvm import uninterrupted
 from tilewright.target import Machine
 
@@ -34,12 +35,14 @@ def _target_machine(triple: str, features: frozenset[str], level: int) -> llvm.T
 
 
 def _optimised(
-    source: str, machine: Machine, effort: Effort
+    source: str, machine: Machine, effort: Effort, imports: Sequence[str]
 ) -> tuple[llvm.TargetMachine, llvm.ModuleRef]:
     level = 0 if effort is Effort.NONE else 2
     generator = _target_machine(machine.triple, machine.vector_unit.features, level)
-    module = llvm.parse_assembly(source, llvm.create_context())
+    module = llvm.parse_assembly(source, context := llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(generator.target_data)
+    if imports:
+        link_in(module, imports, context)
     module.verify()
     if effort is Effort.TIDY:
         passes = llvm.create_new_module_pass_manager()
@@ -57,20 +60,24 @@ def _optimised(
 
 
 @uninterrupted
-def object_code(source: str, machine: Machine, effort: Effort = Effort.TIDY) -> bytes:
-    return emitter(source, machine, effort)()
+def object_code(
+    source: str, machine: Machine, effort: Effort = Effort.TIDY, imports: Sequence[str] = ()
+) -> bytes:
+    return emitter(source, machine, effort, imports)()
 
 
-def emitter(source: str, machine: Machine, effort: Effort) -> Callable[[], bytes]:
+def emitter(
+    source: str, machine: Machine, effort: Effort, imports: Sequence[str] = ()
+) -> Callable[[], bytes]:
     """Makes the many short calls into LLVM now, and leaves the one long call to its result.
 
     Each call gives up the GIL, so only the long one gains from running in another thread.
     """
-    generator, module = _optimised(source, machine, effort)
+    generator, module = _optimised(source, machine, effort, imports)
     return partial(generator.emit_object, module)
 
 
 @uninterrupted
-def assembly(source: str, machine: Machine, effort: Effort) -> str:
-    generator, module = _optimised(source, machine, effort)
+def assembly(source: str, machine: Machine, effort: Effort, imports: Sequence[str] = ()) -> str:
+    generator, module = _optimised(source, machine, effort, imports)
     return str(generator.emit_assembly(module))

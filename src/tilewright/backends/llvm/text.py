@@ -1,6 +1,8 @@
 """Writing LLVM IR as text: types, constants, and functions under construction."""
 
+import re
 import struct
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
@@ -61,14 +63,30 @@ def literal(value: Any, dtype: str = INDEX, lanes: int | None = None) -> Value:
     return Value(name if lanes is None else f"splat ({scalar_type(dtype)} {name})", dtype, lanes)
 
 
+def string_constant(name: str, content: str) -> str:
+    """The definition of a C string. Every byte that could end it is escaped."""
+    data = content.encode() + b"\0"
+    escaped = re.sub(rb"[^\w ]", lambda match: b"\\%02X" % match[0][0], data).decode()
+    return f'{name} = private constant [{len(data)} x i8] c"{escaped}"'
+
+
 def vector_literal(values: list[int], dtype: str) -> Value:
     element = scalar_type(dtype)
     return Value(f"<{', '.join([f'{element} {v:d}' for v in values])}>", dtype, len(values))
 
 
+class Signature(NamedTuple):
+    """A function's types, as LLVM spells them."""
+
+    result: str
+    parameters: tuple[str, ...]
+
+
 @dataclass
 class ModuleText:
     attributes: str
+    imported: Mapping[str, Signature] = field(default_factory=dict)  # what will be linked in
+    leaves_loops_to_llvm: bool = False
     declarations: dict[str, None] = field(default_factory=dict)
     definitions: list[str] = field(default_factory=list)
 
@@ -120,11 +138,16 @@ class Writer:
         dtype: str | None = None,
         lanes: int | None = None,
         flags: str = "",
+        is_declared: bool = True,
     ) -> Value:
-        """Call an outside function, whose result has `dtype` and `lanes` if it has one."""
+        """Call an outside function, whose result has `dtype` and `lanes` if it has one.
+
+        LLVM declares an intrinsic by itself, and then adds the types to its name.
+        """
         result = "void" if dtype is None else Value("", dtype, lanes).type
         types = ", ".join(argument.type for argument in arguments)
-        self.module.declarations[f"declare {result} @{function}({types})"] = None
+        if is_declared:
+            self.module.declarations[f"declare {result} @{function}({types})"] = None
         instruction = f"call {flags}{result} @{function}({', '.join(map(str, arguments))})"
         if dtype is not None:
             return self.let(instruction, dtype, lanes)

@@ -55,7 +55,8 @@ _WAYS_AROUND = (
     ),
     (
         "",
-        f"Export it with standard operators of opset 7 to 29. Or do that part elsewhere, {_CUT}",
+        "Export it with standard operators of opset 7 to 29, or write the missing ones with "
+        f"tilewright.custom_operator. Or do that part elsewhere, {_CUT}",
     ),
 )
 

@@ -15,6 +15,7 @@ import onnx
 
 from tilewright.frontends.values import Value
 from tilewright.graph.ir import Node
+from tilewright.plugins import CUSTOM_OPERATORS
 from tilewright.runtime.program import TensorInfo
 
 OLDEST_OPSET = 7
@@ -74,8 +75,14 @@ def converts(
     return register
 
 
-@cache
 def find_converter(operator: str, opset: int) -> Converter | None:
+    if custom := CUSTOM_OPERATORS.get(operator if "." in operator else f".{operator}"):
+        return Converter(UNOFFICIAL, custom.convert, inspect.signature(custom.convert), True)
+    return _own_converter(operator, opset)
+
+
+@cache
+def _own_converter(operator: str, opset: int) -> Converter | None:
     by_opset = {converter.since: converter for converter in CONVERTERS.get(operator, ())}
     if "." in operator:  # of another domain, whose operators ONNX has no schemas for
         # As in ONNX Runtime, a model need not declare the domain.

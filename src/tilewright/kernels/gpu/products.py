@@ -31,9 +31,9 @@ from tilewright.kernels.product import Product
 from tilewright.kernels.workload import Alternative, Template, Traits, Workload
 from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Const, Expr, Shape, Size
-from tilewright.operators.operator import broadcast_indices
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import Stage
+from tilewright.tensors.broadcasting import broadcast_indices
 from tilewright.tensors.tensor import Axis, Reduction, Tensor, compute, reduce_axis
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)

@@ -24,9 +24,9 @@ from tilewright.loops import arithmetic, index
 from tilewright.loops.expr import Expr
 from tilewright.loops.rewrite import loads_in
 from tilewright.operators import reductions
-from tilewright.operators.operator import broadcast_indices
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import Stage
+from tilewright.tensors.broadcasting import broadcast_indices
 from tilewright.tensors.tensor import (
     Axis,
     Reduction,

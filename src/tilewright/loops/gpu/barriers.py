@@ -1,13 +1,13 @@
 """Puts a barrier wherever one thread could overtake another in shared memory.
 
-A statement that allocates no shared memory needs none inside: there, a thread updates only its own
-elements, and reads only finished tensors.
+A scheduled statement that allocates no shared memory needs none inside: there, a thread updates
+only its own elements, and reads only finished tensors. Hand-written loops promise no such thing.
 """
 
 from collections.abc import Set
 from dataclasses import dataclass, replace
 
-from tilewright.loops.expr import Buffer
+from tilewright.loops.expr import Buffer, Var
 from tilewright.loops.gpu.threads import is_shared
 from tilewright.loops.stmt import (
     Allocate,
@@ -19,6 +19,7 @@ from tilewright.loops.stmt import (
     block,
     buffers_in,
     buffers_written,
+    own_expressions,
     statements_in,
 )
 
@@ -34,11 +35,16 @@ class _Pending:
         return _Pending(self.used | other.used, self.written | other.written)
 
 
-def insert_barriers(body: Stmt) -> Stmt:
-    shared = {s.buffer for s in statements_in(body) if isinstance(s, Allocate) and is_shared(s)}
+def insert_barriers(body: Stmt, threads: Set[Var]) -> Stmt:
+    allocations = [s for s in statements_in(body) if isinstance(s, Allocate) and is_shared(s)]
+    shared = {allocation.buffer for allocation in allocations}
+    hand_written = {allocation.buffer for allocation in allocations if allocation.scope}
 
     def visit(statement: Stmt, pending: _Pending) -> tuple[Stmt, _Pending]:
         is_compound = any(is_shared(s) or isinstance(s, Barrier) for s in statements_in(statement))
+        if hand_written and hand_written & buffers_written(statement):
+            tests = own_expressions(statement)
+            is_compound |= all(x.is_movable and threads.isdisjoint(x.variables) for x in tests)
         match statement:
             case Barrier():
                 return statement, _Pending()

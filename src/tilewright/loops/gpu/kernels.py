@@ -7,10 +7,10 @@ from tilewright import dtypes
 from tilewright.errors import ScheduleError
 from tilewright.locks import cached_property
 from tilewright.loops import index
-from tilewright.loops.arithmetic import TRUE
 from tilewright.loops.elementary import approximate_functions
 from tilewright.loops.expr import Buffer, Expr, Shape, Size, Var
 from tilewright.loops.gpu.barriers import insert_barriers
+from tilewright.loops.gpu.exchanges import through_shared_memory
 from tilewright.loops.gpu.pipelining import fetch_ahead
 from tilewright.loops.gpu.subgroups import keep_in_registers, read_in_blocks
 from tilewright.loops.gpu.tensor_cores import use_tensor_cores
@@ -28,9 +28,9 @@ from tilewright.loops.stmt import (
     BLOCK_KINDS,
     THREAD_KINDS,
     Allocate,
+    For,
     Function,
     Grid,
-    If,
     LoopKind,
     Stmt,
     buffers_in,
@@ -85,7 +85,8 @@ class Launches:
     """Their buffers are the function's own, and then the temporaries that pass between them."""
 
     programs: tuple[ThreadProgram, ...]
-    conditions: tuple[Expr, ...]  # of the sizes, under which each program is launched
+    grids: tuple[Grid, ...]  # the one that each program stands for
+    host: Stmt  # those, in the branches and loops that launch them
     temporaries: tuple[Size, ...]  # the bytes of each
 
     @cached_property
@@ -96,34 +97,34 @@ class Launches:
 
 
 def launches_of(function: Function, gpu: Gpu) -> Launches:
-    """The function's body is grids, inside branches and the allocations of its temporaries."""
+    """The function's body is grids, inside branches, loops and the allocations of temporaries."""
     function = flatten_buffers(function)
-    parts = list(_outside_grids(function.body, TRUE))
+    parts = list(_outside_grids(function.body, function.sizes))
     temporaries = [part.buffer for part, _ in parts if isinstance(part, Allocate)]
-    grids = {part: condition for part, condition in parts if isinstance(part, Grid)}
+    grids = {part: sizes for part, sizes in parts if isinstance(part, Grid)}
     buffers = (*function.buffers, *temporaries)
     programs = (
-        _thread_program(Function(f"{function.name}_{n}", buffers, function.sizes, grid.body), gpu)
-        for n, grid in enumerate(grids)
+        _thread_program(Function(f"{function.name}_{number}", buffers, sizes, grid.body), gpu)
+        for number, (grid, sizes) in enumerate(grids.items())
     )
-    sizes = (aligned_bytes(buffer.length, buffer.dtype) for buffer in temporaries)
-    return Launches(tuple(programs), tuple(grids.values()), tuple(sizes))
+    lengths = (aligned_bytes(buffer.length, buffer.dtype) for buffer in temporaries)
+    return Launches(tuple(programs), tuple(grids), function.body, tuple(lengths))
 
 
-def _outside_grids(statement: Stmt, condition: Expr) -> Iterator[tuple[Stmt, Expr]]:
-    """The grids and the statements around them, each with the condition under which it runs."""
-    yield statement, condition
-    if isinstance(statement, If):
-        yield from _outside_grids(statement.body, condition & statement.condition)
-        yield from _outside_grids(statement.otherwise, condition & ~statement.condition)
-    elif not isinstance(statement, Grid):
-        for child in children(statement):
-            yield from _outside_grids(child, condition)
+def _outside_grids(
+    statement: Stmt, sizes: tuple[Var, ...]
+) -> Iterator[tuple[Stmt, tuple[Var, ...]]]:
+    """The grids and the statements around them. To each, the loops around it are further sizes."""
+    yield statement, sizes
+    if isinstance(statement, For):
+        sizes += (statement.variable,)
+    for child in () if isinstance(statement, Grid) else children(statement):
+        yield from _outside_grids(child, sizes)
 
 
 def _thread_program(function: Function, gpu: Gpu) -> ThreadProgram:
     indices = hardware_indices(function.body)
-    body = fetch_ahead(map_to_threads(function.body, indices))
+    body = fetch_ahead(through_shared_memory(map_to_threads(function.body, indices), indices))
     threads = [indices[kind] for kind in THREAD_KINDS if kind in indices]
     lane = indices.get(LoopKind.THREAD_X, Var("thread", 1))
     is_one_subgroup = len(threads) == 1 and lane.high + 1 == gpu.subgroup_size
@@ -131,7 +132,8 @@ def _thread_program(function: Function, gpu: Gpu) -> ThreadProgram:
         body = keep_in_registers(body, lane)
     if is_one_subgroup and gpu.kind == "opencl":
         body = read_in_blocks(body, lane)
-    body = approximate_functions(widen_accesses(insert_barriers(body)), ["bfloat16"], on_gpu=True)
+    body = widen_accesses(insert_barriers(body, set(threads)))
+    body = approximate_functions(body, ["bfloat16"], on_gpu=True)
     if gpu.kind == "cuda":
         body = use_tensor_cores(body, lane)
     used = buffers_in(body)

@@ -25,7 +25,9 @@ from tilewright.loops.stmt import (
     NOTHING,
     THREAD_KINDS,
     Allocate,
+    Barrier,
     Block,
+    Exchange,
     For,
     If,
     LoopKind,
@@ -49,7 +51,8 @@ def is_shared(statement: Stmt) -> bool:
 
 
 def holds_shared(root: Stmt) -> bool:
-    return any(map(is_shared, statements_in(root)))
+    """Or anything else that every thread must reach."""
+    return any(is_shared(s) or isinstance(s, Barrier | Exchange) for s in statements_in(root))
 
 
 def private_buffers(root: Stmt) -> set[Buffer]:
@@ -110,7 +113,7 @@ def map_to_threads(body: Stmt, indices: Indices) -> Stmt:
                 if holds_shared(statement):
                     sides = (statement.body, test), (statement.otherwise, ~test)
                     return block(visit(side, mask & c, bound, opened) for side, c in sides)
-            case Allocate() if is_shared(statement):
+            case Allocate(scope="") if is_shared(statement):  # hand-written loops say who fills it
                 inner = visit(statement.body, mask, bound, opened | {statement.buffer})
                 return replace(statement, body=inner)
             case Store() if statement.element.buffer not in private:
