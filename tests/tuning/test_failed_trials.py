@@ -10,7 +10,7 @@ from tuning_cases import lines, scaled
 
 import tilewright as tw
 from tilewright import te
-from tilewright.compiler import kernel
+from tilewright.compiler import native
 
 # An instruction that the baseline CPU lacks, which LLVM cannot select.
 UNSELECTABLE = """
@@ -28,19 +28,19 @@ SABOTAGE = {
 
 def sabotage(instructions):
     """The next kernel that this process compiles ends with these."""
-    translate = kernel.translate_kernel
+    translate = native.translate_kernel
 
     def once(*arguments):
-        kernel.translate_kernel = translate
+        native.translate_kernel = translate
         return translate(*arguments).replace("ret void", f"{instructions}\n  ret void", 1)
 
-    kernel.translate_kernel = once
+    native.translate_kernel = once
 
 
 @pytest.fixture(autouse=True)
 def disarmed_afterwards(monkeypatch):
     """The tuner also calls a template in this process, which then never compiles it."""
-    monkeypatch.setattr(kernel, "translate_kernel", kernel.translate_kernel)
+    monkeypatch.setattr(native, "translate_kernel", native.translate_kernel)
 
 
 def faulty(faults):
@@ -118,13 +118,13 @@ def test_an_element_that_is_never_written_is_a_wrong_answer(tmp_path):
     def template(knob):
         schedule, (x, y) = scaled(64, 0)
         if knob("skips", [False, True]):
-            translate = kernel.translate_kernel
+            translate = native.translate_kernel
 
             def without_stores(*arguments):
-                kernel.translate_kernel = translate
+                native.translate_kernel = translate
                 return re.sub(r"(?m)^\s*store .*float.*$", "", translate(*arguments))
 
-            kernel.translate_kernel = without_stores
+            native.translate_kernel = without_stores
         return schedule, [x, y]
 
     tw.tune(template, records=tmp_path / "records")

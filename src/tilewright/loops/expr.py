@@ -235,7 +235,7 @@ class Call(Expr):
         node = cls._create(dtype, operands)
         node.function = function
         node.may_fail |= function == "checked"
-        if dtype == INDEX:
+        if dtype == INDEX and operands:
             node.low, node.high = index.bounds_of_call(function, operands)
         return node._shared(key)
 

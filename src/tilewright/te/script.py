@@ -110,7 +110,7 @@ class Script(Code):
         self.add(For(vectors.lane_variable(lanes), LoopKind.VECTOR, Store(element, value)))
 
     def check(self, condition: Operand, message: str) -> None:
-        """The rest of the open body runs only if the condition holds. Otherwise the kernel fails."""
+        """Unless the condition holds, the kernel fails and skips the rest of the open body."""
         if (test := self._test(condition)) is arithmetic.FALSE and len(self._bodies) == 1:
             raise Error(message)
         self.add(partial(asserting, test, message))

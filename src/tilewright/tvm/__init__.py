@@ -13,11 +13,14 @@ from tilewright.tvm import (
     target,
     te,
     testing,
+    topi,
     transform,
+    vta,
 )
+from tilewright.tvm.functions import get_global_func, register_func
 from tilewright.tvm.imports import install, namespace
 from tilewright.tvm.kernels import build, lower
-from tilewright.tvm.nd import cl, context, cpu, cuda, device, gpu, opencl
+from tilewright.tvm.nd import cl, context, cpu, cuda, device, ext_dev, gpu, opencl
 from tilewright.tvm.te import tir
 
 __version__ = "0.19.0"  # the last release that had these interfaces
@@ -33,8 +36,9 @@ parser = namespace(
 
 __all__ = [
     "IRModule", "TVMError", "autotvm", "build", "cl", "context", "contrib", "cpu", "cuda", "device",
-    "error", "gpu", "install", "ir", "lower", "module", "nd", "opencl", "parser", "relay", "rpc",
-    "runtime", "target", "te", "testing", "tir", "transform",
+    "error", "ext_dev", "get_global_func", "gpu", "install", "ir", "lower", "module", "nd",
+    "opencl", "parser", "register_func", "relay", "rpc", "runtime", "target", "te", "testing",
+    "tir", "topi", "transform", "vta",
 ]  # fmt: skip
 
 imports.explain_absences()

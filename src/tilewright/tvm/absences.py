@@ -13,11 +13,9 @@ _WAYS = {
     "relay.frontend.from_* relay.testing.tf* relay.testing.darknet relax*": _BY_ONNX,
     "auto_scheduler* meta_schedule*": "Tune with tvm.autotvm, or with tilewright.tune.",
     "topi*": "Write the formula with te.compute, or build the Relay operator with relay.build.",
-    "script* tir.Schedule tir.ir_builder te.create_prim_func te.hybrid* te.extern te.scan": (
+    "script* tir.Schedule te.create_prim_func": (
         "Write the kernel with te.compute, and schedule it with te.create_schedule."
     ),
-    "te.decl_tensor_intrin tir.decl_buffer tir.call_*": "Use vectorize and unroll in its place.",
-    "te.comm_reducer": "The reducers are te.sum, te.min and te.max.",
     "relay.quantize* relay.qnn*": "Quantise the ONNX model with ONNX Runtime, and import that.",
     "relay.transform.* relay.optimize tir.transform*": (
         "relay.build runs its own passes, which PassContext selects. Delete the call."
@@ -33,9 +31,10 @@ _WAYS = {
     "exec* rpc.Server rpc.server rpc.tracker": (
         "Start `tilewright scheduler`, and `tilewright worker` on each device."
     ),
+    "vta.*": "For a model, use tilewright.compile(model, target='vta') on a quantised ONNX file.",
     "driver*": "Use `tilewright compile`, `tune` and `run`, which take tvmc's flags.",
-    "metal vulkan rocm webgpu hexagon ext_dev target.rocm target.hexagon target.micro": (
-        "The targets are llvm, cuda and opencl."
+    "metal vulkan rocm webgpu hexagon target.rocm target.hexagon target.micro": (
+        "The targets are llvm, cuda, opencl and vta."
     ),
 }
 

@@ -16,8 +16,11 @@ _PACKAGE = __name__.rpartition(".")[0]
 
 def install() -> None:
     """From now on, `import tvm` gives this package. Call it before the script's own imports."""
-    if sys.modules.setdefault("tvm", sys.modules[_PACKAGE]) is not sys.modules[_PACKAGE]:
-        raise Error("Another tvm is imported already. Call install() before any `import tvm`.")
+    for name, own in (("tvm", sys.modules[_PACKAGE]), ("vta", sys.modules[f"{_PACKAGE}.vta"])):
+        if sys.modules.setdefault(name, own) is not own:
+            raise Error(
+                f"Another {name} is imported already. Call install() before `import {name}`."
+            )
 
 
 def namespace(name: str, /, **members: Any) -> Any:

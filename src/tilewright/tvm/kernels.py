@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from tilewright.compiler.options import Options
 from tilewright.errors import Error
-from tilewright.files import PathLike
+from tilewright.files import PathLike, replacing
 from tilewright.runtime.archive import write_program
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.memory import Array
@@ -21,7 +22,7 @@ from tilewright.te import kernels
 from tilewright.tvm.absences import Partial
 from tilewright.tvm.nd import Device, NDArray, cpu
 from tilewright.tvm.placement import BenchmarkResult, Placed, loaded
-from tilewright.tvm.target import resolved
+from tilewright.tvm.target import resolved, without_default_limits
 from tilewright.tvm.transform import options_for_schedules
 
 _SOURCE_LEVELS = {"": "ll", "ll": "ll", "asm": "asm", "s": "asm"}
@@ -50,8 +51,8 @@ def build(
     name: str = "default_function",
 ) -> KernelModule:
     schedule, args, name = inputs.source if isinstance(inputs, Lowered) else (inputs, args, name)
-    tensors = kernels.checked_tensors(args or ())
-    options = options_for_schedules(resolved(target, target_host))
+    tensors = kernels.checked_arguments(args or ())
+    options = options_for_schedules(without_default_limits(resolved(target, target_host)))
 
     def compiled(options: Options) -> Program:
         return kernels.program_of(schedule, tensors, name, options)
@@ -136,6 +137,15 @@ class KernelModule(Partial):
         """Nothing is linked, so what TVM would hand to a linker has no use."""
         notes = {"kind": "kernel", "name": self.entry_name, "is_input": self._is_input}
         write_program(self._executable.program, file_name, notes)
+
+    def save(self, file_name: PathLike, fmt: str = "") -> None:
+        """Source for .ll, .s and .asm. Any other file is for `load_module`, not for a linker."""
+        if (suffix := fmt or Path(file_name).suffix[1:]) and suffix in _SOURCE_LEVELS:
+            text = self.get_source(suffix)
+            with replacing(file_name) as file:
+                file.write(text.encode())
+        else:
+            self.export_library(file_name)
 
 
 def _run_kernel(

@@ -18,7 +18,19 @@ from tilewright.tvm.target import Target, has_device
 if TYPE_CHECKING:
     from tilewright.tuner.lab import Devices
 
-__all__ = ["NDArray", "array", "cl", "context", "cpu", "cuda", "device", "empty", "gpu", "opencl"]
+__all__ = [
+    "NDArray",
+    "array",
+    "cl",
+    "context",
+    "cpu",
+    "cuda",
+    "device",
+    "empty",
+    "ext_dev",
+    "gpu",
+    "opencl",
+]
 
 _KINDS = {
     "cpu": "cpu",
@@ -27,8 +39,10 @@ _KINDS = {
     "gpu": "cuda",
     "opencl": "opencl",
     "cl": "opencl",
+    "ext_dev": "ext_dev",
+    "vta": "ext_dev",
 }
-_NUMBERS = {"cpu": 1, "cuda": 2, "opencl": 4}
+_NUMBERS = {"cpu": 1, "cuda": 2, "opencl": 4, "ext_dev": 12}
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,8 +57,10 @@ class Device(Partial):
 
     @property
     def exist(self) -> bool:
-        if self.kind == "cpu" or self.workers is None:
-            return self.kind == "cpu" or has_device(self.kind, self.device_id)
+        if self.kind in ("cpu", "ext_dev"):  # which is a simulator
+            return True
+        if self.workers is None:
+            return has_device(self.kind, self.device_id)
         return self.workers.call(float("inf"), has_device, self.kind, self.device_id)
 
     def sync(self) -> None:
@@ -62,7 +78,7 @@ def device(dev_type: Any, dev_id: int = 0) -> Device:
     if not isinstance(name, str) or name not in _KINDS:
         name = Target(name).kind.name
     if name not in _KINDS:
-        raise Error(f"Tilewright has no {name} devices. It has cpu, cuda and opencl.")
+        raise Error(f"Tilewright has no {name} devices. It has cpu, cuda, opencl and ext_dev.")
     return Device(_KINDS[name], operator.index(dev_id))
 
 
@@ -76,6 +92,10 @@ def cuda(dev_id: int = 0) -> Device:
 
 def opencl(dev_id: int = 0) -> Device:
     return device("opencl", dev_id)
+
+
+def ext_dev(dev_id: int = 0) -> Device:
+    return device("ext_dev", dev_id)
 
 
 context, gpu, cl = device, cuda, opencl

@@ -52,6 +52,9 @@ class RPCSession(Partial):
     def cl(self, dev_id: int = 0) -> nd.Device:
         return self.device("opencl", dev_id)
 
+    def ext_dev(self, dev_id: int = 0) -> nd.Device:
+        return self.device("ext_dev", dev_id)
+
     context, gpu = device, cuda
 
 

@@ -17,7 +17,7 @@ from tilewright.hardware.processors import CUDA_UNITS, VECTOR_UNITS
 from tilewright.runtime.devices.opening import open_device
 from tilewright.tvm.absences import Partial
 
-__all__ = ["Target", "arm_cpu", "create", "cuda", "intel_graphics", "mali", "rasp"]
+__all__ = ["Target", "arm_cpu", "create", "cuda", "intel_graphics", "mali", "rasp", "vta"]
 
 _COMMON = ("keys", "device", "model", "libs", "tag", "host")
 _CODE = ("mcpu", "mtriple", "mattr")
@@ -34,7 +34,7 @@ _CPU = (
 )
 _GPU = (*_LIMITS, "thread_warp_size")
 _LISTS = ("keys", "libs", "mattr")
-# Each kind's keys, its options, and their defaults. Only the first three can be built for.
+# Each kind's keys, its options, and their defaults. Only some can be built for.
 _KINDS: dict[str, tuple[tuple[str, ...], tuple[str, ...], dict[str, int]]] = {
     "llvm": (("cpu",), _CPU, {}),
     "cuda": (("cuda", "gpu"), ("arch", *_GPU), {"max_num_threads": 1024, "thread_warp_size": 32}),
@@ -43,7 +43,7 @@ _KINDS: dict[str, tuple[tuple[str, ...], tuple[str, ...], dict[str, int]]] = {
     **{k: ((k, "gpu"), _GPU, {"max_num_threads": 256}) for k in ("metal", "vulkan", "webgpu")},
     "nvptx": (("cuda", "gpu"), (*_CODE, *_GPU), {}),
     "c": (("cpu",), _CPU, {}),
-    **dict.fromkeys(("hexagon", "ext_dev", "stackvm", "sdaccel", "aocl"), ((), _CPU, {})),
+    **dict.fromkeys(("hexagon", "ext_dev", "vta", "stackvm", "sdaccel", "aocl"), ((), _CPU, {})),
     **dict.fromkeys(("aocl_sw_emu", "hybrid", "composite"), ((), (), {})),
 }
 _NVIDIA = {
@@ -168,11 +168,21 @@ def resolved(target: Any, host: Any = None) -> Target:
     return Target((Target.current() or "llvm") if target is None else target, host)
 
 
+def without_default_limits(target: Target) -> Target:
+    """TVM's default for a block's threads guides its templates, but binds no other schedule."""
+    target = Target(target)
+    if target.attrs.get(_LIMITS[0]) == _KINDS[target.kind.name][2].get(_LIMITS[0]):
+        target.attrs.pop(_LIMITS[0], None)
+    return target
+
+
 def own_target(target: Target) -> own.Target:
     """What is left out only labels a target, or allows what our code never does."""
     kind, host = target.kind.name, target.host
-    if kind not in ("llvm", "cuda", "opencl"):
-        raise Error(f"Tilewright cannot build for {kind}. Its targets are llvm, cuda and opencl.")
+    if (kind := "vta" if kind == "ext_dev" else kind) not in ("llvm", "cuda", "opencl", "vta"):
+        raise Error(
+            f"Tilewright cannot build for {kind}. Its targets are llvm, cuda, opencl and vta."
+        )
     if host and host.kind.name not in ("llvm", "stackvm"):
         raise Error(f"The host of a target must be llvm, not {host.kind.name}.")
     settings = (host.attrs if host else {}) | target.attrs
@@ -181,6 +191,8 @@ def own_target(target: Target) -> own.Target:
     options["mattr"] = [word for word in allowed if word[1:] in _USED_FEATURES]
     if target.device_name == "intel_graphics":
         options["device"] = target.device_name
+    if kind == "vta":
+        options["model"] = target.model.partition("_")[0]  # TVM adds the design's sizes to a name
     if kind == "cuda" and "arch" not in options and not has_device("cuda"):
         options["arch"] = f"sm_{min(CUDA_UNITS)}"
         console.note(f"No NVIDIA GPU was found, so this is built for {options['arch']} and later.")
@@ -223,6 +235,10 @@ def mali(model: str = "unknown", options: Any = None) -> Target:
 def arm_cpu(model: str = "unknown", options: Any = None) -> Target:
     board = f"{_BOARDS[model]} -mattr=+neon" if model in _BOARDS else f"-model={model}"
     return _with_options(f"llvm -device=arm_cpu {board}", options)
+
+
+def vta(model: str = "unknown", options: Any = None) -> Target:
+    return _with_options(f"ext_dev -device=vta -keys=vta,cpu -model={model}", options)
 
 
 def rasp(options: Any = None) -> Target:

@@ -206,8 +206,14 @@ class ExpressionWriter(Writer):
         position, size, code = call.operands
         is_outside = arithmetic.any_of([position < 0, position >= size])
         fails = self._any_lane(self._holds(arithmetic.all_of([guard, is_outside])))
-        # A store that goes nowhere when all is well keeps the code free of branches.
         error = self.element_pointer(CONTEXT, literal(Context.error.offset))
+        if self.module.leaves_loops_to_llvm and self.lane is None and guard is TRUE:
+            # Leaving at once lets LLVM move the test out of loops, and drop any repeat of it.
+            label, number = self.fresh("check"), self.value(code)
+            self.do(f"br {fails}, label %{label}, label %{label}.end, {RARELY}", f"{label}:")
+            self.do(f"store {number}, {error}", "br label %done", f"{label}.end:")
+            return self.value(position)
+        # A store that goes nowhere when all is well keeps the code free of branches.
         self.do(f"store {self.value(code)}, {self.select(fails, error, self.sink())}")
         return self.value(arithmetic.select(is_outside, 0, position), guard)
 
