@@ -3,6 +3,7 @@ import re
 import signal
 import sys
 import warnings
+from functools import partial
 
 import numpy as np
 import onnx
@@ -11,7 +12,9 @@ from devices import register_intel_runtime, require_cuda_extra
 from hypothesis import HealthCheck, settings
 from models import Net
 
+import tilewright as tw
 from tilewright.cli.main import main
+from tilewright.plugins import CUSTOM_OPERATORS
 
 _COMPILER = re.compile(r"tilewright\.(backends|compiler|graph|kernels|loops|schedule|tensors)\b")
 
@@ -63,6 +66,13 @@ def working_ctrl_c():
 @pytest.fixture
 def cuda_extra():
     require_cuda_extra()
+
+
+@pytest.fixture
+def custom_operator():
+    """`tw.custom_operator` in the domain "test", for the length of one test."""
+    yield partial(tw.custom_operator, "test")
+    CUSTOM_OPERATORS.clear()
 
 
 @pytest.fixture

@@ -1,3 +1,4 @@
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +17,16 @@ def test_matmul_tutorial_is_right_at_every_step():
     output = run_example("matmul.py", "101")
     assert output.count("of peak") == 5
     assert "in parallel(" in output
+
+
+@pytest.mark.parametrize("name", ["custom_operator", "extern", "scan", "tuples"])
+def test_a_kernel_checks_its_own_results(name, custom_operator):
+    runpy.run_path(str(EXAMPLES / f"te/{name}.py"))
+
+
+@pytest.mark.parametrize(("name", "argument"), [("reductions", "llvm"), ("tensorize", 150)])
+def test_a_kernel_checks_its_own_results_with_an_argument(name, argument):
+    runpy.run_path(str(EXAMPLES / f"te/{name}.py"))["main"](argument)
 
 
 @pytest.mark.full
