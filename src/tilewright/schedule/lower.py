@@ -201,8 +201,8 @@ class _Builder:
         stage = nest.tree.stage
         if nest.depth == len(stage.leaves):
             return self.store(nest, scope, purpose)
-        is_first = not any(leaf.is_reduction for leaf in stage.leaves[: nest.depth])
-        if purpose is _Pass.UPDATE and is_first and stage.leaves[nest.depth].is_reduction:
+        is_first = not any(_reduces(stage, leaf) for leaf in stage.leaves[: nest.depth])
+        if purpose is _Pass.UPDATE and is_first and _reduces(stage, stage.leaves[nest.depth]):
             return self.reduction(nest, scope)
         return self.marked_loop(nest, scope, purpose)
 
@@ -449,6 +449,12 @@ class _Builder:
             return self.readings[load.buffer](element) if load.buffer in self.readings else element
 
         return load_rewriter(read)(value)
+
+
+def _reduces(stage: Stage, leaf: Axis) -> bool:
+    """A nest that an intrinsic takes whole counts as one such loop, so no reset lands inside it."""
+    intrinsic = stage.intrinsics.get(leaf)
+    return leaf.is_reduction or bool(stage.op.reducer and intrinsic and intrinsic.body)
 
 
 def _starts_its_totals(stage: Stage) -> bool:
