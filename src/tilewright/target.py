@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tilewright import dtypes
 from tilewright.errors import Error, did_you_mean
+from tilewright.hardware.amx import AMX_EXTENSIONS, AMX_PRODUCTS, lost_with, nameable_extensions
 from tilewright.hardware.instructions import DP4A, DotProduct, dot_products_of, extensions_for
 from tilewright.hardware.processors import (
     CUDA_UNITS,
@@ -82,7 +83,7 @@ class Machine:
         self.triple = self.target._triple
         self.cpu = self.target._cpu
         self.vector_unit = self.target._processor.vector_unit
-        self.extensions = self.target._processor.extensions & extensions_for(self.vector_unit)
+        self.extensions = self.target._processor.extensions & nameable_extensions(self.vector_unit)
         self.is_portable = False  # whether the extensions may turn out to be missing
         self.level1_bytes = self.target._processor.level1_bytes
         self.level2_bytes = self.target._processor.level2_bytes
@@ -117,8 +118,18 @@ class Machine:
         return next((product for product in fitting if product.is_exact_for(bound, reach)), None)
 
     @property
+    def amx_products(self) -> tuple[DotProduct, ...]:
+        if self.kind != "llvm":
+            return ()
+        return dot_products_of(self.vector_unit, self.extensions, AMX_PRODUCTS)
+
+    def amx_product(self, left: str, right: str) -> DotProduct | None:
+        return next((p for p in self.amx_products if (p.left, p.right) == (left, right)), None)
+
+    @property
     def has_bfloat16(self) -> bool:
-        return self.dot_product("bfloat16", "bfloat16") is not None
+        factors = "bfloat16", "bfloat16"
+        return bool(self.dot_product(*factors) or self.amx_product(*factors))
 
     @property
     def can_pair_products(self) -> bool:
@@ -253,7 +264,8 @@ def _processor(options: dict[str, str], architecture: str, kind: str) -> tuple[s
         unit = _best_unit(architecture, host.features())
         name = host.cpu_name() if host.cpu_name() in PROCESSORS else baseline
         processor = topology().with_caches(PROCESSORS[name])
-        return name, replace(processor, vector_unit=unit, extensions=host.features())
+        extensions = host.features() - AMX_EXTENSIONS
+        return name, replace(processor, vector_unit=unit, extensions=extensions)
     choices = [k for k, v in PROCESSORS.items() if v.vector_unit.architecture == architecture]
     if name in choices:
         return name, PROCESSORS[name]
@@ -277,14 +289,17 @@ def _with_attributes(processor: Processor, attributes: str) -> Processor:
     features = processor.vector_unit.features | processor.extensions
     for attribute in filter(None, attributes.split(",")):
         sign, name = attribute[0], attribute[1:]
-        having = [unit for unit in units if name in unit.features | extensions_for(unit)]
+        having = [unit for unit in units if name in unit.features | nameable_extensions(unit)]
         if sign == "+" and name in baseline:
             continue
         if sign not in "+-" or not having:
             known = ", ".join(
-                sorted(baseline.union(units[0].features, *map(extensions_for, units)))
+                sorted(baseline.union(units[0].features, *map(nameable_extensions, units)))
             )
             raise Error(f"Cannot apply -mattr={attribute}. Write + or - and one of {known}.")
-        features = features | having[-1].features | {name} if sign == "+" else features - {name}
+        if sign == "+":
+            features |= having[-1].features | {name}
+        else:
+            features -= lost_with(name)
     unit = _best_unit(architecture, features)
-    return replace(processor, vector_unit=unit, extensions=features & extensions_for(unit))
+    return replace(processor, vector_unit=unit, extensions=features & nameable_extensions(unit))

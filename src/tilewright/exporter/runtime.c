@@ -332,6 +332,12 @@ NAMED(create)(const char *weights_path, int threads, Model **result, tw_error *e
             error, TW_UNSUPPORTED_CPU,
             "The model needs %s, which this CPU lacks. Export it for an older one, with -mcpu.",
             variants[VARIANT_COUNT - 1].instructions);
+    if (!obtain_permissions(variant->features))
+        return fail(
+            error, TW_UNSUPPORTED_CPU,
+            "Linux refuses this process AMX's tile registers (error %d). They need Linux 5.16 and "
+            "large signal stacks. Provide those, or export the model without AMX in -mattr.",
+            errno);
     Model *model = calloc(1, sizeof *model);
     if (!model)
         return out_of_memory(error, "the model");

@@ -12,6 +12,7 @@ from tilewright import dtypes
 from tilewright.compiler.deferred import FALLBACK_PREFIX
 from tilewright.exporter.weights import MAGIC, StoredWeight, WeightsFile
 from tilewright.graph.ir import SIZE_LIMIT
+from tilewright.hardware.amx import AMX_EXTENSIONS
 from tilewright.hardware.processors import VectorUnit
 from tilewright.runtime import abi
 from tilewright.runtime.filling import sample_shapes
@@ -29,9 +30,13 @@ _LEAF_7 = {
     "bmi": 3, "avx2": 5, "bmi2": 8, "avx512f": 16, "avx512dq": 17, "avx512bw": 30, "avx512vl": 31,
 }  # fmt: skip
 # As system.h numbers them.
-_EXTENSIONS = {"avx512vnni": 0, "avxvnni": 1, "avx512bf16": 2, "dotprod": 3, "bf16": 4}
+_EXTENSIONS = {
+    "avx512vnni": 0, "avxvnni": 1, "avx512bf16": 2, "dotprod": 3, "bf16": 4, "amx-tile": 5,
+    "amx-int8": 6, "amx-bf16": 7,
+}  # fmt: skip
 # The bits of XCR0 with which the system promises to save vector registers of each width.
 _SAVED_REGISTERS = {16: 0, 32: 0x06, 64: 0xE6}
+_SAVED_TILES = 0x60000  # and AMX's configuration and tiles
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,9 +196,10 @@ def _variant(variant: Variant, weights: Sequence[StoredWeight]) -> str:
         for prefix, own in variant.versions.items()
     ]
     stored = (_braced([weight.offset, weight.size, f"{weight.checksum}u"]) for weight in distinct)
+    saved = _SAVED_REGISTERS[unit.vector_bytes] | (_SAVED_TILES if features & AMX_EXTENSIONS else 0)
     return _structure(
         instructions=literal(" and ".join([unit.name, *sorted(features - unit.features)])),
-        features=_braced([*masks, _SAVED_REGISTERS[unit.vector_bytes]]),
+        features=_braced([*masks, saved]),
         weights=_array("Weight", stored),
         versions=_array("Version", versions),
         weight_count=len(distinct),

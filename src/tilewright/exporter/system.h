@@ -226,6 +226,7 @@ static void join(Thread *thread) {
 #endif
 
 enum { HAS_AVX512_VNNI = 1, HAS_AVX_VNNI = 2, HAS_AVX512_BF16 = 4, HAS_DOTPROD = 8, HAS_BF16 = 16 };
+enum { HAS_AMX_TILE = 32, HAS_AMX_INT8 = 64, HAS_AMX_BF16 = 128 };
 
 /* Bits of CPUID's leaf 1 (ECX) and leaf 7 (EBX), the extensions above, and bits of the register in
  * which the system says which vector registers it saves. */
@@ -244,6 +245,8 @@ static Features features_here(void) {
     if (__get_cpuid_count(7, 0, &a, &b, &c, &d)) {
         here.leaf7 = b;
         here.extensions = c >> 11 & 1 ? HAS_AVX512_VNNI : 0;
+        here.extensions |= (d >> 22 & 1 ? HAS_AMX_BF16 : 0) | (d >> 24 & 1 ? HAS_AMX_TILE : 0) |
+                           (d >> 25 & 1 ? HAS_AMX_INT8 : 0);
         if (a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d))
             here.extensions |= (a >> 4 & 1 ? HAS_AVX_VNNI : 0) | (a >> 5 & 1 ? HAS_AVX512_BF16 : 0);
     }
@@ -261,4 +264,20 @@ static Features features_here(void) {
 #else
 /* Every Arm CPU of Apple's has it. */
 static Features features_here(void) { return (Features){.extensions = HAS_DOTPROD}; }
+#endif
+
+/* Linux ends a process that uses AMX's tiles unasked. Its leave holds for all the threads. */
+#if defined __x86_64__ && defined __linux__
+#include <sys/syscall.h>
+
+static bool obtain_permissions(Features needed) {
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    return !(needed.extensions & (HAS_AMX_TILE | HAS_AMX_INT8 | HAS_AMX_BF16)) ||
+           !syscall(SYS_arch_prctl, (long)REQUEST_PERMISSION, (long)TILE_DATA);
+}
+#else
+static bool obtain_permissions(Features needed) {
+    (void)needed;
+    return true;
+}
 #endif

@@ -59,10 +59,12 @@ DOT_PRODUCTS = (
 )
 
 
-def dot_products_of(unit: VectorUnit, extensions: frozenset[str]) -> tuple[DotProduct, ...]:
+def dot_products_of(
+    unit: VectorUnit, extensions: frozenset[str], products: Iterable[DotProduct] = DOT_PRODUCTS
+) -> tuple[DotProduct, ...]:
     return tuple(
         product
-        for product in DOT_PRODUCTS
+        for product in products
         if any(u == unit and (e is None or e in extensions) for u, e in product.units)
     )
 

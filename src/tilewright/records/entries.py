@@ -11,7 +11,9 @@ from enum import StrEnum
 from functools import cache
 from typing import Any
 
+from tilewright.hardware.amx import AMX_PRODUCTS
 from tilewright.hardware.cores import usable_cores, usable_cpus
+from tilewright.hardware.instructions import extensions_for
 from tilewright.target import Machine
 
 VERSION = 1
@@ -56,7 +58,9 @@ class Hardware:
     @classmethod
     def of(cls, machine: Machine, threads: int) -> Hardware:
         if (gpu := machine.gpu) is None:
-            return cls(machine.cpu, machine.vector_unit.name, threads)
+            # A verdict that was reached without AMX would take its kernels back to vectors.
+            tiles = sorted(machine.extensions & extensions_for(machine.vector_unit, AMX_PRODUCTS))
+            return cls(machine.cpu, " and ".join([machine.vector_unit.name, *tiles]), threads)
         opencl = "OpenCL with subgroups" if gpu.subgroup_size else "OpenCL"
         return cls(machine.gpu_name, f"sm_{gpu.architecture}" if gpu.architecture else opencl, 0)
 

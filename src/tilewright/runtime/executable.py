@@ -54,6 +54,7 @@ class Executable:
         with self._linking:
             if self._library is None:
                 host.check_can_run(self.program.platform)
+                host.obtain_permissions(self.program.platform)
                 if code := self.program.device:
                     device = open_device(code.gpu.kind, self._choice, code.gpu.subgroup_size > 0)
                     with no_fork:  # or two threads could each make the device's one context

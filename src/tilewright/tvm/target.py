@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from tilewright import console
 from tilewright import target as own
 from tilewright.errors import Error, did_you_mean
-from tilewright.hardware.instructions import extensions_for
+from tilewright.hardware.amx import nameable_extensions
 from tilewright.hardware.processors import CUDA_UNITS, VECTOR_UNITS
 from tilewright.runtime.devices.opening import open_device
 from tilewright.tvm.absences import Partial
@@ -64,7 +64,7 @@ _BOARDS = {
     "mate10": "-model=kirin970 -mtriple=arm64-linux-android",
     "p20": "-model=kirin970 -mtriple=arm64-linux-android",
 }
-_USED_FEATURES = frozenset().union(*(u.features | extensions_for(u) for u in VECTOR_UNITS))
+_USED_FEATURES = frozenset().union(*(u.features | nameable_extensions(u) for u in VECTOR_UNITS))
 
 
 class Target(Partial):
