@@ -18,6 +18,7 @@ from tilewright.hardware.instructions import extensions_for
 from tilewright.loops.prepare import prepare
 from tilewright.loops.printer import format_function
 from tilewright.loops.stmt import NOTHING
+from tilewright.schedule.amx import amx_product
 from tilewright.schedule.instructions import dot_product
 from tilewright.target import Machine
 from tilewright.worker import Failed, Worker
@@ -29,6 +30,7 @@ def native_kernel(lowered: Lowered, options: Options) -> Kernel:
     machine = options.machine
     survey = surveyed(lowered, machine)
     products = [p for p in machine.dot_products if dot_product(p) in lowered.intrinsics]
+    products += [p for p in machine.amx_products if amx_product(p) in lowered.intrinsics]
     prepared = prepare(survey.function, machine, has_words=bool(products))
     # A user's code may have any instruction of the target, and LLVM may be unable to find it.
     is_foreign = bool(survey.imports) or any(name.startswith("llvm.") for name in survey.symbols)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cache
 
+from tilewright.hardware.amx import AMX_PRODUCTS
 from tilewright.hardware.instructions import (
     DOT_PRODUCTS,
     ORDERED_FMA,
@@ -15,6 +16,7 @@ from tilewright.loops.expr import Call, Expr, Load, Var
 from tilewright.loops.gpu import tensor_cores
 from tilewright.loops.stmt import For, LoopKind, Stmt, Store, block
 from tilewright.loops.words import word_of
+from tilewright.schedule.amx import amx_product
 from tilewright.schedule.intrinsic import Fragment, Intrinsic
 from tilewright.tensors.tensor import Reduction, compute, placeholder, reduce, reduce_axis
 
@@ -98,4 +100,5 @@ def _matrix_product() -> Intrinsic:
 
 # The other dot products may saturate, so only a template that knows its factors asks for them.
 _EXACT = [dot_product(product) for product in DOT_PRODUCTS if product.is_exact_for()]
-BY_NAME = {intrinsic.name: intrinsic for intrinsic in (*_EXACT, _matrix_product())}
+_AMX = [amx_product(product) for product in AMX_PRODUCTS]
+BY_NAME = {intrinsic.name: intrinsic for intrinsic in (*_EXACT, *_AMX, _matrix_product())}
