@@ -11,6 +11,7 @@ from tilewright.graph.ir import Graph, Node
 from tilewright.graph.narrowing import narrow_to_bfloat16, narrow_to_bytes, shorten_tables
 from tilewright.graph.passes import optimise
 from tilewright.graph.rewrite import Rewriter, rewrite
+from tilewright.kernels.amx_matmul import suits_amx
 from tilewright.kernels.rounded_matmul import has_dot_products
 from tilewright.kernels.winograd import winograd_gain
 from tilewright.kernels.workload import Workload
@@ -36,7 +37,10 @@ def optimised_and_narrowed(graph: Graph, options: Options) -> Graph:
         rounds = "rounding" in optimisations and not gpu and has_dot_products(options.machine)
         graph = rewrite(graph, shorten_tables if rounds else partial(_without, "may_round"))
     if "quantisation" in options.optimisations:
-        graph = narrow_to_bytes(graph, backend_for(options.machine)._dot_products(options.machine))
+        products = backend_for(options.machine)._dot_products(options.machine)
+        # AMX takes any signs, but these are VNNI's, which does the products too small for tiles.
+        on_tiles = options.machine.amx_product("uint8", "int8")
+        graph = narrow_to_bytes(graph, [on_tiles, *products] if on_tiles else products)
     if options.precision == "bf16" and options.is_narrowed:
         graph = narrow_to_bfloat16(graph, partial(_is_faster_in_float32, options))
     if "recognition" in optimisations and any(node.dtype == "float16" for node in graph.nodes):
@@ -63,9 +67,15 @@ def _without(attribute: str, node: Node, _: Rewriter) -> Node | None:
 
 
 def _is_faster_in_float32(options: Options, node: Node) -> bool:
+    machine, factors = options.machine, ("bfloat16", "bfloat16")
+    if on_tiles := machine.amx_product(*factors):
+        if suits_amx(Workload(Group([node], node), machine), on_tiles):
+            return False
+        if not machine.dot_product(*factors):
+            return True
     if node.operator is not convolution:
         return False
     if is_depthwise(node.inputs[1].shape, node.attributes["groups"]):
         return True
-    workload = Workload(Group([node], node), options.machine)
+    workload = Workload(Group([node], node), machine)
     return "winograd" in options.optimisations and winograd_gain(workload) > _BFLOAT16_GAIN

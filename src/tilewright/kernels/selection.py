@@ -1,5 +1,6 @@
 """Chooses the template for a workload."""
 
+from tilewright.kernels.amx_matmul import AmxMatmul
 from tilewright.kernels.attention import Attention
 from tilewright.kernels.channelwise import Channelwise
 from tilewright.kernels.coded_matmul import CodedMatmul
@@ -30,6 +31,10 @@ _WITH_FEWER_MULTIPLICATIONS: dict[type[Template], type[Template]] = {
 
 
 def default_template(workload: Workload, *, allow_winograd: bool) -> Template:
+    return AmxMatmul.default(workload) or _on_vectors(workload, allow_winograd)
+
+
+def _on_vectors(workload: Workload, allow_winograd: bool) -> Template:
     if workload.operator.kind is not Kind.ANCHOR:
         return Pointwise()
     match workload.operator:
@@ -78,10 +83,10 @@ def _for_convolution(workload: Workload, allow_winograd: bool) -> Template:
 
 def candidate_templates(workload: Workload, *, allow_winograd: bool) -> list[Template]:
     """What the tuner may try: the settings of each method that can do the work."""
-    method = type(default_template(workload, allow_winograd=False))
+    method = type(_on_vectors(workload, allow_winograd=False))
     faster = _WITH_FEWER_MULTIPLICATIONS.get(method) if allow_winograd else None
     # The first release convolved directly even a 1x1 filter, if its data had to be moved first.
     is_moved = workload.operator is windows.convolution and not workload.operands[0].is_placeholder
     released = DirectConvolution if method is Matmul and is_moved else None
-    methods: list[type[Template] | None] = [method, faster, released]
+    methods: list[type[Template] | None] = [AmxMatmul, method, faster, released]
     return [template for each in methods if each for template in each.candidates(workload)]

@@ -97,6 +97,12 @@ class Workload:
             total, instruction if instruction and instruction.total == total else None
         )
 
+    def with_multiplier(self, multiplier: Multiplier) -> "Workload":
+        """A view with other words. What it prepares or inlines counts for this workload too."""
+        view = copy(self)
+        view.multiplier = multiplier
+        return view
+
     @cached_property
     def has_even_weights(self) -> bool:
         return has_even_weights(self._group)
