@@ -118,6 +118,7 @@ def test_a_quantised_convolution_of_open_size_with_its_epilogue(templates):
     assert templates == ["AmxMatmul"]
 
 
+@full
 def test_a_saved_network_gives_the_same_bits_as_on_vectors(templates, tmp_path):
     path, _, feed = quantised_network(tmp_path, "QDQ", "int8", per_channel=True)
     expected = tw.compile(path).run(feed)
