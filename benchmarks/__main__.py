@@ -54,6 +54,7 @@ SECTIONS = {
         "-m tilewright tvm examples/tvm/tune_x86.py",
     ],
     "opencl": [f"OCL_ICD_VENDORS={INTEL_OPENCL} -m benchmarks.opencl --device 'Intel(R) OpenCL'"],
+    "extensions": ["-m benchmarks.extensions"],
     "tutorial": ["examples/matmul.py"],
 }
 

@@ -88,19 +88,27 @@ def test_doctor():
     assert set(working) == {"llvm", "onnx", "cache"} and "neoverse-n1" in working["llvm"]
 
 
-def test_a_cnn_a_transformer_and_an_int8_model(tmp_path):
+@pytest.mark.full
+def test_a_cnn_and_a_transformer(tmp_path):
     path, feed = float_network(tmp_path)
-    cnn, images = onnx.load(path), [feed, {"image": floats(5, 3, 18, 17)}]
+    cases = {
+        "cnn": (onnx.load(path), [feed, {"image": floats(5, 3, 18, 17)}]),
+        "encoder": plain_encoder(),
+    }
+    for ours, (model, feeds) in zip(
+        served("neoverse-n1", tmp_path, **cases), cases.values(), strict=True
+    ):
+        for outputs, inputs in zip(ours, feeds, strict=True):
+            assert_outputs_match(outputs, reference(model, inputs))
+
+
+def test_an_int8_model(tmp_path):
+    path, feed = float_network(tmp_path)
+    images = [feed, {"image": floats(5, 3, 18, 17)}]
     # With 7 bits, ONNX Runtime's sums cannot saturate, so it is as exact on every CPU.
     int8 = onnx.load(quantised(path, feed, "QDQ", reduce_range=True))
-    encoder, texts = plain_encoder()
-    cases = {"cnn": (cnn, images), "encoder": (encoder, texts), "int8": (int8, images)}
-    *wide, narrow = served("neoverse-n1", tmp_path, **cases)
-    *exact, rounded = ([reference(model, x) for x in feeds] for model, feeds in cases.values())
-    for ours, theirs in zip(wide, exact, strict=True):
-        for pair in zip(ours, theirs, strict=True):
-            assert_outputs_match(*pair)
-    assert_as_close(narrow, rounded, exact[0])
+    (narrow,) = served("neoverse-n1", tmp_path, int8=(int8, images))
+    assert_as_close(narrow, *([reference(model, x) for x in images] for model in (int8, path)))
     refusal = arm("cortex-a72", "-c", SERVE, tmp_path / "int8.tw", code=1)
     assert "needs dotprod, which this CPU lacks" in refusal
 

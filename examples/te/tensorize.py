@@ -92,8 +92,9 @@ def product(a, b, intrinsic=in_vectors, columns=16, step=None):
     tile, panel, i, j = s[c].tile(*c.op.axis, ROWS, columns)
     block, tile = s[c].split(tile, 8)  # its rows stay in the cache while the panels go by
     part, k = s[c].split(k, step or depth)
-    s[c].reorder(block, panel, tile, part, i, j, k)
-    s[c].tensorize(i, intrinsic(step or depth, columns))  # a partial tile keeps its plain loops
+    s[c].reorder(block, panel, tile, part, i, k, j)
+    s[c].tensorize(i, intrinsic(step or depth, columns))
+    s[c].vectorize(j)  # for partial tiles, which keep their loops
     s[c].parallel(s[c].fuse(block, panel))
     s[panels].vectorize(panels.op.axis[2])
     s[panels].parallel(panels.op.axis[0])

@@ -14,6 +14,7 @@ BUILT_IN = {
     "cuda": "tilewright.compiler.gpu:Cuda",
     "opencl": "tilewright.compiler.gpu:OpenCl",
 }
+_BASE = "tilewright.compiler.backend:Backend"
 CUSTOM_OPERATORS: dict[str, Any] = {}  # each is a `CustomOperator`, under "domain.Type"
 
 
@@ -36,8 +37,11 @@ def backend_named(name: str) -> Any:
         )
     try:
         with no_fork:
-            return pkgutil.resolve_name(place)(name)
+            kind, base = map(pkgutil.resolve_name, (place, _BASE))
     except (ImportError, AttributeError) as error:
         raise Error(
             f"The back end {name!r} does not load: {error}. Reinstall its package."
         ) from error
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        raise Error(f"The back end {name!r} must be a subclass of tilewright.backend.Backend.")
+    return kind(name)

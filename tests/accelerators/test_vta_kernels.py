@@ -244,7 +244,7 @@ def test_a_load_waits_for_the_store_of_its_data():
         lambda n, b, j: te.sum(inputs[n, b, k].astype("int32") * weights[j, k].astype("int32"), k),
     )
     s = te.create_schedule(y := sums.astype("int8"))
-    s.stages.sort(key=lambda stage: stage is not s[w])  # so that the rest is one program
+    s.stages.sort(key=lambda stage: stage.op is not w.op)  # so that the rest is one program
     for tensor, scope in ((near, ENV.acc_scope), (inputs, ENV.inp_scope), (weights, ENV.wgt_scope)):
         s[tensor].set_scope(scope)
     for tensor in (near, stored, inputs, weights, y):

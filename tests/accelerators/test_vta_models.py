@@ -6,7 +6,7 @@ from models import Net, assert_same, reference
 from quantised_models import float_network, quantised
 
 import tilewright as tw
-from tilewright import vta
+from tilewright import tvm, vta
 
 RANDOM = np.random.default_rng(0)
 
@@ -60,6 +60,17 @@ def test_a_network_gives_what_the_cpu_gives(tmp_path, form):
     assert_same(module.run(feed), tw.compile(path).run(feed), tolerance=0)
     if form == "QDQ":  # all but the first, on three channels, and the depthwise one
         assert sorted(places(module, "convolution", "matmul")) == ["cpu"] * 2 + ["vta"] * 6
+
+
+def test_relay_builds_for_it():
+    net = Net()
+    model = net.model(y := net.MatMulInteger(net.input(codes("int8", 2, 32)), codes("int8", 32, 5)))
+    library = tvm.relay.build(tvm.relay.frontend.from_onnx(model)[0], tvm.target.vta())
+    module = tvm.contrib.graph_executor.GraphModule(library["default"](tvm.ext_dev(0)))
+    vta.simulator.clear_stats()
+    module.run(**net.feed)
+    np.testing.assert_array_equal(module.get_output(0).numpy(), reference(model, net.feed)[y])
+    assert vta.simulator.stats()["gemm_counter"] == 4
 
 
 def test_a_float_model_stays_on_the_cpu():

@@ -103,7 +103,7 @@ def test_a_path_on_windows_is_in_utf8(tmp_path, monkeypatch, request):
     assert "float32[5]" in system.run(tmp_path).stdout
 
 
-@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("static", [pytest.param(False, marks=pytest.mark.full), True])
 def test_macos_is_built(tmp_path, static):
     target = "llvm -mtriple=arm64-macos -mcpu=apple-m1"
     tw.export(broad_model()[0], tmp_path, name="net", target=target, static=static)

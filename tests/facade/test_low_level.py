@@ -26,7 +26,7 @@ def add(env, remote):
         assert env.acc_scope in tvm.lower(s, [a, c], simple_mode=True)
         s[tensor].pragma(tensor.op.axis[0], pragma)
     s[c].pragma(c.op.axis[0], env.dma_copy)
-    assert "top=1 bottom=1" in vta.lower(s, [a, c])
+    assert "left=1 right=1" in vta.lower(s, [a, c])
     with vta.build_config(disabled_pass={"tir.CommonSubexprElimTIR"}):
         vta.build(s, [a, c], tvm.target.Target("ext_dev", host=env.target_host)).save("add.o")
     remote.upload("add.o")

@@ -70,7 +70,7 @@ def test_a_saved_model_needs_no_operator(custom_operator, tmp_path):
     net, y = lookup_model(custom_operator)
     tw.compile(net.model(y)).save(tmp_path / "model.tw")
     np.savez(tmp_path / "in.npz", **net.feed)
-    command = "-m tilewright run model.tw --inputs in.npz --output out.npz"
+    command = "-m tilewright run model.tw --inputs in.npz --outputs out.npz"
     subprocess.run([sys.executable, *command.split()], cwd=tmp_path, check=True)
     expected = np.maximum(net.feed["x0"].T[[3, 0, 3]], 0)
     np.testing.assert_array_equal(np.load(tmp_path / "out.npz")[y], expected)

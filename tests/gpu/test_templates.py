@@ -79,6 +79,9 @@ def test_oclgrind_finds_no_race_and_no_stray_access():
     assert (run.stdout, run.stderr) == (f"{len(template_cases.CASES)} cases passed\n", "")
 
 
+@pytest.mark.parametrize(
+    "gpu", ["pocl", "intel", pytest.param("cuda", marks=pytest.mark.full)], indirect=True
+)
 def test_integer_products_are_exact(gpu):
     model, feed, expected = integer_model("uint8", "uint8", convolutions=CONVOLUTIONS[::2])
     module = tw.compile(model, **gpu)

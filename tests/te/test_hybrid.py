@@ -148,7 +148,7 @@ def clamped(value, limit):
 @te.hybrid.script
 def calling_others(a, b):
     squares = product(a, b)
-    held = allocate((2,), "float32", "local")
+    held = allocate((2,), "float32", "shared")
     y = output_tensor((a.shape[0],))
     for i in range(a.shape[0]):
         held[0], held[1] = squares[i, 0], squares[i, 1]
@@ -403,6 +403,18 @@ def test_open_sizes_are_checked_once_in_each_call():
     kernel(floats(9), floats(9))
     with pytest.raises(tw.Error, match=f"Line {marked_line(reads_too_far)} .*outside x"):
         kernel(floats(8), floats(8))
+
+
+def test_a_negative_size_is_refused():
+    @te.hybrid.script
+    def spare(x):
+        unused, y = allocate((x.shape[0] - 9,)), output_tensor((1,))
+        y[0] = len(unused)
+        return y
+
+    kernel, (x,) = run(spare, floats(3), is_open=True)
+    with pytest.raises(tw.Error, match="is negative"):
+        kernel(x, floats(1))
 
 
 def test_threads_that_would_race_are_refused():

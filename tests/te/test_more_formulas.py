@@ -88,7 +88,7 @@ def test_mistake(mistake, cause):
 
 
 def moments(one, other):
-    """Count, mean and sum of squared deviations. Each new value needs the old ones of the others."""
+    """Count, mean and sum of squared deviations. Each needs the others' old values."""
     count, gap = one[0] + other[0], other[1] - one[1]
     share = other[0] / te.max(count, 1)
     return count, one[1] + gap * share, one[2] + other[2] + gap * gap * one[0] * share

@@ -54,6 +54,7 @@ def cluster(tmp_path_factory):
         yield cluster
 
 
+@pytest.mark.full
 def test_two_workers_tune_a_model_and_one_is_killed(cluster, tmp_path, capfd, monkeypatch):
     # A count of trials ends the search, since start-up may use up any budget on a busy machine.
     monkeypatch.setattr(driver, "Job", partial(driver.Job, limits=Limits(48), is_timed=False))

@@ -110,11 +110,7 @@ class Backend:
 
 
 def backend_for(machine: Machine) -> Backend:
-    if not isinstance(backend := backend_named(machine.kind), Backend):
-        raise Error(
-            f"The back end {machine.kind!r} must be a subclass of tilewright.backend.Backend."
-        )
-    return backend
+    return backend_named(machine.kind)
 
 
 @dataclass(frozen=True, repr=False)

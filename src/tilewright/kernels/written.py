@@ -53,7 +53,10 @@ def suits_gpu(workload: Workload) -> bool:
     """Whether a custom operator is scheduled for one, or is formulas that are not scheduled."""
     schedule, _ = _written(workload, {})
     own = [stage for stage in schedule.stages if not stage.is_inlined]
-    return schedule.is_for_gpu or all(s.is_untouched and not isinstance(s.op, Routine) for s in own)
+    return schedule.is_for_gpu or all(
+        stage.is_untouched and not isinstance(stage.op, Routine) and not _has_calls(stage.op)
+        for stage in own
+    )
 
 
 def as_kernel(given: Tensor | Schedule, workload: Workload, author: str) -> Schedule:
@@ -114,4 +117,8 @@ def _can_be_evaluated(op: Operation) -> bool:
     if op.body is None:
         return op.tensor.is_placeholder
     is_plain = not (op.others or isinstance(op.reducer, Reducer))
-    return is_plain and not any(map(calls.is_foreign, subexpressions(op.body)))
+    return is_plain and not _has_calls(op)
+
+
+def _has_calls(op: Operation) -> bool:
+    return op.body is not None and any(map(calls.is_foreign, subexpressions(op.body)))

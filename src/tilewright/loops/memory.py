@@ -61,6 +61,8 @@ def place_temporaries(function: Function) -> Function:
                 statement = replace(statement, memory=memory, offset=offset)
                 offset = index.plain(offset + size)
                 peaks[memory].append(offset)
+            elif statement.memory is not Memory.STACK:  # hand-written loops may ask for a GPU's
+                statement = replace(statement, memory=Memory.STACK)
         return map_children(statement, lambda child: visit(child, memory, offset))
 
     body = visit(function.body, Memory.SHARED, 0)

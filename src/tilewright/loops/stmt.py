@@ -250,7 +250,7 @@ def assignment(elements: Sequence[Load], values: Sequence[Expr]) -> Stmt:
         e.buffer in later.buffers for n, e in enumerate(elements) for later in values[n + 1 :]
     ):
         return block(stores)
-    cells = [Load(Buffer("next", (), element.dtype), ()) for element in elements]
+    cells = [Load(Buffer("next", (1,), element.dtype), (index.of(0),)) for element in elements]
     result = block([*map(Store, cells, values), *map(Store, elements, cells)])
     return allocating((cell.buffer for cell in cells), result)
 

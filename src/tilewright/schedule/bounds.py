@@ -14,7 +14,7 @@ from tilewright.loops.arithmetic import FALSE, TRUE
 from tilewright.loops.checks import asserting
 from tilewright.loops.expr import Buffer, Call, Expr, Load, Size, Var
 from tilewright.loops.rewrite import guarded_loads, load_rewriter, loads_in, substitute
-from tilewright.loops.stmt import Evaluate, For, If, Stmt, Store, While, map_children
+from tilewright.loops.stmt import Allocate, Evaluate, For, If, Stmt, Store, While, map_children
 from tilewright.schedule.regions import range_of
 from tilewright.tensors.tensor import Operation, Routine, Scan, Tensor, in_dependency_order
 
@@ -34,7 +34,10 @@ def requirements_of(outputs: Iterable[Tensor]) -> list[Condition]:
         )
     for op in ops:
         if isinstance(op, Routine):
-            conditions += op.requirements
+            conditions += [
+                *op.requirements,
+                *(c for t in op.outputs for c in _of_shape(t.name, t.shape)),
+            ]
         elif op.body is not None:
             conditions += _of_formula(op, first_rows.get(op, 0))
     return conditions
@@ -61,10 +64,7 @@ def refuse_stray_reads(op: Operation) -> None:
 def _of_formula(op: Operation, first_row: Size) -> list[Condition]:
     assert op.body is not None
     body, axes = op.body, list[Var]((*op.axis, *op.reduce_axis))
-    conditions = []
-    for axis in (*op.axis, *op.reduce_axis):
-        message = f"The extent {axis.size} in {op.name} is negative. Use larger arrays."
-        conditions += _required(arithmetic.less_equal(0, axis.size), message)
+    conditions = _of_shape(op.name, [axis.size for axis in (*op.axis, *op.reduce_axis)])
     if first_row != 0:
         axes[0] = Var(op.axis[0].name, op.axis[0].size - first_row)
         body = substitute(body, {op.axis[0]: axes[0] + first_row})
@@ -72,6 +72,11 @@ def _of_formula(op: Operation, first_row: Size) -> list[Condition]:
     for load in (load for load, guard in guarded_loads(body) if guard is TRUE):
         conditions += _of_access(load, axes, f"{op.name} reads", advice)
     return conditions
+
+
+def _of_shape(name: str, sizes: Iterable[Size]) -> list[Condition]:
+    message = "The extent {} in {} is negative. Use larger arrays.".format
+    return [c for n in sizes for c in _required(arithmetic.less_equal(0, n), message(n, name))]
 
 
 def _of_access(element: Load, loops: Iterable[Var], action: str, advice: str) -> list[Condition]:
@@ -170,6 +175,8 @@ def with_checked_accesses(
                 return If(read(test), under(test, body), under(~test, otherwise))
             case While(test, body):
                 return While(read(test), under(test, body))
+            case Allocate(buffer):
+                conditions.update(_of_shape(buffer.name, buffer.shape))
             case For(variable):
                 loops += (variable,)
         return map_children(statement, lambda child: visit(child, around, loops))

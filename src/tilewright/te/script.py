@@ -68,7 +68,7 @@ class Script(Code):
         self.line = ""  # where what comes next is written, if that is known
         self.lines: dict[Stmt, str] = {}
         self._last_test: tuple[Expr, Stmt, Stmt] | None = None  # with its body, and the whole
-        self._endless_loops = 0
+        self.extents: list[Size] = []  # of the open loops
 
     def emit(self, statement: Stmt, line: str | None = None) -> None:
         if line := self.line if line is None else line:
@@ -79,7 +79,7 @@ class Script(Code):
         if scope not in SCOPES and not is_device_scope(scope):
             raise Error(f"There is no {scope!r} memory. Use one of {SCOPES}.")
         array, is_shared = Array(name, checked_shape(shape), dtype), scope in ("shared", "warp")
-        if is_shared and self._endless_loops:
+        if is_shared and ENDLESS in self.extents:
             raise Error(f"{name} is shared, so allocate it outside this loop.")
         self.add(
             partial(
@@ -133,13 +133,14 @@ class Script(Code):
             raise Error(f"The extent of {kind.value} must be known before the kernel runs.")
         variable = Var(name, extent)
         self._bodies.append([])
-        self._endless_loops += is_endless
+        self.extents.append(extent)
         yield start + variable * step
-        self._endless_loops -= is_endless
+        self.extents.pop()
         body = self.finish()
         if index.of(extent) is not count:
             body = branch(variable < count, body)
-        self.add(For(variable, LoopKind.SERIAL if is_endless else kind, body))
+        if extent != 0:
+            self.add(For(variable, LoopKind.SERIAL if is_endless else kind, body))
 
     @contextmanager
     def repeat_while(self, condition: Expr) -> Iterator[None]:
@@ -149,9 +150,9 @@ class Script(Code):
             raise Error("The condition of a loop cannot make a call. Store that call's result.")
         line = self.line
         self._bodies.append([])
-        self._endless_loops += 1
+        self.extents.append(ENDLESS)
         yield
-        self._endless_loops -= 1
+        self.extents.pop()
         self.emit(While(condition, self.finish()), line)
 
     @contextmanager

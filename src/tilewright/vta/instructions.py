@@ -73,10 +73,10 @@ class Instruction:
 
     def __str__(self) -> str:
         words = [self.opcode.name]
-        if self.opcode in (Opcode.LOAD, Opcode.STORE):
-            words.append(Memory(self["memory"]).name.lower())
-        if self.opcode is Opcode.ALU:
-            words.append(Operation(self["operation"]).name.lower())
+        key, kinds = ("operation", Operation) if self.opcode is Opcode.ALU else ("memory", Memory)
+        if self.opcode in (Opcode.LOAD, Opcode.STORE, Opcode.ALU):
+            names = {kind.value: kind.name.lower() for kind in kinds}
+            words.append(names.get(self[key], str(self[key])))
         unnamed = (*TOKENS, "memory", "operation")
         words += [
             f"{name}={value}"

@@ -189,14 +189,17 @@ def _scheduled(
 
     totals = te.compute((images, outputs, *sizes, batch, block), total, "totals")
     shifted = te.compute(
-        (_PLANES, *totals.shape), lambda plane, *i: totals[i] >> 8 * plane, "shifted"
+        (images, _PLANES, *totals.shape[1:]),
+        lambda n, plane, *i: totals[(n, *i)] >> 8 * plane,
+        "shifted",
     )
     planes = te.compute(shifted.shape, lambda *i: shifted[i].astype("int8"), "planes")
 
     def whole(image: Any, y: Any, x: Any, channel: Any) -> Any:
-        place = image // batch, channel // block, y, x, image % batch, channel % block
+        place = channel // block, y, x, image % batch, channel % block
         parts = (
-            planes[(n, *place)].astype("uint8").astype("int32") << 8 * n for n in range(_PLANES)
+            planes[(image // batch, n, *place)].astype("uint8").astype("int32") << 8 * n
+            for n in range(_PLANES)
         )
         return sum(parts, next(parts))
 
@@ -208,7 +211,7 @@ def _scheduled(
 
 def _arrange(schedule: Schedule, tiling: _Tiling, env: Environment, *tensors: Tensor) -> None:
     planes, shifted, totals, data, weight = (schedule[tensor] for tensor in tensors)
-    plane, image, *tiled, batch, lane = planes.op.axis
+    image, plane, *tiled, batch, lane = planes.op.axis
     tiles, inner = zip(*map(planes.split, tiled, (tiling.outputs, *tiling.sizes)), strict=True)
     planes.reorder(image, *tiles, plane, *inner, batch, lane)
     thread, tile = planes.split(planes.fuse(*tiles), nparts=_THREADS, tail="mask")

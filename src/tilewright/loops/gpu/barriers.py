@@ -22,6 +22,7 @@ from tilewright.loops.stmt import (
     own_expressions,
     statements_in,
 )
+from tilewright.loops.stops import ENDLESS
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,9 @@ def insert_barriers(body: Stmt, threads: Set[Var]) -> Stmt:
 
     def visit(statement: Stmt, pending: _Pending) -> tuple[Stmt, _Pending]:
         is_compound = any(is_shared(s) or isinstance(s, Barrier) for s in statements_in(statement))
-        if hand_written and hand_written & buffers_written(statement):
+        is_endless = isinstance(statement, For) and statement.extent == ENDLESS
+        if hand_written and not is_endless and hand_written & buffers_written(statement):
+            # Only where all threads take the same way can they meet.
             tests = own_expressions(statement)
             is_compound |= all(x.is_movable and threads.isdisjoint(x.variables) for x in tests)
         match statement:

@@ -12,9 +12,18 @@ from typing import Any
 from tilewright import dtypes
 from tilewright.dtypes import INDEX
 from tilewright.loops import arithmetic, index
-from tilewright.loops.expr import Buffer, Expr
+from tilewright.loops.expr import Buffer, Call, Expr
 from tilewright.te import formulas
 from tilewright.te.hybrid.python import MOST_THREADS
+
+
+def _add(left: Any, right: Any) -> Any:
+    """A product is rounded only with the sum, as in C and in `te.sum`."""
+    for term, other in ((right, left), (left, right)):
+        if isinstance(term, Call) and term.function == "mul" and dtypes.is_float(term.dtype):
+            if (left + right).dtype == term.dtype:
+                return arithmetic.multiply_add(term.operands[0], term.operands[1], other)
+    return left + right
 
 
 def _power(base: Any, exponent: Any) -> Any:
@@ -67,7 +76,7 @@ def _cast(dtype: str, value: Any) -> Expr:
 
 
 OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
-    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
+    ast.Add: _add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: _power,
     ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.BitXor: operator.xor,
     ast.LShift: operator.lshift, ast.RShift: operator.rshift,

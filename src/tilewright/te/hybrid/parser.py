@@ -21,7 +21,7 @@ from tilewright import dtypes
 from tilewright.dtypes import INDEX
 from tilewright.errors import Error, did_you_mean
 from tilewright.locks import cached_property
-from tilewright.loops import arithmetic
+from tilewright.loops import arithmetic, index
 from tilewright.loops.builder import Array
 from tilewright.loops.expr import Buffer, Const, Expr, Load
 from tilewright.loops.stmt import Allocate, Block, If, LoopKind, Stmt, map_children, redirected
@@ -39,6 +39,7 @@ _LOOPS = {
     "parallel": LoopKind.PARALLEL,
     "vectorize": LoopKind.VECTOR,
 }
+_SHORT_SUM = 64
 _MOST_EXPANDED_STATEMENTS = 16 * MOST_UNROLLED
 
 
@@ -72,6 +73,7 @@ class _Located(Error):
 @dataclass(frozen=True, eq=False)
 class _Variable:
     cell: Load
+    depth: int  # how many loops lie around it
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,6 +177,10 @@ class _Parser:
                 case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
                     self._array_name = target.id if isinstance(target, ast.Name) else "array"
                     self._assign(target, self._value(value))
+                case ast.AugAssign(ast.Name(name) as target, ast.Add(), value) if self._is_long_sum(
+                    name
+                ):
+                    self._assign(target, self._value(target) + self._value(value))
                 case ast.AugAssign(target, operator, value):
                     self._assign(
                         target, OPERATORS[type(operator)](self._value(target), self._value(value))
@@ -194,6 +200,12 @@ class _Parser:
                     raise Error("only the last statement may return, outside all blocks.")
                 case _:
                     raise Error("a script cannot have this kind of statement.")
+
+    def _is_long_sum(self, name: str) -> bool:
+        """Then each step waits for the last, which a plain addition does more briefly than FMA."""
+        if not isinstance(variable := self._names.get(name), _Variable):
+            return False
+        return index.of(index.product(self._script.extents[variable.depth :])).high > _SHORT_SUM
 
     def _assert(self, test: Any, words: str) -> None:
         if not isinstance(test, Expr) and not test and len(self._names.maps) == 1:
@@ -238,7 +250,7 @@ class _Parser:
             if dtype == INDEX:
                 dtype = "int32" if not isinstance(value, Expr) and abs(value) < 2**31 else "int64"
             self._script.store(cell := self._script.array((), dtype, name)[()], value)
-            self._names[name] = _Variable(cell)
+            self._names[name] = _Variable(cell, len(self._script.extents))
 
     def _loop(self, name: str, call: ast.Call, body: Sequence[ast.stmt]) -> None:
         function, ends = _name_of(call.func), list(map(self._value, call.args))

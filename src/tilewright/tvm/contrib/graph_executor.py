@@ -52,7 +52,7 @@ class GraphModule(Partial):
         self._library: CodeModule | FactoryModule = module
         is_whole = isinstance(module, FactoryModule)
         kind = module.kind if is_whole else module.program.kind
-        if kind != device.kind:
+        if kind != device.kind.replace("ext_dev", "cpu"):  # which drives an accelerator
             raise Error(f"The model was built for {kind}, so it cannot run on {device}.")
         described = module.compiled if is_whole else module.program
         refuse_structures(described.inputs + described.outputs)
