@@ -29,7 +29,7 @@ from tilewright.tensors.evaluate import evaluate_expression
 from tilewright.tensors.tensor import Tensor
 
 __all__ = [
-    "Allocate", "Backend", "Block", "Buffer", "Call", "Const", "Error", "Evaluate", "Expr", "For",
+    "Allocate", "Backend", "Block", "Buffer", "Call", "Const", "Error", "Expr", "For",
     "If", "Layer", "Load", "LoopKind", "Pragma", "Run", "Schedule", "Stmt", "Store", "Tensor",
     "Var", "buffers_in", "called", "children", "evaluate", "map_children", "stride_of",
     "substitute",
