@@ -3,6 +3,7 @@
 import inspect
 import math
 import random
+import runpy
 
 import numpy as np
 import pytest
@@ -396,6 +397,27 @@ def test_a_failure_in_a_run_names_its_line(function, wrong):
     assert y[0] == x[0]
 
 
+@pytest.mark.parametrize("is_wide", [False, True])
+@pytest.mark.parametrize("real", [np.float32, np.float64])
+def test_a_float_saturates_on_its_way_to_an_index(real, is_wide):
+    @te.hybrid.script
+    def counts(x):
+        y = output_tensor((4,), "int32")
+        for i in range(4):
+            y[i] = 0
+        for i in range(x.shape[0]):
+            y[np.int64(x[i]) if is_wide else np.int32(x[i])] += 1
+        return y
+
+    x = real([-0.9, 0.9, np.nan, 3.9, 1, 3])
+    kernel, _ = run(counts, x)
+    kernel(x, y := np.empty(4, np.int32))
+    assert y.tolist() == [3, 1, 0, 2]
+    for x[2] in (-1, 4, 2**32, 2**64, -(2**31), -(2**63), np.inf, -np.inf):
+        with pytest.raises(tw.Error, match="out of range"):
+            kernel(x, y)
+
+
 def test_open_sizes_are_checked_once_in_each_call():
     x = te.placeholder((te.var("n"),), name="x")
     y = te.hybrid.script(reads_too_far)(x)
@@ -434,3 +456,21 @@ def test_a_script_needs_its_source():
     exec("def unseen(x):\n    return x", names)
     with pytest.raises(tw.Error, match="in a file"):
         te.hybrid.script(names["unseen"])(te.placeholder((8,)))
+
+
+@pytest.mark.parametrize("encoding, newline", [("utf-8-sig", "\r\n"), ("utf-8", "\n")])
+def test_a_script_may_be_saved_in_any_style(tmp_path, encoding, newline):
+    text = """from tilewright import te
+
+if True:
+\t@te.hybrid.script
+
+\tdef doublé(x):
+\t\tgröße = output_tensor(x.shape)  # für zwei
+# in the margin
+\t\tfor i in range(x.shape[0]):
+\t\t\tgröße[i] = (x[i] *
+2)
+\t\treturn größe"""
+    (path := tmp_path / "ядро 1.py").write_text(text, encoding=encoding, newline=newline)
+    check(runpy.run_path(str(path))["doublé"], floats(5))

@@ -5,7 +5,7 @@ scalar. Each value is computed once, and index arithmetic in the outermost loop 
 so LLVM needs hardly any passes of its own.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import reduce
@@ -13,7 +13,7 @@ from functools import reduce
 from tilewright import dtypes
 from tilewright.backends.llvm.dots import SPELLINGS, translate_dot
 from tilewright.backends.llvm.foreign import call_on_lanes
-from tilewright.backends.llvm.operations import convert, intrinsic, translate_call
+from tilewright.backends.llvm.operations import convert, intrinsic, translate_call, truncate_on_x86
 from tilewright.backends.llvm.packing import translate_nearest_byte
 from tilewright.backends.llvm.text import (
     ModuleText,
@@ -184,6 +184,8 @@ class ExpressionWriter(Writer):
             return self._checked(expression, guard)
         if expression.function == "usually":
             return (yield from self._usually(expression, guard))
+        if (real := self._float_used_as_index(expression)) is not None:
+            return self._index_from(self.value(real, guard), expression.operands[0].dtype)
         if expression.function == "word":
             return self._load([e for e in expression.operands if isinstance(e, Load)], guard)
         if mask := self._fixed_lanes(expression) or self._lane_comparison(expression, guard):
@@ -225,10 +227,29 @@ class ExpressionWriter(Writer):
         is_rare, value, *operands = self._uniform(
             (yield from each(self._value(part, guard) for part in parts))
         )
+        return self._mended(value, is_rare, lambda: translate_call(self, rare, operands))
+
+    def _float_used_as_index(self, call: Call) -> Expr | None:
+        """What a script converts to an index, as a histogram does, if `_index_from` suits it."""
+        is_x86 = self.machine.vector_unit.architecture == "x86_64"
+        if is_x86 and self.module.leaves_loops_to_llvm and self.lane is None and call.buffers:
+            match call:
+                case Call(function="cast", operands=(Call(function="cast", operands=(x,)) as n,)):
+                    is_signed = call.dtype == INDEX and n.dtype in ("int32", "int64")
+                    return x if is_signed and x.dtype in ("float32", "float64") else None
+        return None
+
+    def _index_from(self, real: Value, dtype: str) -> Value:
+        """Saturating takes x86 four more instructions, which a branch keeps off the usual path."""
+        whole, has_overflowed = truncate_on_x86(self, real, dtype)
+        whole = self._mended(whole, has_overflowed, lambda: convert(self, real, dtype))
+        return convert(self, whole, INDEX)
+
+    def _mended(self, value: Value, is_rare: Value, mend: Callable[[], Value]) -> Value:
         label, is_needed = self.fresh("rare"), self._any_lane(is_rare)
         self.do(f"br label %{label}.test", f"{label}.test:")
         self.do(f"br {is_needed}, label %{label}, label %{label}.end, {RARELY}", f"{label}:")
-        mended = self.select(is_rare, translate_call(self, rare, operands), value)
+        mended = self.select(is_rare, mend(), value)
         self.do(f"br label %{label}.end", f"{label}.end:")
         sources = f"[{value.name}, %{label}.test], [{mended.name}, %{label}]"
         return self.let(f"phi {value.type} {sources}", value.dtype, value.lanes)

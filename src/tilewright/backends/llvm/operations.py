@@ -61,6 +61,15 @@ def convert(writer: Writer, value: Value, dtype: str) -> Value:
     return writer.convert(extension if is_wider else "trunc", value, dtype)
 
 
+def truncate_on_x86(writer: Writer, value: Value, dtype: str) -> tuple[Value, Value]:
+    """A scalar as int32 or int64, and whether that is the lowest, which overflow and NaN give."""
+    bits, is_single = 8 * dtypes.byte_width(dtype), value.dtype == "float32"
+    name = ("sse.cvttss2si" if is_single else "sse2.cvttsd2si") + ("64" if bits == 64 else "")
+    register = writer.broadcast(value, 4 if is_single else 2)
+    whole = writer.call(f"llvm.x86.{name}", register, dtype=dtype)
+    return whole, writer.binary("icmp eq", whole, _like(whole, -(2 ** (bits - 1))))
+
+
 def intrinsic(writer: Writer, name: str, *operands: Value, flags: str = "") -> Value:
     dtype, lanes = operands[0].dtype, operands[0].lanes
     function = f"llvm.{name}.{intrinsic_suffix(dtype, lanes)}"
