@@ -60,6 +60,13 @@ def test_format_2():
     np.testing.assert_allclose(noise[:2], [0.05300826, 0.3782773], rtol=1e-6)
 
 
+def test_format_2_with_code_for_vta():
+    module = tw.load(Path(__file__).with_name("format_2_vta.tw"))
+    x = np.random.default_rng(0).integers(0, 256, (35, 20))
+    (y,) = module.run({"x0": x.astype(np.uint8)}).values()
+    np.testing.assert_array_equal(y, (x - 3) @ (np.arange(60).reshape(20, 3) * 4 - 120))
+
+
 def test_format_2_with_state():
     """It has a cache that grows, one that is overwritten, and a count that is swapped."""
     stream = tw.load(Path(__file__).with_name("format_2_state.tw")).stream()
