@@ -18,7 +18,7 @@ from unittest import mock
 
 import tilewright as tw
 from benchmarks import engines, speed, turns, zoo
-from tilewright.compiler import choices
+from tilewright.compiler import cpu
 from tilewright.kernels.selection import default_template
 
 
@@ -32,9 +32,7 @@ def poor_template(workload, *, allow_winograd):
 
 
 def defaults(are_poor):
-    return (
-        mock.patch.object(choices, "default_template", poor_template) if are_poor else nullcontext()
-    )
+    return mock.patch.object(cpu, "default_template", poor_template) if are_poor else nullcontext()
 
 
 def job(path, threads, feed, records=None, is_poor=False):

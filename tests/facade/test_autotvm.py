@@ -13,7 +13,7 @@ from relay_cases import convolve, normal
 
 import tilewright as tw
 from tilewright import tvm
-from tilewright.compiler import choices
+from tilewright.compiler import cpu
 from tilewright.kernels.convolution import DirectConvolution
 from tilewright.records.entries import Hardware
 from tilewright.tvm import autotvm, relay, te
@@ -168,12 +168,12 @@ def test_a_log_of_tvms_seeds_a_search_and_leaves_a_build_alone(capfd):
 
 
 def test_tuning_a_layer_and_then_the_graph(monkeypatch, capfd):
-    poor, real = DirectConvolution(None, 1, 1, 1, False, False), choices.default_template
+    poor, real = DirectConvolution(None, 1, 1, 1, False, False), cpu.default_template
 
     def default(workload, **options):
         return poor if "window" in workload.attributes else real(workload, **options)
 
-    monkeypatch.setattr(choices, "default_template", default)
+    monkeypatch.setattr(cpu, "default_template", default)
     task = convolution_task()
     assert task.flop == 2 * 32 * 49 * 16 * 9 and len(task.config_space) > 10
     callbacks = [

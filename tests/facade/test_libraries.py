@@ -229,8 +229,9 @@ def test_kernels_are_built_for_an_absent_gpu(cuda_extra):
     schedule[b].pragma(blocks, "auto_unroll_max_step", 512)
     kernel = tvm.build(schedule, [a, b], "cuda", target_host="llvm")
     assert "__global__" in kernel.imported_modules[0].get_source()
-    with pytest.raises(tw.Error, match="import_llvm"):
-        schedule[b].pragma(blocks, "import_llvm", "...")
+    schedule[b].pragma(blocks, "import_llvm", "...")
+    with pytest.raises(tw.Error, match="Use 'llvm'"):
+        tvm.build(schedule, [a, b], "cuda")
 
 
 def test_a_download_is_kept(monkeypatch, tmp_path):
@@ -245,6 +246,6 @@ def test_a_download_is_kept(monkeypatch, tmp_path):
 
 
 def test_an_absent_name_is_still_an_attribute_error_or_an_import_error():
-    assert not hasattr(relay, "quantize") and getattr(tvm, "topi", None) is None
+    assert not hasattr(relay, "quantize") and getattr(tvm, "relax", None) is None
     with pytest.raises(ImportError, match=r"Tune with tvm\.autotvm"):
         importlib.import_module("tilewright.tvm.auto_scheduler")

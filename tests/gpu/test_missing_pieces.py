@@ -13,7 +13,7 @@ from devices import has_real_cuda, require_cuda_extra, require_stand_in
 from models import Net
 
 import tilewright as tw
-from tilewright.backends.c import dialects
+from tilewright.compiler.gpu import Cuda, OpenCl
 
 
 def failure(target, *, hidden=(), **environment):
@@ -103,8 +103,8 @@ def test_a_device_without_subgroups_refuses_their_code(intel, pocl, tmp_path):
 def test_a_kernel_that_fails_to_compile(kind, pocl, monkeypatch):
     if kind == "cuda":
         require_cuda_extra()
-    broken = replace(dialects.DIALECTS[kind], thread_index="nonsense")
-    monkeypatch.setitem(dialects.DIALECTS, kind, broken)
+    backend = Cuda if kind == "cuda" else OpenCl
+    monkeypatch.setattr(backend, "dialect", replace(backend.dialect, thread_index="nonsense"))
     model, feed = doubling()
     with pytest.raises(tw.Error) as raised:
         tw.compile(model, **pocl if kind == "opencl" else {"target": "cuda -arch=sm_80"}).run(feed)

@@ -9,7 +9,7 @@ import pytest
 from models import Net, assert_same, reference, runnable_targets, steps
 
 import tilewright as tw
-from tilewright.compiler import choices
+from tilewright.compiler import cpu
 from tilewright.kernels.convolution import DirectConvolution
 from tilewright.kernels.matmul import Matmul
 from tilewright.kernels.winograd import Winograd
@@ -88,7 +88,7 @@ def test_random_convolution(seed):
     "seed", [*range(24), *(pytest.param(n, marks=pytest.mark.full) for n in range(24, 200))]
 )
 def test_knobs_never_change_the_result(seed, monkeypatch):
-    choose, default_template = random.Random(seed), choices.default_template
+    choose, default_template = random.Random(seed), cpu.default_template
     knobs = {
         DirectConvolution: {
             "tile_ic": (None, 1, 4, 7),
@@ -118,7 +118,7 @@ def test_knobs_never_change_the_result(seed, monkeypatch):
         space = knobs.get(type(template), {})
         return replace(template, **{knob: choose.choice(space[knob]) for knob in space})
 
-    monkeypatch.setattr(choices, "default_template", random_template)
+    monkeypatch.setattr(cpu, "default_template", random_template)
     net, y = random_convolution(1000 + seed) if seed % 3 else winograd_layer(seed)
     check(net, y)
 
@@ -153,8 +153,8 @@ def test_winograd_takes_any_filter_stride_dilation_and_group(seed, monkeypatch):
             return default_template(workload, **options)
         return choose.choice(list(Winograd.candidates(workload)))
 
-    default_template = choices.default_template
-    monkeypatch.setattr(choices, "default_template", any_candidate)
+    default_template = cpu.default_template
+    monkeypatch.setattr(cpu, "default_template", any_candidate)
     is_open = seed % 4 < 2
     x = net.input(image(), ("batch", groups * inputs, *"xy"[:rank]) if is_open else None)
     weights = net.normal(groups * outputs, inputs, *taps)

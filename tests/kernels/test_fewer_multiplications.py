@@ -7,7 +7,7 @@ import pytest
 from models import Net, compiled_and_loaded, steps
 
 import tilewright as tw
-from tilewright.compiler import choices
+from tilewright.compiler import cpu
 from tilewright.kernels.fast_matmul import FastMatmul
 from tilewright.runtime import host
 
@@ -39,7 +39,7 @@ def assert_each_is_right(actual, left, right):
 @pytest.fixture
 def force(monkeypatch):
     def use(*knobs):
-        monkeypatch.setattr(choices, "default_template", lambda *_, **__: FastMatmul(*knobs))
+        monkeypatch.setattr(cpu, "default_template", lambda *_, **__: FastMatmul(*knobs))
 
     return use
 

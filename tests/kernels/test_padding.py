@@ -9,7 +9,7 @@ from models import Net, assert_same, reference, runnable_targets
 from narrow_cases import codes
 
 import tilewright as tw
-from tilewright.compiler import choices
+from tilewright.compiler import cpu
 from tilewright.compiler.driver import compile_model
 from tilewright.compiler.options import Options
 from tilewright.kernels.convolution import DirectConvolution
@@ -48,7 +48,7 @@ def test_tiles_within_a_row_give_exact_sums(seed, monkeypatch):
         y = net.Conv(net.input(np.float32(x), shape), np.float32(weights), group=groups, **options)
     model = net.model(y)
     expected = reference(model, net.feed)
-    width, default_template = expected[y].shape[-1], choices.default_template
+    width, default_template = expected[y].shape[-1], cpu.default_template
     divisors = [n for n in range(1, width + 1) if width % n == 0]
     knobs = (None, 2), (8, 16), (width, *divisors), (1, 2, 3), (False, True), (False, True)
 
@@ -57,7 +57,7 @@ def test_tiles_within_a_row_give_exact_sums(seed, monkeypatch):
             return DirectConvolution(*map(choose.choice, knobs))
         return template
 
-    monkeypatch.setattr(choices, "default_template", within_a_row)
+    monkeypatch.setattr(cpu, "default_template", within_a_row)
     module = tw.compile(model, target=choose.choice(runnable_targets()), opt_level=2)
     assert_same(module.run(net.feed), expected, tolerance=0)
 
@@ -68,7 +68,7 @@ def test_the_share_of_taps_is_that_of_a_convolution_of_ones(seed, monkeypatch):
     ones = np.ones((1, 1, *sizes), "float32"), np.ones((2, 1, *taps), "float32")
     y = net.Conv(net.input(ones[0]), ones[1], **options)
     counts, shares = reference(net.model(y), net.feed)[y], []
-    default_template = choices.default_template
+    default_template = cpu.default_template
 
     def noting_share(workload, **options):
         if "window" in workload.attributes:
@@ -79,7 +79,7 @@ def test_the_share_of_taps_is_that_of_a_convolution_of_ones(seed, monkeypatch):
             shares.append(share_of_taps(workload, counts.shape[-1], 1) / expected)
         return default_template(workload, **options)
 
-    monkeypatch.setattr(choices, "default_template", noting_share)
+    monkeypatch.setattr(cpu, "default_template", noting_share)
     net.check(y, opt_level=0)  # or the taps that never meet data would be cut off first
     assert shares == [pytest.approx(1)]
 

@@ -12,7 +12,7 @@ from narrow_cases import codes
 from tuning_cases import lines, poor_template, small_network
 
 import tilewright as tw
-from tilewright.compiler import choices
+from tilewright.compiler import cpu
 from tilewright.tuner import session, verdict
 from tilewright.tuner.racing import Laps
 
@@ -42,7 +42,7 @@ def few_trials(monkeypatch):
 
 @pytest.fixture
 def poor(monkeypatch):
-    monkeypatch.setattr(choices, "default_template", poor_template)
+    monkeypatch.setattr(cpu, "default_template", poor_template)
 
 
 def test_tune_then_compile_then_resume(tmp_path, capfd, poor):

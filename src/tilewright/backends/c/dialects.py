@@ -66,5 +66,3 @@ OPENCL = Dialect(
         "block_read": "as_float(intel_sub_group_block_read((const __global uint*)&{}))",
     },
 )
-
-DIALECTS = {"cuda": CUDA, "opencl": OPENCL}
