@@ -199,6 +199,19 @@ def test_as_python_it_gives_what_numpy_gives():
     np.testing.assert_array_equal(insertion_sort(a[:, 0])[0], np.sort(a[:, 0]))
 
 
+def test_nested_lists_take_several_indices():
+    @te.hybrid.script
+    def corners(x, table):
+        y = output_tensor((2,))
+        for i in const_range(2):
+            y[i] = x[i] * table[i, 1 - i]
+        return y
+
+    kernel, (x,) = run(corners, floats(2), [[1, 2], [4, 8]])
+    kernel(x, y := floats(2))
+    np.testing.assert_array_equal(y, x * [2, 4])
+
+
 def loops_of(script, *shapes):
     inputs = [te.placeholder(shape) for shape in shapes]
     outputs = script(*inputs)

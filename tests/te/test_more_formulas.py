@@ -220,3 +220,27 @@ def test_each_tensor_of_halves_is_rounded_unless_the_caller_takes_float32(is_inl
     for dtype in ("float16", "float32"):
         kernel(values, found := np.empty(values.shape, dtype))
         np.testing.assert_array_equal(found, values.astype(dtype) / 3 - 0.25)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int32", "uint8"])
+@pytest.mark.parametrize("name", ["sum", "max", "min"])
+@pytest.mark.parametrize("is_factored", [False, True])
+def test_a_reduction_takes_and_reads_only_the_terms_where_it_is_told(name, dtype, is_factored):
+    a, k = te.placeholder((7, 9), dtype), te.reduce_axis((0, 13))
+    y = te.compute((7,), lambda i: getattr(te, name)(a[i, k - i], k, where=te.all(i <= k, k < 9)))
+    s, x = te.create_schedule(y), RANDOM.integers(1, 20, a.shape).astype(dtype)
+    if is_factored:
+        s.rfactor(y, s[y].split(k, 4)[1])
+    (found,) = results(s, [a], [y], [x], [y.shape])
+    assert y.dtype == dtype
+    assert found.tolist() == [getattr(np, name)(x[i, : 9 - i]) for i in range(7)]
+
+
+def test_a_reducer_of_tuples_takes_a_condition():
+    a, k = te.placeholder((3, 11)), te.reduce_axis((0, 11))
+    both = te.comm_reducer(lambda p, q: (p[0] + q[0], p[1] * q[1]), lambda *_: (0, 1))
+    outputs = te.compute((3,), lambda i: both((k, a[i, k]), k, where=a[i, k] > 0))
+    x = RANDOM.standard_normal(a.shape, np.float32)
+    places, products = results(te.create_schedule(outputs), [a], outputs, [x], [(3,), (3,)])
+    np.testing.assert_array_equal(places, (x > 0) @ np.arange(11))
+    np.testing.assert_allclose(products, x.prod(1, where=x > 0), rtol=1e-6)

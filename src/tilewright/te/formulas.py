@@ -3,6 +3,7 @@
 import builtins
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -82,18 +83,23 @@ def reduce_axis(dom: Sequence[Any], name: str = "k") -> Axis:
     return tensors.reduce_axis(_size(stop - start), name, start)
 
 
-def sum(expr: Operand, axis: Axes) -> Reduction:
-    return tensors.reduce("sum", expr, axis)
+def sum(expr: Operand, axis: Axes, where: Operand | None = None) -> Reduction:
+    """Like every reduction, it takes only the terms for which `where` holds."""
+    return _reduction("sum", expr, axis, where)
 
 
-def max(expr: Operand, *others: Any, axis: Axes | None = None) -> Expr | Reduction:
+def max(
+    expr: Operand, *others: Any, axis: Axes | None = None, where: Operand | None = None
+) -> Expr | Reduction:
     """The greatest value along `axis`, or else the greatest of several values."""
-    return _extreme("max", arithmetic.maximum, expr, others, axis)
+    return _extreme("max", expr, others, axis, where)
 
 
-def min(expr: Operand, *others: Any, axis: Axes | None = None) -> Expr | Reduction:
+def min(
+    expr: Operand, *others: Any, axis: Axes | None = None, where: Operand | None = None
+) -> Expr | Reduction:
     """The least value along `axis`, or else the least of several values."""
-    return _extreme("min", arithmetic.minimum, expr, others, axis)
+    return _extreme("min", expr, others, axis, where)
 
 
 def comm_reducer(
@@ -104,7 +110,7 @@ def comm_reducer(
     If it reduces a tuple, those take and give tuples. A schedule may join the terms in any order.
     """
 
-    def reduce(expr: Any, axis: Axes) -> Reduction:
+    def reduce(expr: Any, axis: Axes, where: Operand | None = None) -> Reduction:
         is_tuple = isinstance(expr, list | tuple)
         count = len(expr) if is_tuple else 1
 
@@ -122,7 +128,7 @@ def comm_reducer(
             return list(map(arithmetic.expression, listed(joined)))
 
         reducer, source = Reducer(name, identities, combine), _tuple_of(listed(expr))
-        return tensors.reduce(reducer, source, axis)
+        return _reduction(reducer, source, axis, where)
 
     return reduce
 
@@ -186,16 +192,28 @@ def sigmoid(x: Operand) -> Expr:
     return 1 / (1 + exp(-x))
 
 
+def _reduction(
+    kind: str | Reducer, source: Operand, axis: Axes, where: Operand | None
+) -> Reduction:
+    if where is not None:
+        members = tensors.members_of(arithmetic.expression(source))
+        terms = [x.astype("int32") if x.dtype == dtypes.INDEX else x for x in members]
+        identities = tensors.identities_of(kind, [term.dtype for term in terms])
+        source = _tuple_of(list(map(partial(arithmetic.select, where), terms, identities)))
+    return tensors.reduce(kind, source, axis)
+
+
 def _extreme(
-    kind: str, pick: Callable[..., Expr], first: Operand, others: Sequence[Any], axis: Axes | None
+    kind: str, first: Operand, others: Sequence[Any], axis: Axes | None, where: Operand | None
 ) -> Expr | Reduction:
     # TVM also takes the axis as the second argument.
     if axis is None and len(others) == 1 and _is_reduction_axes(others[0]):
         (axis,), others = others, ()
-    if (axis is None) == (not others):
+    if (axis is None) == (not others) or (others and where is not None):
         raise Error(f"te.{kind} takes either one value and axis=, or several values.")
     if axis is not None:
-        return tensors.reduce(kind, first, axis)
+        return _reduction(kind, first, axis, where)
+    pick = arithmetic.maximum if kind == "max" else arithmetic.minimum
     result = pick(first, others[0])
     for other in others[1:]:
         result = pick(result, other)

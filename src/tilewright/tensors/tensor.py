@@ -90,6 +90,10 @@ def identity_of(kind: str | Reducer, dtype: str) -> Expr:
     return arithmetic.constant(identities[kind], dtype)
 
 
+def identities_of(kind: str | Reducer, types: Sequence[str]) -> Sequence[Expr]:
+    return kind.identities(types) if isinstance(kind, Reducer) else [identity_of(kind, *types)]
+
+
 def _combine(kind: str, total: Expr, value: Expr) -> Expr:
     """One step of a reduction."""
     match kind:
@@ -139,10 +143,7 @@ class Operation:
     def identities(self) -> Sequence[Expr]:
         """What its totals start as."""
         assert self.body is not None and self.reducer is not None
-        types = [member.dtype for member in members_of(self.body)]
-        if isinstance(self.reducer, Reducer):
-            return self.reducer.identities(types)
-        return [identity_of(self.reducer, *types)]
+        return identities_of(self.reducer, [member.dtype for member in members_of(self.body)])
 
     def combined(self, totals: Sequence[Expr], terms: Sequence[Expr]) -> Sequence[Expr]:
         """What it stores in one step, given what is there."""

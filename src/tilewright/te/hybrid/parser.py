@@ -11,6 +11,7 @@ from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -409,6 +410,8 @@ def _name_of(function: ast.expr) -> str:
 def _indexed(owner: Any, position: Any) -> Any:
     if isinstance(owner, Buffer):
         return element_of(owner, position)
+    if isinstance(position, tuple) and isinstance(owner, list | tuple):  # as TVM's scripts may
+        return reduce(_indexed, position, owner)
     if isinstance(position, Expr) and not isinstance(position, Const):
         raise Error("a list takes only a constant index. Use const_range, or pass a tensor.")
     return owner[position.value if isinstance(position, Const) else position]
