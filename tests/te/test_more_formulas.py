@@ -244,3 +244,31 @@ def test_a_reducer_of_tuples_takes_a_condition():
     places, products = results(te.create_schedule(outputs), [a], outputs, [x], [(3,), (3,)])
     np.testing.assert_array_equal(places, (x > 0) @ np.arange(11))
     np.testing.assert_allclose(products, x.prod(1, where=x > 0), rtol=1e-6)
+
+
+def test_indices_may_come_in_several_brackets():
+    a, x = te.placeholder((2, 3, 5)), RANDOM.standard_normal((2, 3, 5), np.float32)
+    y = te.compute((5, 3), lambda j, i: a[0][i][j] - a[1][i, j] * a[1, i][0])
+    np.testing.assert_allclose(result([a], y, x), (x[0] - x[1] * x[1, :, :1]).T, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        te.exp,
+        operator.neg,
+        bool,
+        list,
+        lambda x: x,
+        lambda x: 1 + x,
+        lambda x: te.const(1) * x,
+        lambda x: x < 0,
+        lambda x: x == 0,
+        lambda x: x != 0,
+        lambda x: x[0][0],
+    ],
+)
+def test_too_few_indices_are_no_element(use):
+    a = te.placeholder((3, 3, 3, 3))
+    with pytest.raises(tw.Error, match="takes 4 indices"):
+        te.compute((3,), lambda i: use(a[i]))

@@ -110,7 +110,10 @@ def _with_axes(
         return map_children(statement, lambda child: _with_axes(child, name, (), around))
     kind = statement.kind
     if kind in BOUND_KINDS and (store := contested_store(statement)):
-        raise Error(f"In {name}, every {kind.value} updates {store.element}, so they would race.")
+        raise Error(
+            f"In {name}, every {kind.value} updates {store.element}, so they would race. "
+            "Give each its own element, or allocate the array inside that loop."
+        )
     is_free = is_independent(statement, ordered)
     if kind in (LoopKind.PARALLEL, LoopKind.VECTOR):
         fits = fits_in_lanes(statement.body) if kind is LoopKind.VECTOR else kind not in around

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from tilewright import dtypes
 from tilewright.dtypes import BOOL, INDEX
@@ -56,8 +57,42 @@ class Reducer:
         return self.name
 
 
+class _NoOperand(ABC):
+    """What a user may mistake for an element."""
+
+    @property
+    @abstractmethod
+    def refusal(self) -> str:
+        """Why it cannot be an operand."""
+
+    def _refuse_arithmetic(self, *_: object) -> Any:
+        raise Error(self.refusal)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _refuse_arithmetic
+    __truediv__ = __rtruediv__ = __floordiv__ = __mod__ = astype = _refuse_arithmetic
+    __lt__ = __le__ = __gt__ = __ge__ = _refuse_arithmetic
+
+
 @dataclass(frozen=True, eq=False)
-class Reduction:
+class _Part(_NoOperand):
+    """`A[i]`, on its way to `A[i][j]`."""
+
+    tensor: Tensor
+    positions: tuple[Operand, ...]
+
+    @property
+    def refusal(self) -> str:
+        tensor = self.tensor
+        return f"{tensor} takes {tensor.ndim} indices, as in A[i, j], not {len(self.positions)}."
+
+    __bool__ = __iter__ = __eq__ = _NoOperand._refuse_arithmetic
+
+    def __getitem__(self, indices: Operand | tuple[Operand, ...]) -> Expr:
+        return self.tensor[self.positions + (indices if isinstance(indices, tuple) else (indices,))]
+
+
+@dataclass(frozen=True, eq=False)
+class Reduction(_NoOperand):
     """`source` combined over `axes` with sum, prod, max or min. It is a formula's whole body.
 
     fmax is a max that passes over NaN, which takes x86 one instruction and not three.
@@ -69,17 +104,10 @@ class Reduction:
 
     @property
     def refusal(self) -> str:
-        """Why it cannot be an operand."""
         return (
             f"A {self.kind} over an axis must be the whole body of a te.compute. "
             "Compute it as one tensor, and do the further arithmetic in another."
         )
-
-    def _refuse_arithmetic(self, *_: object) -> Any:
-        raise Error(self.refusal)
-
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _refuse_arithmetic
-    __truediv__ = __rtruediv__ = __floordiv__ = __mod__ = astype = _refuse_arithmetic
 
 
 def identity_of(kind: str | Reducer, dtype: str) -> Expr:
@@ -259,8 +287,10 @@ class Tensor(Buffer, Aggregate):
 
     def __getitem__(self, indices: Operand | Sequence[Operand]) -> Expr:
         positions = tuple(indices) if isinstance(indices, tuple | list) else (indices,)
+        if 0 < len(positions) < self.ndim:
+            return cast(Expr, _Part(self, positions))  # it refuses any use but more indices
         if len(positions) != self.ndim:
-            raise Error(f"{self} takes {self.ndim} indices, as in A[i, j], not {len(positions)}.")
+            raise Error(_Part(self, positions).refusal)
         values = [arithmetic.expression(position) for position in positions]
         if any(dtypes.is_float(value.dtype) for value in values):
             raise Error(f"An index into {self.name} is a float. Use `//`, or astype('int64').")
