@@ -45,11 +45,7 @@ class _GpuBackend(Backend, ABC):
 
     def _compile(self, lowered: Lowered, options: Options) -> GpuKernel:
         gpu, survey = _gpu_of(options), surveyed(lowered, options.machine)
-        if (
-            survey.imports
-            or survey.has_effects
-            or any(name.startswith("llvm.") for name in survey.symbols)
-        ):
+        if survey.needs_llvm or survey.has_effects:
             raise Declined(
                 f"A {self.name} kernel can call only that language's pure functions. Use 'llvm'."
             )

@@ -33,7 +33,7 @@ def native_kernel(lowered: Lowered, options: Options) -> Kernel:
     products += [p for p in machine.amx_products if amx_product(p) in lowered.intrinsics]
     prepared = prepare(survey.function, machine, has_words=bool(products))
     # A user's code may have any instruction of the target, and LLVM may be unable to find it.
-    is_foreign = bool(survey.imports) or any(name.startswith("llvm.") for name in survey.symbols)
+    is_foreign = survey.needs_llvm
     extensions = machine.extensions if is_foreign else extensions_for(machine.vector_unit, products)
     imports = _as_llvm_text(survey, machine)
     signatures = signatures_in(imports) if imports else {}

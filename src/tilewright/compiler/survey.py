@@ -29,7 +29,7 @@ class Survey:
     function: Function  # without pragmas, and with its checks numbered
     messages: tuple[str, ...] = ()
     imports: tuple[tuple[str, str], ...] = ()  # each is a language and a source
-    symbols: tuple[str, ...] = ()  # of the native functions that it calls
+    needs_llvm: bool = False  # for its imports, or for a call of one of LLVM's intrinsics
     callbacks: tuple[str, ...] = ()
     has_effects: bool = False  # whether some call is a statement of its own
 
@@ -66,11 +66,12 @@ def surveyed(lowered: Lowered, machine: Machine) -> Survey:
         for part in subexpressions(root)
     )
     callees = dict.fromkeys(calls.callee_of(value) for value in values if calls.is_foreign(value))
+    native = (name for way, name in callees if way in (Convention.PURE, Convention.EXTERN))
     return Survey(
         function,
         messages,
         tuple(imports),
-        tuple(name for way, name in callees if way in (Convention.PURE, Convention.EXTERN)),
+        bool(imports) or any(name.startswith("llvm.") for name in native),
         tuple(name for way, name in callees if way is Convention.PYTHON),
         any(isinstance(each, Evaluate) and calls.is_foreign(each.value) for each in statements),
     )

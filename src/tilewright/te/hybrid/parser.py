@@ -275,11 +275,7 @@ class _Parser:
             self._block(body, **{name: _Counter(position)})
 
     def _while(self, test: ast.expr, body: Sequence[ast.stmt]) -> None:
-        if any(
-            isinstance(self._callee(node), HybridScript)
-            for node in ast.walk(test)
-            if isinstance(node, ast.Call)
-        ):
+        if self._calls_script(test):
             raise Error(
                 "the condition of a loop cannot call a script. Keep its result in a variable."
             )
@@ -288,7 +284,7 @@ class _Parser:
 
     def _branch(self, node: ast.If) -> None:
         test = self._value(node.test)
-        if not isinstance(test, Expr) or isinstance(test, Const):
+        if _is_known(test):
             self._block(node.body if test else node.orelse)
             return
         with self._script.when(test):
@@ -330,9 +326,7 @@ class _Parser:
                 rest = ast.BoolOp(operator, others) if others[1:] else others[0]
                 return self._connected(self._value(first), isinstance(operator, ast.And), rest)
             case ast.IfExp(test, first, second):
-                if not isinstance(condition := self._value(test), Expr) or isinstance(
-                    condition, Const
-                ):
+                if _is_known(condition := self._value(test)):
                     return self._value(first if condition else second)
                 return arithmetic.select(condition, *map(self._conditional_value, (first, second)))
             case ast.Call():
@@ -340,17 +334,13 @@ class _Parser:
         raise Error(f"a script cannot have the expression `{ast.unparse(node)}`.")
 
     def _conditional_value(self, node: ast.expr) -> Any:
-        if any(
-            isinstance(self._callee(call), HybridScript)
-            for call in ast.walk(node)
-            if isinstance(call, ast.Call)
-        ):
+        if self._calls_script(node):
             raise Error("a script that is called only under a condition needs an `if` statement.")
         return self._value(node)
 
     def _connected(self, first: Any, is_and: bool, rest: ast.expr) -> Any:
         """As in Python, the rest reads memory only if it decides the result."""
-        if not isinstance(first, Expr) or isinstance(first, Const):
+        if _is_known(first):
             return self._value(rest) if bool(first) == is_and else first
         second = arithmetic.cast(self._conditional_value(rest), dtypes.BOOL)
         if second.is_movable:
@@ -360,13 +350,9 @@ class _Parser:
     def _named(self, name: str) -> Any:
         if name in self._names:
             found = self._names[name]
-            return (
-                found.cell
-                if isinstance(found, _Variable)
-                else found.value
-                if isinstance(found, _Counter)
-                else found
-            )
+            if isinstance(found, _Variable):
+                return found.cell
+            return found.value if isinstance(found, _Counter) else found
         if name in self._assignments:
             raise Error(
                 f"{name} has no value here. A name lives in the block that first assigns it."
@@ -374,6 +360,10 @@ class _Parser:
         if name not in self._captured:
             raise Error(f"{name} is not defined.{did_you_mean(name, [*self._names, *FUNCTIONS])}")
         return self._captured[name]
+
+    def _calls_script(self, node: ast.expr) -> bool:
+        calls = (part for part in ast.walk(node) if isinstance(part, ast.Call))
+        return any(isinstance(self._callee(call), HybridScript) for call in calls)
 
     def _callee(self, node: ast.Call) -> Any:
         """Only if it is a script does it matter what the name stands for in Python."""
@@ -402,6 +392,11 @@ class _Parser:
         return function(*arguments, **keywords)
 
 
+def _is_known(value: Any) -> bool:
+    """Whether it is known when compiling."""
+    return not isinstance(value, Expr) or isinstance(value, Const)
+
+
 def _name_of(function: ast.expr) -> str:
     """`math.sqrt` and `sqrt` are the same."""
     return function.attr if isinstance(function, ast.Attribute) else ast.unparse(function)
@@ -412,7 +407,7 @@ def _indexed(owner: Any, position: Any) -> Any:
         return element_of(owner, position)
     if isinstance(position, tuple) and isinstance(owner, list | tuple):  # as TVM's scripts may
         return reduce(_indexed, position, owner)
-    if isinstance(position, Expr) and not isinstance(position, Const):
+    if not _is_known(position):
         raise Error("a list takes only a constant index. Use const_range, or pass a tensor.")
     return owner[position.value if isinstance(position, Const) else position]
 
