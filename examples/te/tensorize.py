@@ -90,7 +90,7 @@ def product(a, b, intrinsic=in_vectors, columns=16, step=None):
     )
     s = te.create_schedule(c.op)
     tile, panel, i, j = s[c].tile(*c.op.axis, ROWS, columns)
-    block, tile = s[c].split(tile, 8)  # its rows stay in the cache while the panels go by
+    block, tile = s[c].split(tile, 16)  # its rows stay in the cache while the panels go by
     part, k = s[c].split(k, step or depth)
     s[c].reorder(block, panel, tile, part, i, k, j)
     s[c].tensorize(i, intrinsic(step or depth, columns))
